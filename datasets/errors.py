@@ -1,0 +1,29 @@
+"""The errors that reach users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A wrong call, config or file. Each problem names the file, the place and the fix. Exit status 2."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
+class RunError(RuntimeError):
+    """Work that began and could not go on, for a reason the message gives. Exit status 1."""
+
+
+class BadSampleError(RunError):
+    """One sample cannot be read. Training replaces it; evaluation and packing count it."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""metaloom: a multi-task pretraining engine."""
