@@ -1,7 +1,10 @@
 """The errors that reach users as a message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -27,3 +30,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no known word is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a terminal cannot act on them."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)

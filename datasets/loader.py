@@ -1,0 +1,119 @@
+"""The MetaLoader: one rank's micro-batches for every step of a plan, from one pool of workers."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.layout import Layout, Share
+from metaloom.datasets.plan import Draw, Order, Origin, Schedule, StepPlan, Stream
+from metaloom.datasets.source import BadSample, Job, Source
+from metaloom.datasets.workers import Workers
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One member of the mix. The same source may be entered several times."""
+
+    source: Source
+    batch: int
+    """Samples per step, over all ranks."""
+    weight: Schedule | None = None
+    """By default, its steps per epoch."""
+    micro_batch: int | None = None
+    group: int = 1
+    pool: int | None = None
+    partitions: int = 1
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.batch, self.micro_batch, self.group, self.pool)
+
+    def problems(self, world_size: int) -> list[str]:
+        if not len(self.source):
+            return ["it has no samples."]
+        if self.batch % self.partitions or len(self.source) < self.partitions:
+            return [f"partitions is {self.partitions}; it must divide batch and not exceed the sample count."]
+        return self.layout.problems(world_size)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    dataset: str
+    data: Any
+    share: Share
+
+    @property
+    def is_filler(self) -> bool:
+        """A rank left without slots gets a copy of other samples to run the same heads on, at weight 0."""
+        return not self.share.slots
+
+
+@dataclass(frozen=True)
+class Step:
+    draw: Draw
+    micro_batches: list[MicroBatch]
+    bad: list[BadSample]
+    """The samples on this rank that could not be read, and were replaced."""
+
+
+class MetaLoader:
+    """Interleaves datasets step by step. It keeps no state: to resume, start at a later step."""
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        *,
+        seed: int = 0,
+        order: Order = "weighted",
+        temperature: Schedule = 1.0,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int | Workers = 0,
+        origin: Origin | None = None,
+    ) -> None:
+        problems = [f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)]
+        if problems:
+            raise InputError(*problems)
+        self.entries = entries
+        streams = {
+            name: Stream(len(entry.source), entry.batch, entry.weight, entry.partitions)
+            for name, entry in entries.items()
+        }
+        self.plan = StepPlan(streams, seed, order, temperature, origin)
+        self._shares = {name: entry.layout.shares(rank, world_size) for name, entry in entries.items()}
+        self._workers = Workers(workers) if isinstance(workers, int) else workers
+
+    def steps(self, start: int = 0, stop: int | None = None) -> Generator[Step, None, None]:
+        """Steps `start` to `stop - 1`, or without end."""
+        numbers = itertools.count(start) if stop is None else range(start, stop)
+        draws, draws_ahead = itertools.tee(map(self.plan.draw, numbers))
+        sources = {name: entry.source for name, entry in self.entries.items()}
+        two_steps = 2 * max(map(len, self._shares.values()))
+        with contextlib.closing(self._workers.read(sources, self._jobs(draws_ahead), two_steps)) as batches:
+            for draw in draws:
+                parts = [(share, next(batches)) for share in self._shares[draw.dataset]]
+                yield Step(
+                    draw,
+                    micro_batches=[MicroBatch(draw.dataset, loaded.data, share) for share, loaded in parts],
+                    bad=[sample for share, loaded in parts if share.slots for sample in loaded.bad],
+                )
+
+    def keys(self, step: int) -> list[str]:
+        """The keys of a step's global batch, before any bad sample is replaced. Decodes nothing."""
+        draw = self.plan.draw(step)
+        return [self.entries[draw.dataset].source.key(index) for index in self.plan.indices(draw).tolist()]
+
+    def _jobs(self, draws: Iterator[Draw]) -> Iterator[Job]:
+        for draw in draws:
+            for share in self._shares[draw.dataset]:
+                slots = share.slots or share.held[: self.entries[draw.dataset].group]
+                yield Job(
+                    draw.dataset,
+                    indices=self.plan.indices(draw, slots).tolist(),
+                    positions=range(draw.first + slots.start, draw.first + slots.stop),
+                    keys=(self.plan.seed, "sample", draw.dataset),
+                    replace_bad=True,
+                )
