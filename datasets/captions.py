@@ -1,0 +1,177 @@
+"""One caption with its annotations, and the cell of a caption TSV that holds a row's captions."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Span = tuple[float | None, float | None]
+"""Start and end in seconds; None is the video's own start or end."""
+WHOLE: Span = (None, None)
+
+_JSON_CELL = re.compile(r"""\[\s*([{"']|\[\s*"|\]$|$)|\{\s*(["']|\}$)""")
+_TEXT_FIELDS = ("caption", "captions", "question", "text", "pred_cap_mf15", "noise_asr", "asr")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True, slots=True)
+class Caption:
+    text: str
+    """The caption, or the question of a QA sample."""
+    start: float | None = None
+    end: float | None = None
+    label: str | None = None
+    """A class name or number."""
+    options: tuple[str, ...] = ()
+    choice: int | None = None
+    """The index of the right option."""
+    answer: str | None = None
+    """The answer to an open question."""
+
+    @property
+    def span(self) -> Span:
+        return self.start, self.end
+
+
+class CaptionError(ValueError):
+    """A malformed caption. Whoever catches it adds the file and the place."""
+
+
+def is_json_cell(cell: str) -> bool:
+    """True of JSON, even cut short, but not of plain text such as "[Music] a band plays"."""
+    return _JSON_CELL.match(cell) is not None
+
+
+def parse_cell(cell: str) -> list[Caption]:
+    """The captions in the second column of a caption TSV."""
+    cell = cell.strip()
+    if not is_json_cell(cell):
+        return [Caption(cell)]
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        raise CaptionError(f"the captions are not valid JSON ({error})") from error
+    return captions_in(value)
+
+
+def format_cell(captions: Iterable[Caption]) -> str:
+    """The inverse of `parse_cell`, in a shape that the VIOLET and SwinBERT loaders read too."""
+    records = []
+    for caption in captions:
+        extras = {
+            "start": caption.start,
+            "end": caption.end,
+            "label": caption.label,
+            "options": caption.options or None,
+            "choice": caption.choice,
+            "answer_text": caption.answer,
+        }
+        records.append({"caption": caption.text} | {k: v for k, v in extras.items() if v is not None})
+    return json.dumps(records)
+
+
+def captions_in(value: Any) -> list[Caption]:
+    """The captions in a JSON value: a text, a record, or a list of either."""
+    captions = []
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict):
+            captions.append(Caption(_paragraph(item)))
+            continue
+        fields = [name for name in _TEXT_FIELDS if name in item]
+        if item and not fields and "label" not in item:
+            raise CaptionError(f"a record has no 'caption', only {', '.join(map(repr, item))}")
+        field = next((name for name in fields if item[name] != []), "caption")
+        texts = item.get(field)
+        is_one_caption = field in ("caption", "question", "text") or not isinstance(texts, list)
+        for text in [texts] if is_one_caption else item[field]:
+            captions.append(annotated_caption(text, item))
+    return captions
+
+
+def annotated_caption(text: Any, record: Mapping[str, Any], vocab: Sequence[Any] = ()) -> Caption:
+    """`text` with the times, label and answer that `record` gives it."""
+    if len(record) == 1 and "caption" in record:
+        return Caption(_paragraph(text))
+    start, end = _seconds(record.get("start")), _seconds(record.get("end"))
+    if start is not None and end is not None and end < start:
+        raise CaptionError(f"the caption ends at {end:g} s, before its start at {start:g} s")
+    options = _options(record)
+    choice = _choice(record.get("choice", record.get("answer")), options) if options else None
+    answer = _name(record.get("answer_text"))
+    if answer is None and not options:
+        answer = _open_answer(record.get("answer"), vocab)
+    return Caption(_paragraph(text), start, end, _name(record.get("label")), options, choice, answer)
+
+
+def _paragraph(value: Any) -> str:
+    if isinstance(value, list) and not any(isinstance(part, list) for part in value):
+        return " ".join(filter(None, map(_paragraph, value)))
+    if isinstance(value, dict | list | bool):
+        raise CaptionError(f"a caption should be text, not {json.dumps(value)[:60]}")
+    if value is None or value != value:  # pandas writes a missing caption as NaN
+        return ""
+    text = str(value).strip()
+    # Scraped text may hold half of an emoji, which no tokenizer can encode.
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _name(value: Any) -> str | None:
+    return (
+        None
+        if isinstance(value, dict)
+        else _paragraph(str(value) if isinstance(value, bool) else value) or None
+    )
+
+
+def _seconds(value: Any) -> float | None:
+    text = "" if value is None else str(value).strip()
+    if not text or value != value:
+        return None
+    if clock := _CLOCK.fullmatch(text):
+        hours, minutes, rest = clock.groups("0")
+        return int(hours) * 3600 + int(minutes) * 60 + float(rest.replace(",", "."))
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise CaptionError(
+            f"the time '{text}' is ambiguous. Write seconds with a decimal point and no commas"
+        )
+    try:
+        seconds = float(text.replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise CaptionError(f"'{text}' is not a time. Write seconds, such as 12.5, or h:mm:ss")
+    return seconds
+
+
+def _options(record: Mapping[str, Any]) -> tuple[str, ...]:
+    listed = record.get("options")
+    if isinstance(listed, list):
+        return tuple(map(_paragraph, listed))
+    options: list[str] = []
+    while (name := f"option_{len(options)}") in record:
+        options.append(_paragraph(record[name]))
+    while options and not options[-1]:  # a table has as many columns as its longest question needs
+        options.pop()
+    return tuple(options)
+
+
+def _choice(value: Any, options: tuple[str, ...]) -> int | None:
+    text = _name(value)
+    if text is None:
+        return None
+    if text in map(str, range(len(options))):
+        return int(text)
+    if text in options:
+        return options.index(text)
+    raise CaptionError(f"the answer '{text}' is not an option number from 0 to {len(options) - 1}")
+
+
+def _open_answer(value: Any, vocab: Sequence[Any]) -> str | None:
+    if not (vocab and isinstance(value, int)):
+        return _name(value)
+    if value >= len(vocab):
+        raise CaptionError(f"the answer {value} is past the end of 'vocab', which has {len(vocab)} words")
+    return None if value < 0 else _name(vocab[value])  # -1 marks an answer outside the vocabulary
