@@ -1,0 +1,161 @@
+"""Saves, finds and prunes a run's checkpoints."""
+
+import contextlib
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
+
+from metaloom.datasets.errors import InputError, RunError
+from metaloom.engine import durable, tensor_store
+from metaloom.engine.checkpoint_format import (
+    MANIFEST,
+    DamagedCheckpointError,
+    Manifest,
+    checkpoint_name,
+    checkpoints_in,
+    checksums,
+    read_manifest,
+    verify,
+)
+from metaloom.engine.progress import Progress
+from metaloom.engine.ranks import Ranks
+
+logger = logging.getLogger("metaloom")
+
+
+class Checkpoints:
+    """A checkpoint gets its name only when it is whole, and older ones go only after that."""
+
+    def __init__(self, folder: Path, keep: int, ranks: Ranks, describe: Callable[[Path], None]) -> None:
+        self.folder, self._keep, self._describe = folder, keep, describe
+        self._ranks = ranks.with_own_group()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def newest(self) -> tuple[Path, Progress] | None:
+        """The latest whole checkpoint. Damaged ones after it are renamed, not deleted."""
+        damaged: dict[Path, str] = {}
+        for checkpoint in reversed(self._ranks.on_first(self._tidy_and_list)):
+            try:
+                manifest = verify(checkpoint, self._ranks)
+            except DamagedCheckpointError as error:
+                damaged[checkpoint] = str(error)
+                continue
+            self._ranks.on_first(lambda: self._set_aside(damaged, checkpoint, manifest.progress))  # noqa: B023
+            return checkpoint, manifest.progress
+        if damaged:
+            raise InputError(
+                *damaged.values(),
+                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output` to start anew.",
+            )
+        return None
+
+    def save(self, tensors: dict[str, Tensor], progress: Progress, background: bool) -> None:
+        self.wait()
+        progress = progress.model_copy(deep=True)
+        checkpoint = self.folder / checkpoint_name(progress.step)
+        if self._ranks.on_first(checkpoint.exists):
+            self._ranks.on_first(lambda: self._amend(checkpoint, progress))
+            return
+        draft = self.folder / f".{checkpoint.name}.partial"
+        finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
+
+        def complete() -> None:
+            self._complete(finish, draft, progress, self._ranks)
+            self._ranks.on_first(lambda: self._publish(draft, checkpoint, progress))
+
+        if background:
+            self._pending = self._thread.submit(complete)
+        else:
+            complete()
+
+    def save_alone(self, tensors: dict[str, Tensor], progress: Progress) -> None:
+        """For a rank that holds the whole state and cannot reach the others. Several may try at once."""
+        with contextlib.suppress(Exception):
+            self.wait()
+        checkpoint = self.folder / checkpoint_name(progress.step)
+        if checkpoint.exists():
+            return
+        draft, alone = self.folder / f".{checkpoint.name}.rank{self._ranks.rank}.partial", Ranks()
+        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, progress, alone)
+        try:
+            draft.rename(checkpoint)
+        except OSError:  # Another rank was first.
+            shutil.rmtree(draft)
+
+    def wait(self) -> None:
+        """Waits for the save under way, and raises its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed in the background."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _complete(self, finish: Callable[[], object], draft: Path, progress: Progress, ranks: Ranks) -> None:
+        def describe() -> list[str]:
+            self._describe(draft)
+            return sorted(path.name for path in draft.iterdir())
+
+        try:
+            finish()
+            manifest = Manifest(progress=progress, checksums=checksums(draft, ranks.on_first(describe), ranks))
+            ranks.on_first(lambda: durable.replace_text(draft / MANIFEST, manifest.model_dump_json(indent=1)))
+        except (CheckpointException, OSError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(
+                f"Could not save step {progress.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
+                "are untouched. Make room on that disk, then run the same command again."
+            ) from None
+
+    def _publish(self, draft: Path, checkpoint: Path, progress: Progress) -> None:
+        durable.publish_folder(draft, checkpoint)
+        self._link_best(progress)
+        for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
+            if step != progress.best_step:
+                durable.remove_folder(old)
+
+    def _amend(self, checkpoint: Path, progress: Progress) -> None:
+        """The tensors of this step are on disk already, and an evaluation has been added since."""
+        manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
+        durable.replace_text(checkpoint / MANIFEST, manifest.model_dump_json(indent=1))
+        self._link_best(progress)
+
+    def _link_best(self, progress: Progress) -> None:
+        if progress.best_step is None:
+            return
+        # Some mounted stores have no links; the manifest names the best step all the same.
+        with contextlib.suppress(OSError):
+            link = self.folder / ".best.link"
+            link.unlink(missing_ok=True)
+            link.symlink_to(checkpoint_name(progress.best_step))
+            link.replace(self.folder / "best")
+
+    def _tidy_and_list(self) -> list[Path]:
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        return list(checkpoints_in(self.folder).values())
+
+    def _set_aside(self, damaged: dict[Path, str], fallback: Path, progress: Progress) -> None:
+        for checkpoint, reason in damaged.items():
+            aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
+            logger.warning("%s Falling back to %s; the damaged one is now %s.", reason, fallback, aside.name)
+        self._link_best(progress)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    # torch.save reports a failed write as an error of its own, raised while handling the real one.
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error).splitlines()[0]

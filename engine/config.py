@@ -1,0 +1,121 @@
+"""The settings that every task's config has."""
+
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from metaloom.datasets.plan import Order, StepPlan
+from metaloom.engine.machine import MachineConfig
+from metaloom.engine.periods import Period
+from metaloom.engine.reporters import WandbConfig
+from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.updates import OptimizerConfig
+
+
+def _starts_at_zero(value: Any) -> Any:
+    if isinstance(value, dict) and "0" not in map(str, value):
+        raise ValueError("a schedule must start at step 0, as in {0: 3, 5000: 1}")
+    return value
+
+
+SetName = Annotated[str, BeforeValidator(str), Field(pattern=r"^[^/\s]+$")]
+_Weight = Annotated[NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat], BeforeValidator(_starts_at_zero)]
+_Temperature = Annotated[PositiveFloat | dict[NonNegativeInt, PositiveFloat], BeforeValidator(_starts_at_zero)]
+
+
+class TrainEntry(Settings):
+    batch: PositiveInt
+    """Samples per step, over all ranks."""
+    weight: _Weight | None = None
+    """Its share of the steps, or a map from steps to weights. By default, its steps per epoch."""
+    micro_batch: PositiveInt | None = None
+    """The most samples that a rank takes at once. By default its whole share of the batch."""
+    partitions: PositiveInt = 1
+    """Cuts the dataset and each batch into this many parts, so that a node keeps to its own shards."""
+
+
+Train = TypeVar("Train", bound=TrainEntry)
+Val = TypeVar("Val", bound=Settings)
+
+
+class BadSampleBudget(Settings):
+    """A dataset stops the run when its unreadable samples are past both limits."""
+
+    count: NonNegativeInt = 100
+    """Failed reads, over the whole run."""
+    fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """Failed reads for each sample drawn."""
+
+
+class RunConfig(MachineConfig, Generic[Train, Val]):
+    task: Annotated[str, AnyCase] = "pretrain"
+    """Which task's model and objectives to train."""
+    output: ConfigPath
+    """The run folder."""
+    seed: NonNegativeInt = 88
+    """Decides the starting weights, the order of samples, and every crop, mask and negative."""
+    steps: NonNegativeInt | None = None
+    """The length of the run in optimiser steps. With 0 it only evaluates."""
+    epochs: NonNegativeFloat | None = None
+    """The length of the run, as the steps that this many passes over every dataset take."""
+
+    train: Annotated[dict[SetName, Train], Field(min_length=1)]
+    """The mix, by name."""
+    order: Annotated[Order, AnyCase] = "weighted"
+    """`sequential` runs each dataset's pass in turn."""
+    temperature: _Temperature = 1.0
+    """Weights are raised to 1 / temperature. A number, or a map from steps to numbers."""
+    bad_samples: BadSampleBudget = BadSampleBudget()
+
+    val: dict[SetName, Val] = Field(default_factory=dict)
+    """The validation sets, by name."""
+    eval_every: Period = "1ep"
+    """How often to evaluate. The last step is always evaluated."""
+    eval_first: bool | None = None
+    """Evaluate before the first step. By default only when starting from weights."""
+    best_metric: str = "score"
+    """Picks the best checkpoint: `SET/METRIC`, or `METRIC` averaged over the sets that have it."""
+    patience: PositiveInt | None = None
+    """End the run after this many evaluations without a new best."""
+
+    log_every: Period = 20
+    """How often to report training figures."""
+    save_every: Period = "30min"
+    """How often to save. A run also saves at its end, at a new best, and when stopped."""
+    keep: PositiveInt = 2
+    """How many of the latest checkpoints to keep, beside the best."""
+    async_save: bool = True
+    """Write checkpoints while training goes on, from a copy in host memory."""
+    stop_after: Period = 0
+    """Save and exit after this much of one invocation, for queues with a time limit."""
+    wandb: WandbConfig | None = None
+
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = "ddp"
+    """`fsdp` shards weights, gradients and optimiser state over the ranks."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    max_skipped: PositiveInt = 10
+    """This many non-finite steps in a row stop the run."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give the length of the run as either `steps` or `epochs`")
+        if self.order == "sequential" and any(entry.weight is not None for entry in self.train.values()):
+            raise ValueError("`order: sequential` has no use for weights; remove them or set them to null")
+        return self
+
+    def total_steps(self, plan: StepPlan) -> int:
+        return plan.steps_for(self.epochs or 0) if self.steps is None else self.steps
+
+
+AnyRunConfig = RunConfig[Any, Any]

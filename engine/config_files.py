@@ -1,0 +1,166 @@
+"""Reads a config: its file, the files that one extends, then `dotted.key=value` overrides."""
+
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from metaloom.datasets.errors import InputError, did_you_mean
+from metaloom.datasets.yaml_files import parse_yaml_value, read_yaml
+from metaloom.engine.settings import TextFromFile
+
+Config = TypeVar("Config", bound=BaseModel)
+KeyPath = tuple[str, ...]
+
+_RIVALS = {"steps": "epochs", "epochs": "steps"}
+
+
+@dataclass
+class ConfigSource:
+    """Merged but unchecked values, with the place where each was written."""
+
+    name: str
+    values: dict[Any, Any] = field(default_factory=dict)
+    _places: dict[KeyPath, str] = field(default_factory=dict)
+
+    def add_file(self, path: Path, extending: tuple[Path, ...] = ()) -> None:
+        if path.resolve() in extending:
+            raise InputError(f"{path}: this config extends itself. Remove the `extends` that closes the loop.")
+        document = read_yaml(path)
+        if not isinstance(document.data, dict):
+            raise InputError(f"{path}: a config is a map of `key: value` lines. See docs/configuration.md.")
+        values = _marked(document.data, path.parent.absolute())
+        base = values.pop(_spelling("extends", values), None)
+        if base is not None:
+            base_path = path.parent / Path(str(base)).expanduser()
+            if not base_path.is_file():
+                raise InputError(f"{path}: extends: there is no file {base_path}. Give one config's path.")
+            self.add_file(base_path, (*extending, path.resolve()))
+        self._add(values)
+        self._places |= {_folded(keys): f"{path}, line {line}" for keys, line in document.lines.items()}
+
+    def add_overrides(self, overrides: Sequence[str]) -> None:
+        for override in overrides:
+            dotted, equals, text = override.partition("=")
+            keys = dotted.strip().split(".")
+            if not equals or not all(keys):
+                raise InputError(f"'{override}' is not a setting. Write key=value, as in optimizer.lr=1e-4.")
+            value = parse_yaml_value(text)
+            for key in reversed(keys):
+                value = {key: value}
+            self._add(value)
+            path = _folded(keys)
+            self._places = {known: place for known, place in self._places.items() if known[: len(path)] != path}
+            self._places[path] = "command line"
+            for length in range(1, len(path)):
+                self._places.setdefault(path[:length], "command line")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(_spelling(key, self.values), default)
+
+    def place(self, *keys: str | int) -> str:
+        """The start of a message about a setting: where it was written, and its dotted name."""
+        path = _folded(keys)
+        known = (self._places[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self._places)
+        return ": ".join(filter(None, [next(known, self.name), ".".join(map(str, keys))]))
+
+    def validate(self, config_class: type[Config]) -> Config:
+        try:
+            return config_class.model_validate(self.values)
+        except ValidationError as error:
+            problems: dict[tuple[str | int, ...], str] = {}
+            for details in error.errors():
+                keys, known = _follow(config_class, details["loc"])
+                problems.setdefault(keys, f"{self.place(*keys)}: {_explain(details, known)}")
+            raise InputError(*problems.values()) from None
+
+    def _add(self, values: dict[Any, Any]) -> None:
+        for key, rival in _RIVALS.items():
+            if values.get(_spelling(key, values)) is not None:
+                self.values.pop(_spelling(rival, self.values), None)
+        _merge(self.values, values)
+
+
+def _merge(base: dict[Any, Any], changes: dict[Any, Any]) -> None:
+    """Maps merge key by key, null takes a key back to its default, and anything else replaces."""
+    for written, value in changes.items():
+        key = _spelling(written, base)
+        if value is None:
+            base.pop(key, None)
+        elif isinstance(value, dict):
+            is_schedule = value and all(isinstance(step, int) for step in value)
+            if is_schedule or not isinstance(base.get(key), dict):
+                base[key] = {}
+            _merge(base[key], value)
+        else:
+            base[key] = value
+
+
+def _spelling(key: Any, values: dict[Any, Any]) -> Any:
+    """`key` as `values` spells it."""
+    return next((known for known in values if str(known).lower() == str(key).lower()), key)
+
+
+def _folded(keys: Sequence[str | int]) -> KeyPath:
+    return tuple(str(key).lower() for key in keys)
+
+
+def _marked(value: Any, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _marked(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_marked(item, folder) for item in value]
+    if isinstance(value, str):
+        value = TextFromFile(value)
+        value.folder = folder
+    return value
+
+
+def _follow(annotation: Any, location: tuple[str | int, ...]) -> tuple[tuple[str | int, ...], list[str]]:
+    """The keys of an error's location without pydantic's own labels, and the keys known beside the last."""
+    known: list[str] = []
+    for depth, key in enumerate(location):
+        choices = list(_alternatives(annotation))
+        section = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), None)
+        if section is not None:
+            known = list(section.model_fields)
+            annotation = section.model_fields[str(key)].annotation if key in known else None
+        elif len(choices) == 1 and typing.get_origin(choices[0]) is dict:
+            annotation = typing.get_args(choices[0])[1]
+        else:
+            return location[:depth], known
+    return location, known
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        yield from _alternatives(typing.get_args(annotation)[0])
+    elif origin in (typing.Union, types.UnionType):
+        for member in typing.get_args(annotation):
+            yield from _alternatives(member)
+    elif annotation is not type(None):
+        yield annotation
+
+
+def _explain(details: ErrorDetails, known: list[str]) -> str:
+    kind, given = details["type"], details["input"]
+    if kind == "extra_forbidden":
+        hint = did_you_mean(str(details["loc"][-1]), known) or f" The keys here are {', '.join(known)}."
+        return f"unknown key.{hint}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind in ("model_type", "dict_type"):
+        return f"expected `key: value` settings here, not {given!r}."
+    if kind == "string_pattern_mismatch":
+        return "a name cannot hold spaces or slashes. Rename it."
+    message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
+    if kind == "literal_error":
+        choices = details["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{message}, not {given!r}.{did_you_mean(str(given), choices)}"
+    return f"{message}." if kind == "value_error" or isinstance(given, dict) else f"{message}, not {given!r}."

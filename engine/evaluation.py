@@ -1,0 +1,92 @@
+"""Evaluation that counts each example once, and gives the same numbers on any number of ranks."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from metaloom.datasets.errors import RunError
+from metaloom.datasets.source import BadSample, Job, Loaded, Source
+from metaloom.engine.machine import Machine
+from metaloom.engine.ranks import Ranks
+from metaloom.engine.signals import StopRequest
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Scores:
+    values: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """95% bootstrap intervals, for the values that have one."""
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """What someone needs to know to get the same numbers."""
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    unreadable: list[BadSample] = field(default_factory=list)
+
+    def add(self, other: "Scores") -> None:
+        self.values |= other.values
+        self.intervals |= other.intervals
+        self.protocol |= other.protocol
+        self.predictions += other.predictions
+        self.unreadable = list({bad.index: bad for bad in self.unreadable + other.unreadable}.values())
+
+
+class EvaluationStoppedError(RunError):
+    """A stop signal came; the trainer saves, and evaluates again when resumed."""
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Strides whole batches over ranks, without padding, and talks only when a pass is over."""
+
+    machine: Machine
+    ranks: Ranks
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def map_source(
+        self, name: str, source: Source, indices: Sequence[int], batch: int, work: Callable[[Loaded], Result]
+    ) -> tuple[list[Result], list[BadSample]]:
+        """Every batch's result, in order, on every rank, and the samples that could not be read.
+
+        A sample's generator is keyed by its index alone, so its masks are the same in every evaluation.
+        """
+        chunks = [indices[start : start + batch] for start in range(0, len(indices), batch)]
+        jobs = [Job(name, chunk, chunk, ("evaluation",), replace_bad=False) for chunk in chunks]
+
+        def run() -> list[tuple[list[Result], list[BadSample]]]:
+            own = jobs[self.ranks.rank :: self.ranks.size]
+            outcomes = []
+            with contextlib.closing(self.machine.workers.read({name: source}, own)) as batches:
+                for loaded in batches:
+                    with self.computing():
+                        on_device = loaded._replace(data=self.machine.take(loaded.data))
+                        outcomes.append(([work(on_device)] if loaded.indices else [], loaded.bad))
+            return outcomes
+
+        by_rank = self.ranks.collect(run)
+        ordered = [by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(len(jobs))]
+        return [result for results, _ in ordered for result in results], [s for _, bad in ordered for s in bad]
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Wraps one batch of work inside `ranks.collect`, which passes a stop on to all ranks."""
+        if self.stop.signal:
+            raise EvaluationStoppedError("Stopped during evaluation.")
+        with torch.no_grad(), self.machine.autocast():
+            yield
+
+
+def run_score(results: Mapping[str, Scores], metric: str) -> float:
+    """`metric` averaged over the sets that have it, signed so that higher is better."""
+    values = [
+        value
+        for name, scores in results.items()
+        for key, value in scores.values.items()
+        if metric in (key, f"{name}/{key}")
+    ]
+    sign = -1 if metric.endswith(("loss", "rank")) else 1
+    return sign * math.fsum(values) / len(values) if values else math.nan

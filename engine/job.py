@@ -1,0 +1,118 @@
+"""One invocation of training: checks, the run folder, resuming, then the trainer."""
+
+import contextlib
+import logging
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metaloom.datasets.errors import InputError, did_you_mean
+from metaloom.datasets.loader import MetaLoader
+from metaloom.datasets.randomness import keyed_seed
+from metaloom.datasets.workers import Workers
+from metaloom.engine import tensor_store
+from metaloom.engine.checkpoint_format import model_tensors
+from metaloom.engine.checkpoints import Checkpoints
+from metaloom.engine.console import ConsoleReporter
+from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
+from metaloom.engine.exports import exported_step
+from metaloom.engine.logs import log_to_file
+from metaloom.engine.machine import Machine
+from metaloom.engine.parallel import ParallelModel
+from metaloom.engine.progress import Progress
+from metaloom.engine.ranks import Ranks, joined_ranks
+from metaloom.engine.reporters import WandbReporter
+from metaloom.engine.run_folder import RunFolder
+from metaloom.engine.signals import StopRequest, handling
+from metaloom.engine.task import Task
+from metaloom.engine.trainer import Trainer
+
+logger = logging.getLogger("metaloom")
+
+
+def run_job(task: Task[Any]) -> int:
+    """Starts or resumes the task's run. Returns the signal that stopped it, or 0."""
+    config, folder, stop = task.config, RunFolder(task.config.output), StopRequest()
+    machine = Machine(config)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(handling(stop.receive))
+        ranks = stack.enter_context(joined_ranks(machine.device, config.rank_timeout))
+
+        def take_folder() -> None:
+            if problems := task.check_files():
+                raise InputError(*problems)
+            stack.enter_context(folder.locked())
+            stack.enter_context(log_to_file(folder.log))
+
+        ranks.on_first(take_folder)
+        with contextlib.suppress(EvaluationStoppedError):  # Stopped while preparing, with nothing to save.
+            if _train(task, folder, Evaluator(machine, ranks, stop), stack):
+                return 0
+        number = max(ranks.gather(stop.signal))
+        reason = signal.Signals(number).name if number else "stop_after"
+        logger.info("Stopped by %s. Run the same command again to go on.", reason)
+        return number
+
+
+def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, stack: contextlib.ExitStack) -> bool:
+    config, machine, ranks = task.config, evaluator.machine, evaluator.ranks
+    checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, task.describe)
+    checkpoint, stored = checkpoints.newest() or (None, None)
+    progress = stored.continued_by(task) if stored else Progress.starting(task)
+    loader = task.loader(progress.origin, ranks.rank, ranks.size, machine.workers)
+    total = config.total_steps(loader.plan)
+    exported = ranks.on_first(lambda: exported_step(folder.model))
+    if progress.step > total:
+        raise InputError(f"steps: {folder.path} is at step {progress.step}, past {total}. Raise `steps`.")
+    if exported is not None and checkpoint is None:
+        raise InputError(f"output: a new run would overwrite {folder.model}. Set another `output`.")
+    if exported == progress.step and (progress.step == total or progress.is_out_of(config.patience)):
+        logger.info("This run finished at step %d. Its model is %s.", progress.step, folder.model)
+        return True
+
+    torch.manual_seed(keyed_seed(config.seed, "weights"))
+    model = task.build_model(load_weights=checkpoint is None).to(machine.device)
+    if checkpoint:
+        tensor_store.read_into(model_tensors(model), checkpoint)
+    task.prepare(model.eval(), evaluator)
+    parallel = ParallelModel(task, model.train(), ranks, machine.device)
+    trainer = Trainer(task, parallel, loader, progress, checkpoints, evaluator)
+    if checkpoint:
+        tensor_store.read_into(trainer.updater.tensors(), checkpoint)
+
+    ranks.on_first(lambda: folder.begin(config, progress))
+    if ranks.is_first:
+        console = ConsoleReporter(total, lambda: progress.step)
+        stack.enter_context(console.showing())
+        trainer.reporters += [folder.metrics, console]
+        if config.wandb:
+            wandb = WandbReporter(config.wandb, folder.path, config.model_dump(mode="json"))
+            trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))
+    _announce(trainer)
+    if checkpoint:
+        logger.info("Resuming from step %d.", progress.step)
+        trainer.report({"resumed_from": progress.step})
+
+    finished = trainer.run()
+    if finished:
+        early = f", after {config.patience} evaluations without a new best" if progress.step < total else ""
+        logger.info("Finished at step %d%s. The model is in %s.", progress.step, early, folder.model)
+    else:
+        logger.info("Saved step %d.", progress.step)
+    return finished
+
+
+def _announce(trainer: Trainer) -> None:
+    parameters = list(trainer.model.model.parameters())
+    logger.info(
+        "Training %s of %s parameters for %d steps, on %d %s rank(s) in %s.",
+        f"{sum(value.numel() for value in parameters if value.requires_grad):,}",
+        f"{sum(value.numel() for value in parameters):,}",
+        trainer.total,
+        trainer.ranks.size,
+        trainer.machine.device.type,
+        str(trainer.machine.dtype).removeprefix("torch."),
+    )

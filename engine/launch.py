@@ -1,0 +1,70 @@
+"""Starts the ranks of a job on this machine: what `--nproc` does."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from metaloom.datasets.workers import STOP_SIGNALS
+from metaloom.engine.machine import cores_per_rank
+from metaloom.engine.ranks import RENDEZVOUS_VARIABLE
+from metaloom.engine.signals import handling
+
+logger = logging.getLogger("metaloom")
+
+_GRACE_SECONDS = 60
+"""How long the other ranks get to save, once one has failed."""
+
+
+def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> int:
+    """Runs `metaloom ARGUMENTS` on each rank, and returns the job's exit status.
+
+    Unlike torchrun it needs no port, waits as long as a save takes, and keeps the ranks' status.
+    """
+    with tempfile.TemporaryDirectory(prefix="metaloom-") as folder:
+        shared = {
+            "OMP_NUM_THREADS": str(cores_per_rank(ranks)),
+            **os.environ,
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            RENDEZVOUS_VARIABLE: f"file://{folder}/rendezvous",
+        }
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "metaloom", *arguments],
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=stdout,
+            )
+            for rank in range(ranks)
+        ]
+
+        def forward(number: int) -> None:
+            for process in processes:
+                process.send_signal(number)
+
+        try:
+            with handling(forward):
+                return _wait(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+
+def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
+    status, deadline = 0, float("inf")
+    running = dict(enumerate(processes))
+    while running and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for rank in [rank for rank, process in running.items() if process.poll() is not None]:
+            code = running.pop(rank).returncode
+            if code < 0:
+                logger.error("Rank %d was ended by %s.", rank, signal.Signals(-code).name)
+                code = 128 - code if -code in STOP_SIGNALS else 1
+            if code and not status:
+                status, deadline = code, time.monotonic() + _GRACE_SECONDS
+    return status

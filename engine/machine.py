@@ -1,0 +1,110 @@
+"""How a job uses the machine: its device, precision, threads and loader workers."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import sys
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.workers import Workers
+from metaloom.engine.settings import AnyCase, Settings
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_DEFAULT_WORKERS = 12
+
+
+class MachineConfig(Settings):
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """`auto` takes CUDA where there is a GPU."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
+    """`auto` is fp32 on CPU, and on a GPU bf16, or fp16 where it has none."""
+    workers: NonNegativeInt | None = None
+    """Loader processes per rank. By default one on CPU, and up to 12 of the rank's cores on a GPU."""
+    threads: PositiveInt | None = None
+    """Compute threads per rank. By default the rank's share of the cores."""
+    deterministic: bool | None = None
+    """Use deterministic kernels only. By default on for CPU, where they cost little."""
+    sample_timeout: PositiveFloat = 300
+    """Seconds that reading one sample may take."""
+    rank_timeout: PositiveFloat = 1800
+    """Seconds that a rank waits for the others."""
+
+
+class Machine:
+    def __init__(self, config: MachineConfig) -> None:
+        self.device = _choose_device(config.device)
+        on_gpu = self.device.type == "cuda"
+        if config.precision != "auto":
+            self.dtype = _DTYPES[config.precision]
+        elif on_gpu:
+            self.dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+        else:
+            self.dtype = torch.float32
+
+        cores = cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        default_workers = max(1, min(cores - 1, _MOST_DEFAULT_WORKERS)) if on_gpu else 1
+        count = default_workers if config.workers is None else config.workers
+        self.workers = Workers(count, config.sample_timeout, pin_memory=on_gpu)
+        torch.set_num_threads(config.threads or min(cores, torch.get_num_threads()))
+        _set_determinism(not on_gpu if config.deterministic is None else config.deterministic)
+        if not on_gpu:
+            _keep_freed_memory()
+
+    def autocast(self) -> torch.autocast:
+        reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+
+    def take(self, data: Any) -> Any:
+        """Moves tensors, however nested, to the device."""
+        if isinstance(data, torch.Tensor):
+            return data.to(self.device, non_blocking=True)
+        if isinstance(data, dict):
+            return {key: self.take(value) for key, value in data.items()}
+        if isinstance(data, tuple) and hasattr(data, "_fields"):
+            return type(data)(*map(self.take, data))
+        return type(data)(map(self.take, data)) if isinstance(data, list | tuple) else data
+
+    def peak_memory_gb(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**30
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+
+
+def cores_per_rank(local_ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // local_ranks)
+
+
+def _choose_device(wish: str) -> torch.device:
+    if wish == "cpu" or (wish == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if local_rank >= gpus:
+        raise InputError(
+            f"device: rank {local_rank} needs a GPU of its own, and this machine has {gpus}. "
+            "Start fewer ranks, or set device=cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _set_determinism(on: bool) -> None:
+    if on:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_deterministic_debug_mode("error" if on else "default")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc unmaps every large tensor when it is freed, and each step faults them in anew."""
+    trim_threshold, mmap_max = -1, -4
+    with contextlib.suppress(AttributeError, OSError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -1,0 +1,75 @@
+"""Runs a task's losses under DDP or FSDP2, and hands out a plain model for everything else."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from metaloom.datasets.loader import MicroBatch
+from metaloom.engine.ranks import Ranks
+from metaloom.engine.task import Sums, Task
+
+
+class _Losses(nn.Module):
+    """Puts every use of a trainable parameter inside one forward call, as both wrappers need."""
+
+    def __init__(self, task: Task[Any], model: nn.Module) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+
+    def forward(self, batch: MicroBatch) -> Sums:
+        return self._task.losses(self.model, batch)
+
+
+class ParallelModel:
+    def __init__(self, task: Task[Any], model: nn.Module, ranks: Ranks, device: torch.device) -> None:
+        """Under FSDP, `model`'s parameters are replaced by their shards. Their names never change."""
+        self.model = model
+        self.is_sharded = task.config.parallel == "fsdp" and ranks.size > 1
+        self._ranks, self._device = ranks, device
+        self._wrapped: Any = _Losses(task, model)
+        if self.is_sharded:
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            self._plain = copy.deepcopy(model.cpu())
+            mesh = init_device_mesh(device.type, (ranks.size,))
+            for block in [*task.blocks(model), self._wrapped]:
+                fully_shard(block, mesh=mesh)
+        elif ranks.size > 1:
+            self._wrapped = nn.parallel.DistributedDataParallel(
+                self._wrapped, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+
+    def __call__(self, batch: MicroBatch) -> Sums:
+        return self._wrapped(batch)  # type: ignore[no-any-return]
+
+    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
+        """DDP reduces once per step. FSDP reduces every time, which keeps its gradients sharded."""
+        if more_to_come and isinstance(self._wrapped, nn.parallel.DistributedDataParallel):
+            return self._wrapped.no_sync()  # type: ignore[no-any-return]
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[nn.Module]:
+        """The same full model on every rank, in evaluation mode, whose use involves no other rank."""
+        model = self._gathered() if self.is_sharded else self.model
+        if self._ranks.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, src=0)
+        try:
+            yield model.eval()
+        finally:
+            model.train()
+            if self.is_sharded:
+                model.cpu()
+
+    def _gathered(self) -> nn.Module:
+        targets = self._plain.to(self._device).state_dict()
+        for name, value in self.model.state_dict().items():
+            targets[name].copy_(value.full_tensor() if hasattr(value, "full_tensor") else value)
+        return self._plain

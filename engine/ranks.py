@@ -1,0 +1,136 @@
+"""The processes of one job, and the few ways in which they talk outside the model."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from metaloom.datasets.errors import InputError, RunError
+from metaloom.datasets.layout import Share
+
+Result = TypeVar("Result")
+
+RENDEZVOUS_VARIABLE = "METALOOM_RENDEZVOUS"
+_LOST_PEER_SIGNS = ("by peer", "Timed out waiting", "Broken pipe", "Socket closed", "pair closure")
+
+
+def own_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+class Ranks:
+    """With one process, every method works without torch.distributed."""
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        """Without a timeout, this process stands alone."""
+        self.rank, self.size = (0, 1) if timeout is None else (dist.get_rank(), dist.get_world_size())
+        self._timeout = timeout
+        self.group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Adds numbers over ranks, on the CPU, so that nothing waits for the device."""
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self.group)
+        return total.tolist()
+
+    def gather(self, value: Result) -> list[Result]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def collect(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `work`. An error that one rank reports is raised on all."""
+        outcome: Result | Exception
+        try:
+            outcome = work()
+        except (InputError, RunError, OSError) as error:
+            outcome = error
+        results = []
+        for gathered in self.gather(outcome):
+            if isinstance(gathered, Exception):
+                raise gathered
+            results.append(gathered)
+        return results
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on the first rank, and gives all ranks its result or its error."""
+        results: list[Any] = self.collect(work if self.is_first else lambda: None)
+        return results[0]  # type: ignore[no-any-return]
+
+    def with_own_group(self) -> "Ranks":
+        """The same ranks on a separate channel, for use in another thread."""
+        return Ranks(self._timeout)
+
+
+@contextlib.contextmanager
+def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
+    """Joins the job that torchrun or `--nproc` described in the environment, if there is one."""
+    if world_size() == 1:
+        yield Ranks()
+        return
+    timeout = timedelta(seconds=timeout_seconds)
+    ours = not dist.is_initialized()
+    try:
+        if ours:
+            _join(device, timeout)
+        yield Ranks(timeout)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or any(sign in str(error) for sign in _LOST_PEER_SIGNS):
+            raise LostRankError(
+                f"Rank {own_rank()} lost contact with another rank, which died or did not answer within "
+                f"rank_timeout ({timeout_seconds:g} s). Run the same command again to resume."
+            ) from None
+        raise
+    if ours:
+        dist.destroy_process_group()
+
+
+class LostRankError(RunError):
+    """Only this rank knows of it, so this rank must be the one to say so."""
+
+
+def _join(device: torch.device, timeout: timedelta) -> None:
+    address = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+    store, rank, size = next(dist.rendezvous(address, own_rank(), world_size(), timeout=timeout))
+    # torchrun keeps one store across restarts, and the last attempt's addresses are still in it.
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return _SumOverRanks.forward(context, gradient)
+
+
+def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
+    """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
+    if not dist.is_initialized():
+        return rows
+    before = share.slots.start - share.held.start if share.slots else 0
+    after = len(share.held) - before - len(share.slots)
+    spread = torch.nn.functional.pad(rows[: len(share.slots)], (0, 0, before, after))
+    return _SumOverRanks.apply(spread)  # type: ignore[no-any-return]

@@ -1,0 +1,116 @@
+"""The run folder: its lock, its resolved config, and its line-per-record files."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.yaml_files import read_yaml
+from metaloom.engine import durable
+from metaloom.engine.config import AnyRunConfig
+from metaloom.engine.progress import Progress, flattened
+
+logger = logging.getLogger("metaloom")
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def report(self, step: int, values: Mapping[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        """Leaves out a line that a kill cut short."""
+        records = []
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+        return records
+
+    def rewind(self, progress: Progress) -> None:
+        """Drops the records of work that is about to be done again."""
+
+        def stays(record: dict[str, Any]) -> bool:
+            is_evaluation = any(key.startswith("val/") for key in record)
+            last = progress.evaluated_step if is_evaluation else progress.step
+            return last is not None and record["step"] <= last
+
+        if self.path.exists():
+            durable.replace_text(self.path, "".join(json.dumps(r) + "\n" for r in self.read() if stays(r)))
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.log = path / "config.yaml", path / "log.txt"
+        self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.metrics = JsonLines(path / "metrics.jsonl")
+        self.bad_samples = JsonLines(path / "bad_samples.jsonl")
+        self.skipped_steps = JsonLines(path / "skipped_steps.jsonl")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """A POSIX lock: it ends with this process, and loader workers do not inherit it."""
+        ours = (self.config, self.model, self.metrics.path)
+        if not self.checkpoints.is_dir() and (taken := next((path for path in ours if path.exists()), None)):
+            raise InputError(
+                f"output: {self.path} has no checkpoints to resume from, and a new run would overwrite "
+                f"{taken.name} there. Set another `output`."
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a+")
+        except OSError as error:
+            raise InputError(f"output: cannot write to {self.path} ({error.strerror}). Set another.") from None
+        with file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    file.seek(0)
+                    raise InputError(
+                        f"output: {self.path} is in use by another job ({file.read().strip()}). "
+                        "Stop that one, or set another `output`."
+                    ) from None
+                logger.warning("%s has no file locks, so a second job there would go unnoticed.", self.path)
+            file.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+            yield
+
+    def begin(self, config: AnyRunConfig, progress: Progress) -> None:
+        """Readies the folder for training from `progress`, and says which settings have changed."""
+        resolved = config.model_dump(mode="json")
+        if progress.step:
+            self._log_changes(resolved)
+        durable.replace_text(self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+        for records in (self.metrics, self.bad_samples, self.skipped_steps):
+            records.rewind(progress)
+
+    def _log_changes(self, resolved: dict[str, Any]) -> None:
+        with contextlib.suppress(InputError):
+            before, after = dict(flattened(read_yaml(self.config).data)), dict(flattened(resolved))
+            for key in before | after:
+                if before.get(key) != after.get(key):
+                    logger.info("Changed %s from %s to %s.", key, before.get(key), after.get(key))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that could be read back as something else, such as 1e3."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if data[:1] in "0123456789+-." else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,0 +1,79 @@
+"""Sharded tensors on disk, through torch.distributed.checkpoint."""
+
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from metaloom.datasets.errors import InputError
+from metaloom.engine.ranks import Ranks
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
+
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """The library's own reader would unpickle whatever the index asks for."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        path = Path(self.path) / ".metadata"
+        try:
+            with path.open("rb") as file:
+                metadata: dcp.Metadata = _MetadataUnpickler(file).load()
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise InputError(f"{path} is not a checkpoint's index: {error}. Use another checkpoint.") from None
+        return metadata
+
+
+def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool) -> Callable[[], object]:
+    """Returns the call that finishes the write. With `copy`, the tensors may change meanwhile."""
+    options: dict[str, Any] = {"checkpoint_id": folder, "process_group": ranks.group, "no_dist": ranks.size == 1}
+    if not copy:
+        return lambda: dcp.save(tensors, **options)
+    return dcp.async_save(tensors, **options).result  # type: ignore[union-attr]
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Each rank reads the parts that it holds, whichever ranks wrote them."""
+    reader = _Reader(folder)
+    reader.read_metadata()  # Inside `load`, an error would be wrapped past recognition.
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+
+def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, without it."""
+    tensors = {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in _Reader(folder).read_metadata().state_dict_metadata.items()
+        if name.startswith(prefix) and isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    read_into(tensors, folder)
+    return {name.removeprefix(prefix): value for name, value in tensors.items()}

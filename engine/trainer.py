@@ -1,0 +1,230 @@
+"""The one training loop."""
+
+import contextlib
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaloom.datasets.errors import InputError, RunError
+from metaloom.datasets.loader import MetaLoader, Step
+from metaloom.datasets.randomness import keyed_seed
+from metaloom.engine.checkpoint_format import model_tensors
+from metaloom.engine.checkpoints import Checkpoints
+from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator, run_score
+from metaloom.engine.exports import export_model
+from metaloom.engine.faults import Faults
+from metaloom.engine.meter import Meter, StepRecord
+from metaloom.engine.parallel import ParallelModel
+from metaloom.engine.periods import Cadence
+from metaloom.engine.progress import Progress
+from metaloom.engine.reporters import Reporter
+from metaloom.engine.run_folder import RunFolder
+from metaloom.engine.task import Task
+from metaloom.engine.updates import Updater
+
+logger = logging.getLogger("metaloom")
+
+
+@dataclass(frozen=True)
+class _Boundary:
+    """What all ranks have agreed on between two steps."""
+
+    step: Step | None
+    """The next step's data."""
+    counts: dict[str, float]
+    log: bool
+    evaluate: bool
+    save: bool
+    stop: bool
+    has_bad_samples: bool
+
+
+class Trainer:
+    def __init__(
+        self,
+        task: Task[Any],
+        model: ParallelModel,
+        loader: MetaLoader,
+        progress: Progress,
+        checkpoints: Checkpoints,
+        evaluator: Evaluator,
+    ) -> None:
+        self.task, self.model, self.loader, self.progress = task, model, loader, progress
+        self.checkpoints, self.evaluator = checkpoints, evaluator
+        self.config, self.machine, self.ranks = task.config, evaluator.machine, evaluator.ranks
+        self.reporters: list[Reporter] = []
+        self.total = self.config.total_steps(loader.plan)
+        self.updater = Updater(
+            model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
+        )
+        self._folder = RunFolder(self.config.output)
+        self._meter = Meter(task.loss_weights, self.ranks)
+        self._faults = Faults(self.config, self._folder, loader, progress, self.ranks)
+        self._log, self._evaluation, self._saving, self._time_limit = (
+            Cadence(getattr(self.config, key), loader.plan.steps_for)
+            for key in ("log_every", "eval_every", "save_every", "stop_after")
+        )
+        self._first_step = progress.step
+        self._state_is_whole = True
+
+    def run(self) -> bool:
+        """Trains until the run is finished (True) or is asked to stop (False)."""
+        with contextlib.closing(self.loader.steps(self.progress.step, self.total)) as steps, self._rescue():
+            while True:
+                boundary = self._meet(steps)
+                stop = boundary.stop
+                if boundary.log or boundary.evaluate or boundary.save or stop or boundary.step is None:
+                    self._report_training()
+                if boundary.evaluate and not stop:
+                    stop = not self._evaluate()
+                finished = (boundary.step is None or self.progress.is_out_of(self.config.patience)) and not stop
+                is_best = self.progress.best_step == self.progress.step
+                if boundary.save or is_best or stop or finished:
+                    self._save(background=self.config.async_save and not (stop or finished))
+                if stop or finished:
+                    break
+                assert boundary.step is not None
+                if boundary.has_bad_samples:
+                    self._faults.note_bad_samples(boundary.step)
+                self._train(boundary.step, boundary.counts)
+        if finished:
+            self._export()
+        return finished
+
+    def report(self, values: dict[str, float]) -> None:
+        for reporter in self.reporters:
+            reporter.report(self.progress.step, values)
+
+    def _meet(self, steps: Iterator[Step]) -> _Boundary:
+        """Fetches the next step, and makes the one reduction that carries its counts and all flags."""
+        step, failure = None, None
+        try:
+            self.checkpoints.check()
+            with self._meter.timing("data"):
+                step = next(steps, None)
+        except (InputError, RunError) as error:
+            failure = error
+        counts: Counter[str] = Counter()
+        for batch in step.micro_batches if step else []:
+            counts.update({} if batch.is_filler else self.task.counts(batch))
+
+        done = self.progress.step
+        done_here = done - self._first_step
+        flags = {
+            "log": self._log.is_due(done),
+            "evaluate": self._evaluation_is_due(),
+            "save": done_here > 0 and self._saving.is_due(done),
+            "stop": bool(self.evaluator.stop.signal) or (done < self.total and self._time_limit.is_due(done_here)),
+            "has_bad_samples": bool(step and step.bad),
+        }
+        objectives = list(self.task.loss_weights)
+        failed, *totals = self.ranks.sum([failure is not None, *flags.values(), *(counts[o] for o in objectives)])
+        if failed:
+            self._report_training()
+            raise next(error for error in self.ranks.gather(failure) if error)
+        agreed = {flag: total > 0 for flag, total in zip(flags, totals, strict=False)}
+        return _Boundary(step, dict(zip(objectives, totals[len(flags) :], strict=True)), **agreed)
+
+    def _evaluation_is_due(self) -> bool:
+        step = self.progress.step
+        if not self.config.val or self.progress.evaluated_step == step:
+            return False
+        if step == 0 and self.total > 0:
+            return self.task.starts_from_weights if self.config.eval_first is None else self.config.eval_first
+        return step == self.total or self._evaluation.is_due(step)
+
+    def _train(self, step: Step, counts: dict[str, float]) -> None:
+        # Both wrappers average gradients over ranks, and the losses here are to be summed.
+        scales = {
+            objective: self.ranks.size * weight / max(counts[objective], 1)
+            for objective, weight in self.task.loss_weights.items()
+        }
+        totals: dict[tuple[str, str], Tensor] = {}
+        for batch in step.micro_batches:
+            torch.manual_seed(keyed_seed(self.config.seed, "dropout", step.draw.step, batch.share.slots.start))
+            weight = 0.0 if batch.is_filler else 1.0
+            with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
+                with self.machine.autocast():
+                    sums = self.model(replace(batch, data=self.machine.take(batch.data)))
+                terms = [figures["loss"] * (weight * scales[objective]) for objective, figures in sums.items()]
+                self.updater.backward(torch.stack(terms).sum())
+            for objective, figures in sums.items():
+                for figure, value in figures.items():
+                    totals[objective, figure] = totals.get((objective, figure), 0) + value.detach() * weight
+
+        rate = self.config.optimizer.rate(step.draw.step, self.total)
+        self._state_is_whole = False
+        self._meter.add(StepRecord(step.draw, counts, totals, rate, *self.updater.update(rate)))
+        self.progress.step += 1
+        self._state_is_whole = True
+        if self._meter.is_full:
+            self._faults.note_updates(self._meter.read_back())
+
+    def _report_training(self) -> None:
+        self._log.restart()
+        if self._meter.has_steps:
+            outcomes = self._meter.read_back()
+            values = self._meter.summary(steps_left=self.total - self.progress.step)
+            self.report(values | {"memory/peak_gb": self.machine.peak_memory_gb()})
+            self._faults.note_updates(outcomes)
+
+    def _evaluate(self) -> bool:
+        """False if a stop signal cut it short."""
+        try:
+            with self._meter.timing("aside"), self.model.whole() as model:
+                results = {name: self.task.evaluate(model, name, self.evaluator) for name in self.config.val}
+        except EvaluationStoppedError:
+            return False
+        score = run_score(results, self.config.best_metric)
+        values = {f"val/{name}/{key}": v for name, scores in results.items() for key, v in scores.values.items()}
+        values["val/score"] = score
+        if broken := [key for key, value in values.items() if not math.isfinite(value)]:
+            logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
+        self.report({key: value for key, value in values.items() if key not in broken})
+        self.progress.note_evaluation(score)
+        self._evaluation.restart()
+        return True
+
+    def _save(self, background: bool) -> None:
+        with self._meter.timing("aside"):
+            self.checkpoints.save(*self._state(), background)
+        self._saving.restart()
+
+    def _state(self) -> tuple[dict[str, Tensor], Progress]:
+        self.progress.positions = self.loader.plan.positions(self.progress.step)
+        return model_tensors(self.model.model) | self.updater.tensors(), self.progress
+
+    def _export(self) -> None:
+        with self.model.whole() as model:
+            self.ranks.on_first(
+                lambda: export_model(model, self.task.describe, self._folder.model, self.progress.step)
+            )
+
+    @contextlib.contextmanager
+    def _rescue(self) -> Iterator[None]:
+        """On an error, saves the last whole step if this rank can."""
+        try:
+            yield
+        except Exception as error:
+            if self._state_is_whole and self.progress.step > self._first_step:
+                try:
+                    self._save_after(error)
+                except (RunError, OSError) as save_error:
+                    if str(save_error) != str(error):
+                        logger.warning("%s", save_error)
+            raise
+
+    def _save_after(self, error: Exception) -> None:
+        if isinstance(error, InputError | RunError):  # The engine raises these on all ranks at once.
+            self._save(background=False)
+        elif not self.model.is_sharded:
+            self.checkpoints.save_alone(*self._state())
+        else:
+            return
+        logger.info("Saved step %d, the last whole one.", self.progress.step)
