@@ -78,8 +78,8 @@ def _decode(data: bytes, path: Path) -> str:
             return text
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}, and the encoding cannot "
-            "be told for sure. Save the file as UTF-8."
+            f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}, and the "
+            "encoding cannot be told for sure. Save the file as UTF-8."
         ) from error
 
 

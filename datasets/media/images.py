@@ -1,0 +1,123 @@
+"""Decodes still images to upright RGB, and resizes them."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from metaloom.datasets.errors import BadSampleError
+
+MAX_PIXELS = 80_000_000
+
+Pixels = NDArray[np.uint8]
+"""[height, width, 3], RGB."""
+Box = tuple[float, float, float, float]
+"""Left, top, right, bottom."""
+
+# Pillow recognises these, but EPS would run Ghostscript on the file and MPEG is video.
+_NOT_STILLS = {"EPS", "MPEG"}
+_EXIF_SEARCH_BYTES = 2**17
+
+
+def decode_image(data: bytes, min_side: int | None = None) -> Pixels:
+    """With `min_side`, a large JPEG comes back at a half, quarter or eighth of its size, which is faster."""
+    shape = plain_jpeg_shape(data)
+    if shape is not None:
+        height, width = shape
+        shrink = next((n for n in (8, 4, 2) if min_side and min(shape) // n >= min_side), 1)
+        try:
+            pixels: Pixels = simplejpeg.decode_jpeg(
+                data, min_height=-(-height // shrink), min_width=-(-width // shrink)
+            )
+            return pixels
+        except ValueError as error:
+            # Pillow forgives harmless oddities, but it would also paint lost blocks grey.
+            if any(word in str(error).lower() for word in ("premature", "bad ", "instead of rst")):
+                raise BadSampleError(f"the JPEG is damaged or cut short ({error})") from error
+    try:
+        with _open(io.BytesIO(data)) as image:
+            check_pixel_count(*image.size)
+            return to_rgb(image)
+    except BadSampleError:
+        raise
+    except UnidentifiedImageError as error:
+        raise BadSampleError("not an image in a known format" if data else "the image is empty") from error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise BadSampleError(f"the image cannot be decoded ({error})") from error
+
+
+def plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
+    """Height and width, if `data` is a JPEG that needs neither turning nor converting from CMYK."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    check_pixel_count(width, height)
+    if colorspace in ("CMYK", "YCCK") or (
+        data.find(b"Exif\0\0", 0, _EXIF_SEARCH_BYTES) > 0 and _is_turned(data)
+    ):
+        return None
+    return height, width
+
+
+def check_pixel_count(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSampleError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS:,}")
+
+
+def is_still_file(path: Path) -> bool:
+    """Judged from the header. An animated GIF counts as a video."""
+    try:
+        with _open(path) as image:
+            return not (image.format == "GIF" and getattr(image, "is_animated", False))
+    except Image.DecompressionBombError:
+        return True
+    except Exception:
+        return False
+
+
+def to_rgb(image: Image.Image) -> Pixels:
+    """Applies EXIF rotation, scales 16-bit and float grey, and lays transparent images on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        grey = np.nan_to_num(np.asarray(image, np.float32))
+        peak = grey.max()
+        is_16_bit = image.mode.startswith("I;16") or peak > 255
+        white = max(65535, peak) if is_16_bit else 1 if image.mode == "F" and peak <= 1 else 255
+        image = Image.fromarray((grey * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
+
+
+def scaled_shape(pixels: Pixels, short_side: int) -> tuple[int, int]:
+    height, width = pixels.shape[:2]
+    return height * short_side // min(height, width), width * short_side // min(height, width)
+
+
+def resize(pixels: Pixels, height: int, width: int, box: Box | None = None) -> Pixels:
+    """Antialiased bilinear. Resizing a `box` equals resizing everything and then cropping, for less work."""
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR, box))
+
+
+def _open(source: Path | io.BytesIO) -> Image.Image:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about size, which has its own limit here, and about odd metadata
+        image = Image.open(source)
+    if image.format in _NOT_STILLS:
+        image.close()
+        raise UnidentifiedImageError
+    return image
+
+
+def _is_turned(data: bytes) -> bool:
+    try:
+        return bool(_open(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) != 1)
+    except Exception:
+        return True  # let Pillow's full decode report it

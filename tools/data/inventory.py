@@ -1,0 +1,146 @@
+"""Finds the media in a folder and gives each its captions."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, Entry
+from metaloom.datasets.caption_files.reader import read_caption_files
+from metaloom.datasets.captions import Caption
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.keys import MEDIA_EXTENSIONS, KeyParts, join_keys
+from metaloom.datasets.media.files import in_number_order, is_image_name
+from metaloom.datasets.text_files import missing_file, read_text
+
+_SIDECAR_BYTES = 2**20
+
+
+@dataclass
+class Inventory:
+    """Media are named by their path below the media folder."""
+
+    captioned: dict[str, list[Entry]]
+    uncaptioned: list[str] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    ambiguous: dict[str, str] = field(default_factory=dict)
+    has_captions: bool = True
+
+
+@dataclass
+class _Listing:
+    files: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    image_folders: dict[str, list[str]] = field(default_factory=dict)
+    """Each could be one clip or a collection of images. The captions decide."""
+
+
+def take_inventory(folder: Path, captions: Path | None, columns: Columns, split: str | None) -> Inventory:
+    if not folder.is_dir():
+        raise InputError(
+            f"{folder} is a file. Name the folder that holds it." if folder.exists() else missing_file(folder)
+        )
+    listing = _list(folder)
+    if not listing.files:
+        raise InputError(f"Nothing to pack: {folder} holds no images, videos or folders of frames.")
+    names = [*listing.files, *listing.image_folders]
+    if captions is None:
+        stems = {KeyParts.of(name).stem for name in names} | set(names)
+        file = _read_sidecars(folder, [text for text in listing.texts if _owner(text) in stems])
+    elif captions.is_dir():
+        file = _read_sidecars(captions, _list(captions).texts)
+    else:
+        file = read_caption_files([captions], columns)
+    chosen = file.only(split)
+    if captions is None and not file.entries:
+        return Inventory(
+            {name: [Entry(name, Caption(""))] for name in _units(listing, set())}, has_captions=False
+        )
+
+    join = join_keys(file.keys(), names, file.aliases)
+    captioned: dict[str, list[Entry]] = defaultdict(list)
+    for entry in chosen.entries:
+        if entry.key in join.matches and (entry.caption.text or entry.caption.label):
+            captioned[join.matches[entry.key]].append(entry)
+    if not captioned:
+        if any(key in join.matches for key in chosen.keys()):  # noqa: SIM118 (not a dict)
+            raise InputError(f"Nothing to pack: every caption in {file.name} is empty. Try --caption-column.")
+        raise InputError(chosen.nothing_matches(str(folder), _units(listing, set()), join.ambiguous))
+    in_other_splits = {join.matches.get(key) for key in set(file.keys()) - set(chosen.keys())}
+    chosen_keys = set(chosen.keys())
+    return Inventory(
+        captioned={name: captioned[name] for name in in_number_order(captioned)},
+        uncaptioned=[
+            name
+            for name in _units(listing, set(join.matches.values()))
+            if name not in captioned and name not in in_other_splits
+        ],
+        unmatched=[key for key in join.unmatched if key in chosen_keys],
+        ambiguous={key: reason for key, reason in join.ambiguous.items() if key in chosen_keys},
+    )
+
+
+def row_keys(names: list[str]) -> dict[str, str]:
+    """Each media's key in the TSV: its name without the extension, unless another would share that."""
+    stems = {name: KeyParts.of(name).stem for name in names}
+    uses = Counter(stems.values())
+    return {
+        name: re.sub(r"[\x00-\x1f\ud800-\udfff]", "\ufffd", stem if uses[stem] == 1 else name).strip()
+        for name, stem in stems.items()
+    }
+
+
+def _list(root: Path) -> _Listing:
+    listing = _Listing()
+    for prefix, names in _walk(root):
+        listing.files += [prefix + name for name in names if KeyParts.of(name).extension in MEDIA_EXTENSIONS]
+        listing.texts += [prefix + name for name in names if name.lower().endswith(".txt")]
+        if prefix and (images := [prefix + name for name in names if is_image_name(name)]):
+            listing.image_folders[prefix.rstrip("/")] = images
+    return listing
+
+
+def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each folder's visible files. Links are followed, except back up to a folder that contains them."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
+
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        relative = here.relative_to(root)
+        if here.is_symlink() and any((root / above).samefile(here) for above in relative.parents):
+            subfolders.clear()
+            continue
+        subfolders[:] = in_number_order(name for name in subfolders if name[0] != "." and name != "__MACOSX")
+        prefix = f"{relative.as_posix()}/" if relative.parts else ""
+        yield prefix, in_number_order(name for name in files if not name.startswith("."))
+
+
+def _units(listing: _Listing, matched: set[str]) -> list[str]:
+    """The separate media. A folder is one clip if a caption names it, or else if its images are numbered."""
+    clips = [
+        folder
+        for folder, images in listing.image_folders.items()
+        if folder in matched or (matched.isdisjoint(images) and _are_numbered(images))
+    ]
+    frames = {image for folder in clips for image in listing.image_folders[folder]}
+    return in_number_order([*clips, *(name for name in listing.files if name not in frames)])
+
+
+def _are_numbered(images: list[str]) -> bool:
+    return len(images) > 1 and len({re.sub(r"[0-9]+", "0", image) for image in images}) == 1
+
+
+def _read_sidecars(folder: Path, texts: list[str]) -> CaptionFile:
+    entries = [
+        Entry(_owner(text), Caption(" ".join(read_text(folder / text, _SIDECAR_BYTES).split())))
+        for text in texts
+    ]
+    return CaptionFile(f"the .txt files in {folder}", entries)
+
+
+def _owner(text: str) -> str:
+    return text[: -len(".txt")]

@@ -1,0 +1,213 @@
+"""Packs a folder of images, videos or frame folders, with their captions, into a TSV dataset."""
+
+import hashlib
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from metaloom.datasets.caption_files.caption_file import Columns
+from metaloom.datasets.errors import BadSampleError, InputError, RunError
+from metaloom.datasets.media.reels import MAX_FRAMES, PACKED_FRAMES
+from metaloom.datasets.threads import map_in_order
+from metaloom.datasets.tsv.cache import file_stamp
+from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.tsv.joined_captions import write_caption_tsv
+from metaloom.datasets.tsv.line_index import write_indexes
+from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
+from metaloom.tools.data.encoding import Encoding
+from metaloom.tools.data.inventory import Inventory, take_inventory
+from metaloom.tools.data.splits import PlannedRow, drawn_media, listed_media, only, plan_rows
+from metaloom.tools.data.staging import Staging, dataset_name
+from metaloom.tools.data.terminal import say, warn, with_progress
+
+
+@dataclass(frozen=True)
+class Written:
+    yaml: Path
+    rows: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class PackReport:
+    datasets: list[Written]
+    """The whole dataset, and then one per split if there are several."""
+    left_out: dict[str, list[str]]
+    """Under `unreadable`, `captions_without_media`, `media_without_captions` and `ambiguous_keys`."""
+    resumed_rows: int
+
+
+def pack(
+    media: Path,
+    captions: Path | None,
+    out: Path,
+    *,
+    frames: int = PACKED_FRAMES,
+    size: int = 256,
+    keys: Path | None = None,
+    split: str | None = None,
+    val_keys: Path | None = None,
+    val_fraction: float | None = None,
+    seed: int = 0,
+    key_column: str | None = None,
+    caption_column: str | None = None,
+    quality: int = 92,
+    shard_mb: float = 2048,
+    workers: int | None = None,
+    quiet: bool = False,
+) -> PackReport:
+    """Writes `out`, which holds everything, and with several splits also `NAME.SPLIT.yaml` for each.
+
+    Without `captions`, each media's caption is in a .txt file beside it. After a kill, the same call resumes.
+    """
+    _check_options(out, frames, size, quality, shard_mb, val_keys, val_fraction)
+    inventory = take_inventory(media, captions, Columns(key_column, caption_column), split)
+    inventory, held_out = _select(inventory, keys, val_keys)
+    if val_fraction is not None:
+        held_out = drawn_media(inventory, val_fraction, seed)
+    rows = plan_rows(inventory, held_out)
+    encoding = Encoding(frames, size, quality)
+    try:
+        with Staging(out, _plan_digest(media, rows, encoding, shard_mb), int(shard_mb * 2**20)) as staging:
+            resumed_rows = len(staging.outcomes)
+            staging.refuse_to_replace(_first_files(out, rows))
+            if resumed_rows and not quiet:
+                say(f"Resuming after {resumed_rows:,} of {len(rows):,} rows.")
+            _encode(staging, rows, media, encoding, workers, quiet)
+            left_out = _left_out(inventory, rows, staging)
+            if len(left_out["unreadable"]) == len(rows):
+                staging.discard()
+                heading = f"Nothing to pack: none of the media in {media} can be read."
+                raise RunError("\n".join([heading, *left_out["unreadable"][:10]]))
+            datasets = _describe(staging, rows, out, inventory.has_captions)
+            record = {"format": DATASET_FORMAT, **asdict(encoding), **left_out}
+            staging.publish(record, [dataset.yaml.name for dataset in reversed(datasets)])
+    except OSError as error:
+        raise RunError(
+            f"{out} cannot be written: {error}. Once that is put right, the same command resumes."
+        ) from error
+    report = PackReport(datasets, left_out, resumed_rows)
+    if not quiet:
+        _tell(report, rows, inventory, staging.record)
+    return report
+
+
+def _check_options(
+    out: Path,
+    frames: int,
+    size: int,
+    quality: int,
+    shard_mb: float,
+    val_keys: Path | None,
+    fraction: float | None,
+) -> None:
+    check_yaml_name(out)
+    rules = {
+        f"--frames must be from 1 to {MAX_FRAMES}.": 1 <= frames <= MAX_FRAMES,
+        "--size must be at least 1.": size >= 1,
+        "--quality must be from 1 to 100.": 1 <= quality <= 100,
+        "--shard-mb must be more than 0.": 0 < shard_mb < float("inf"),
+        "--val-fraction must be between 0 and 1, such as 0.05.": fraction is None or 0 < fraction < 1,
+        "Give --val-keys or --val-fraction, not both.": val_keys is None or fraction is None,
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise InputError(*broken)
+
+
+def _select(
+    inventory: Inventory, keys: Path | None, val_keys: Path | None
+) -> tuple[Inventory, set[str] | None]:
+    held_out, absent = listed_media(inventory, val_keys) if val_keys else (None, [])
+    if keys is None:
+        inventory.unmatched = list(dict.fromkeys([*inventory.unmatched, *absent]))
+        return inventory, held_out
+    kept, also_absent = listed_media(inventory, keys)
+    return only(inventory, kept | (held_out or set()), also_absent + absent), held_out
+
+
+def _plan_digest(media: Path, rows: list[PlannedRow], encoding: Encoding, shard_mb: float) -> str:
+    """Covers all that decides the visual shards. Captions are written last, so they may change in between."""
+    digest = hashlib.sha256(repr((DATASET_FORMAT, encoding, shard_mb)).encode())
+    for row in rows:
+        digest.update(repr((row.key, row.span, row.split)).encode())
+        path = media / row.name
+        with suppress(OSError):  # encoding will report it
+            digest.update(repr(sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))).encode())
+    return digest.hexdigest()
+
+
+def _first_files(out: Path, rows: list[PlannedRow]) -> list[str]:
+    names = {dataset_name(out, row.split) for row in rows}
+    return [out.name, *(name + ending for name in sorted(names) for ending in (out.suffix, "-00000.img.tsv"))]
+
+
+def _encode(
+    staging: Staging,
+    rows: list[PlannedRow],
+    media: Path,
+    encoding: Encoding,
+    workers: int | None,
+    quiet: bool,
+) -> None:
+    def encode(row: PlannedRow) -> bytes | str:
+        try:
+            return encoding.row(row.key, media / row.name, row.span)
+        except BadSampleError as error:
+            return str(error)
+
+    done = len(staging.outcomes)
+    results = map_in_order(encode, rows[done:], workers)
+    results = results if quiet else with_progress(results, "Packing", len(rows), done)
+    for row, result in zip(rows[done:], results, strict=True):
+        if isinstance(result, bytes):
+            staging.add_row(row.split, result)
+        else:
+            staging.add_error(row.split, result)
+
+
+def _describe(staging: Staging, rows: list[PlannedRow], out: Path, has_captions: bool) -> list[Written]:
+    """Writes the indexes, captions, linelists and yamls beside the staged shards."""
+    shards: dict[str, list[PlannedRow]] = defaultdict(list)
+    for row, outcome in zip(rows, staging.outcomes, strict=True):
+        if outcome.shard:
+            shards[outcome.shard].append(row)
+    caption_files = {
+        shard: shard.removesuffix(".img.tsv") + ".caption.tsv" for shard in shards if has_captions
+    }
+    for shard in shards:
+        write_indexes(staging.folder / shard)
+    for shard, name in caption_files.items():
+        write_caption_tsv(staging.folder / name, ((row.key, row.captions) for row in shards[shard]))
+    datasets = []
+    for split in dict.fromkeys(["", *(rows[0].split for rows in shards.values())]):
+        members = [shard for shard in shards if split in ("", shards[shard][0].split)]
+        counts = [[len(row.captions) for row in shards[shard]] for shard in members]
+        name = dataset_name(out, split) + out.suffix
+        write_dataset(
+            staging.folder / name, members, [caption_files[m] for m in members if has_captions], counts
+        )
+        datasets.append(Written(out.with_name(name), sum(map(len, counts)), sum(map(sum, counts))))
+    return datasets
+
+
+def _left_out(inventory: Inventory, rows: list[PlannedRow], staging: Staging) -> dict[str, list[str]]:
+    outcomes = zip(rows, staging.outcomes, strict=True)
+    return {
+        "unreadable": [f"{row.name}: {outcome.error}" for row, outcome in outcomes if outcome.error],
+        "captions_without_media": inventory.unmatched,
+        "media_without_captions": inventory.uncaptioned,
+        "ambiguous_keys": [f"{key} {reason}" for key, reason in inventory.ambiguous.items()],
+    }
+
+
+def _tell(report: PackReport, rows: list[PlannedRow], inventory: Inventory, record: Path) -> None:
+    for kind, items in report.left_out.items():
+        warn(f"left out, {kind.replace('_', ' ')}", items, str(record))
+    splits_per_media = Counter(name for name, _ in {(row.name, row.split): None for row in rows})
+    warn("media in more than one split", [name for name, count in splits_per_media.items() if count > 1])
+    if not inventory.has_captions:
+        say("warning: packed without captions. Give --captions, or put NAME.txt beside each media file.")
+    for dataset in report.datasets:
+        note = " (all splits together)" if len(report.datasets) > 1 and dataset is report.datasets[0] else ""
+        say(f"Wrote {dataset.yaml}: {dataset.rows:,} media, {dataset.samples:,} samples{note}")

@@ -1,0 +1,24 @@
+"""Lists a dataset's samples."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+from metaloom.datasets.errors import BadSampleError
+from metaloom.datasets.tsv_dataset import TsvDataset
+
+
+def describe_samples(dataset: TsvDataset, limit: int | None) -> Iterator[dict[str, Any]]:
+    """`key`, `frames`, `caption` and any annotations. What cannot be read is None, and `error` says why."""
+    count_frames = lru_cache(1)(lambda media: len(dataset.reel(media)))
+    for index in range(len(dataset))[:limit]:
+        line: dict[str, Any] = {"key": dataset.key(index), "frames": None, "caption": None}
+        try:
+            annotations = asdict(dataset.sample(index).caption)
+            line["caption"] = annotations.pop("text")
+            line |= {name: value for name, value in annotations.items() if value not in (None, ())}
+            line["frames"] = count_frames(dataset.media_of(index))
+        except BadSampleError as error:
+            line["error"] = str(error)
+        yield line
