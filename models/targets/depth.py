@@ -1,0 +1,53 @@
+"""A frozen depth model's output as the target."""
+
+from typing import Any
+
+from torch import Tensor
+
+from metaloom.datasets.errors import InputError
+from metaloom.models.frames import PATCH, patch_grid, patches_at
+from metaloom.models.hub import load_pretrained, read_config, read_pixel_statistics
+from metaloom.models.targets.base import HeadShape, VisualTarget, on_needed_clips
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.vision.preparation import Preparation, resize
+
+
+class DepthTarget(VisualTarget):
+    """One value per pixel, in the teacher's own units, under L1."""
+
+    head = HeadShape(kind="linear", outputs=PATCH * PATCH)
+
+    def __init__(self, config: TargetsConfig) -> None:
+        super().__init__(config)
+        assert config.depth.teacher is not None
+        self.name, self.size = config.depth.teacher, config.depth.size
+        self.teacher = load_pretrained(self.name, "AutoModelForDepthEstimation")
+        self.prepare = Preparation(*read_pixel_statistics(self.name))
+        settings: Any = self.teacher.config
+        self.stride: int = getattr(settings, "patch_size", None) or PATCH
+
+    @classmethod
+    def check(cls, config: TargetsConfig) -> None:
+        if config.depth.teacher is None:
+            raise InputError("it has no teacher. Set targets.depth.teacher, say to Intel/dpt-large.")
+        read_config(config.depth.teacher)
+
+    def targets(self, frames: Tensor, where: Tensor) -> Tensor:
+        if not len(where):
+            return frames.new_zeros(0, self.head.outputs).float()
+        return patches_at(*on_needed_clips(self._depth, frames, where, per_frame=True)).flatten(1)
+
+    def _depth(self, frames: Tensor) -> Tensor:
+        """[B, T, 3, H, W] -> [B, T, 1, H, W]."""
+        rows, columns = patch_grid(frames)
+        # Some teachers take only squares, of an even number of their own patches.
+        side = self.size or 2 * self.stride * max(1, round(max(rows, columns) * PATCH / (2 * self.stride)))
+        pixels = self.prepare(frames.flatten(0, 1), (side, side))
+        try:
+            depth = self.teacher(pixel_values=pixels).predicted_depth
+        except ValueError as error:
+            raise InputError(
+                f"{self.name} refuses frames of {side} px ({error}). Set targets.depth.size to one it takes."
+            ) from error
+        depth = resize(depth[:, None].float(), (rows * PATCH, columns * PATCH))
+        return depth.view(*frames.shape[:2], *depth.shape[1:])

@@ -1,0 +1,15 @@
+"""The simplest visual target: the hidden pixels themselves."""
+
+from torch import Tensor
+
+from metaloom.models.frames import PATCH, patches_at
+from metaloom.models.targets.base import HeadShape, VisualTarget
+
+
+class PixelTarget(VisualTarget):
+    """Normalised pixels in (channel, row, column) order."""
+
+    head = HeadShape(kind="linear", outputs=3 * PATCH * PATCH)
+
+    def targets(self, frames: Tensor, where: Tensor) -> Tensor:
+        return patches_at(frames, where).flatten(1).float()

@@ -1,0 +1,162 @@
+"""Video Swin (Liu et al., 2022) as VIOLET uses it: a token per frame and patch, under the released names."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from metaloom.models.frames import patch_grid
+from metaloom.models.vision.config import SwinShape
+from metaloom.models.vision.encoder import VisionEncoder
+from metaloom.models.vision.windows import OFFSETS, windows_of
+
+
+class VideoSwin(VisionEncoder):
+    has_summary = False
+
+    def __init__(self, shape: SwinShape) -> None:
+        super().__init__()
+        self.width = shape.width * 8
+        self.patch_embed = PatchEmbedding(shape.width)
+        self.layers = nn.ModuleList()
+        total = sum(shape.depths)
+        drop_rates = (shape.drop_path * index / (total - 1) for index in range(total))
+        for stage, (depth, heads) in enumerate(zip(shape.depths, shape.heads, strict=True)):
+            width = shape.width * 2**stage
+            blocks = [SwinBlock(width, heads, index % 2 == 1, next(drop_rates)) for index in range(depth)]
+            merge = PatchMerging(width) if width < self.width else nn.Identity()
+            self.layers.append(nn.Sequential(OrderedDict(blocks=nn.Sequential(*blocks), downsample=merge)))
+        self.norm = nn.LayerNorm(self.width)
+        self.apply(_initialize)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        patch_grid(frames)
+        tokens = self.patch_embed(frames)
+        for stage in self.layers:
+            tokens = stage(tokens)
+        return F.pad(self.norm(tokens).flatten(2, 3), (0, 0, 1, 0))
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, SwinBlock)]
+
+    def set_activation_checkpointing(self, on: bool) -> None:
+        for module in self.modules():
+            if isinstance(module, SwinBlock):
+                module.recompute = on
+
+
+class PatchEmbedding(nn.Module):
+    """[B, T, 3, H, W] -> [B, T, H/4, W/4, C], from each frame and the next. The last is followed by zeros."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Conv3d(3, width, kernel_size=(2, 4, 4), stride=(1, 4, 4))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        # The convolution as a matrix product, which also leaves the channels last.
+        cells = rearrange(frames, "b t c (h y) (w x) -> b t h w (c y x)", y=4, x=4)
+        following = F.pad(cells[:, 1:], (0, 0, 0, 0, 0, 0, 0, 1))
+        weight = rearrange(self.proj.weight, "out c t y x -> out (t c y x)")
+        tokens: Tensor = self.norm(F.linear(torch.cat([cells, following], -1), weight, self.proj.bias))
+        return tokens
+
+
+class PatchMerging(nn.Module):
+    """[B, T, H, W, C] -> [B, T, H/2, W/2, 2C]."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * width)
+        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        squares = rearrange(tokens, "b t (h y) (w x) c -> b t h w (x y c)", y=2, x=2)
+        merged: Tensor = self.reduction(self.norm(squares))
+        return merged
+
+
+class SwinBlock(nn.Module):
+    """Window attention, then an MLP, on [B, T, H, W, C]. In training, each sample may skip either one."""
+
+    def __init__(self, width: int, heads: int, shifted: bool, drop_rate: float) -> None:
+        super().__init__()
+        self.drop_rate = drop_rate
+        self.recompute = False
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = WindowAttention(width, heads, shifted)
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            # `checkpoint` rewinds the generator, so the second pass drops the same samples.
+            result: Tensor = checkpoint(self._both_branches, tokens, use_reentrant=False)
+            return result
+        return self._both_branches(tokens)
+
+    def _both_branches(self, tokens: Tensor) -> Tensor:
+        tokens = self._add_branch(tokens, lambda kept: self.attn(self.norm1(kept)))
+        return self._add_branch(tokens, lambda kept: self.mlp(self.norm2(kept)))
+
+    def _add_branch(self, tokens: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        if not self.training or self.drop_rate == 0:
+            return tokens + branch(tokens)
+        # Drawn on the CPU, so that counting the survivors does not wait for the device.
+        survives = torch.rand(len(tokens), device="cpu") >= self.drop_rate
+        gain = 1 / (1 - self.drop_rate)
+        if torch.compiler.is_compiling():  # Fixed shapes are worth more there than the skipped work.
+            return tokens + branch(tokens) * (survives.to(tokens) * gain).view(-1, 1, 1, 1, 1)
+        kept = survives.nonzero()[:, 0]
+        if len(kept) == len(tokens):
+            return tokens.add(branch(tokens), alpha=gain)
+        if len(kept) == 0:  # Every rank must produce a gradient for every parameter, if only a zero.
+            kept, gain = kept.new_zeros(1), 0
+        kept = kept.to(tokens.device, non_blocking=True)
+        return tokens.index_add(0, kept, branch(tokens.index_select(0, kept)).to(tokens.dtype), alpha=gain)
+
+
+class WindowAttention(nn.Module):
+    """Self-attention within the windows of [B, T, H, W, C], with a learned bias for each offset."""
+
+    def __init__(self, width: int, heads: int, shifted: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.shifted = shifted
+        self.relative_position_bias_table = nn.Parameter(0.02 * torch.randn(math.prod(OFFSETS), heads))
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        windows = windows_of(tokens, shifted=self.shifted)
+        qkv = self.qkv(windows.split(tokens))
+        batch, count, length, _ = qkv.shape
+        bias = self.relative_position_bias_table.T.index_select(1, windows.bias_rows).view(-1, length, length)
+        # Fused kernels take four dimensions. Windows that share a bias join the batch, and windows with
+        # their own barrier join the heads, so the bias is never repeated for each sample.
+        if windows.barrier is None:
+            layout = "(b window) head token c"
+        else:
+            layout = "b (window head) token c"
+            bias = (windows.barrier[:, None] + bias).flatten(0, 1)
+        query, key, value = rearrange(
+            qkv, f"b window token (part head c) -> part {layout}", part=3, head=self.heads
+        ).unbind()
+        mixed = F.scaled_dot_product_attention(query, key, value, bias[None].to(query.dtype))
+        mixed = rearrange(mixed, f"{layout} -> b window token (head c)", b=batch, window=count)
+        result: Tensor = self.proj(windows.join(mixed))
+        return result
+
+
+def _initialize(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
