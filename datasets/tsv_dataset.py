@@ -60,7 +60,7 @@ class TsvDataset:
         description = read_dataset_yaml(self.path)
         self.shards = open_shards(description)
         self.table = open_sample_table(description, self.shards)
-        self._shard_starts = [0, *itertools.accumulate(shard.visual.rows for shard in self.shards)]
+        self.shard_starts = [0, *itertools.accumulate(shard.visual.rows for shard in self.shards)]
 
     def __len__(self) -> int:
         return len(self.table.pairs) if self.captions == "all" else len(self.table.group_starts) - 1
@@ -76,7 +76,7 @@ class TsvDataset:
     @property
     def media_count(self) -> int:
         """All visual rows, whether or not a sample uses them."""
-        return self._shard_starts[-1]
+        return self.shard_starts[-1]
 
     @property
     def shard_count(self) -> int:
@@ -97,6 +97,12 @@ class TsvDataset:
 
     def media_of(self, index: int) -> int:
         return self._pair(index)[0]
+
+    def used_media(self) -> NDArray[np.int64]:
+        """The media numbers that have a sample, ascending."""
+        is_used = np.zeros(self.media_count, bool)
+        is_used[self.table.pairs[:, 0]] = True
+        return np.flatnonzero(is_used)
 
     def key(self, index: int) -> str:
         shard, row = self.locate(self.media_of(index))
@@ -138,8 +144,8 @@ class TsvDataset:
         """The shard that holds a media number, and its row there."""
         if not 0 <= media < self.media_count:
             raise IndexError(f"{self.path} has {self.media_count} media, so no number {media}")
-        shard = bisect.bisect_right(self._shard_starts, media) - 1
-        return self.shards[shard], int(media) - self._shard_starts[shard]
+        shard = bisect.bisect_right(self.shard_starts, media) - 1
+        return self.shards[shard], int(media) - self.shard_starts[shard]
 
     def _pair(self, index: int, rng: np.random.Generator | None = None) -> tuple[int, int]:
         if not -len(self) <= index < len(self):

@@ -91,13 +91,13 @@ def open_shards(description: DatasetYaml) -> list[Shard]:
     problems = list(description.errors)
     visuals, shards = [], []
     for path in description.img:
-        with _collected(problems):
+        with collected(problems):
             visuals.append(TsvFile.open(path))
     if not description.caption:
         shards = [Shard(visual, None) for visual in visuals]
     elif visuals and len(visuals) == len(description.img):
         for group, sources in pairings(visuals, description.caption):
-            with _collected(problems):
+            with collected(problems):
                 shards += _with_captions(group, sources, description)
     if problems:
         raise InputError(*problems)
@@ -139,7 +139,8 @@ def _with_place(error: BadSampleError, file: TsvFile, row: int) -> str:
 
 
 @contextmanager
-def _collected(problems: list[str]) -> Iterator[None]:
+def collected(problems: list[str]) -> Iterator[None]:
+    """Adds an InputError's problems to the list and goes on, so that one run reports them all."""
     try:
         yield
     except InputError as error:

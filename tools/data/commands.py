@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from metaloom.datasets.errors import printable
 
@@ -68,6 +69,59 @@ def pack(
     )
 
 
+class _ManyFilesPerOption(TyperCommand):
+    """Lets `--img a.tsv b.tsv` mean `--img a.tsv --img b.tsv`, so that shell wildcards work."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        repeated: list[str] = []
+        option = ""
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+            elif option in ("--img", "--caption") and repeated[-1] != option:
+                repeated.append(option)
+            repeated.append(word)
+        return super().parse_args(ctx, repeated)
+
+
+@app.command(cls=_ManyFilesPerOption)
+def yaml(
+    img: Annotated[list[Path], Option(metavar="TSV ...", help="Visual TSVs. Several make a composite.")],
+    out: _Out,
+    caption: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE ...", help="One caption file per TSV, in the same order, or one for them all."),
+    ] = None,
+    split: _Split = None,
+    key_column: _KeyColumn = None,
+    caption_column: _CaptionColumn = None,
+) -> None:
+    """Write the yaml, linelist and indexes for TSVs that already exist.
+
+    Example: metaloom data yaml --img shards/*.tsv --caption captions.json --split train --out train.yaml
+    """
+    from metaloom.datasets.caption_files.caption_file import Columns
+    from metaloom.tools.data.describe import describe_existing
+
+    describe_existing(img, caption or [], out, split, Columns(key_column, caption_column))
+
+
+@app.command()
+def lint(
+    data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="Dataset yamls.")],
+    quick: Annotated[bool, Option("--quick", help="Decode a sample of rows instead of all.")] = False,
+    workers: _Workers = None,
+    as_json: _Json = False,
+) -> None:
+    """List every problem in datasets, and the media that they share. Errors exit 1; warnings do not.
+
+    Example: metaloom data lint data/clips.train.yaml data/clips.val.yaml
+    """
+    from metaloom.tools.data.lint_report import lint_and_print
+
+    raise typer.Exit(0 if lint_and_print(data, quick, workers, as_json) else 1)
+
+
 @app.command()
 def show(
     data: _Dataset,
@@ -89,4 +143,37 @@ def show(
         if "error" in line:
             errors[line["error"]] = None
     warn("rows that cannot be read", list(errors))
+    raise typer.Exit(1 if errors else 0)
+
+
+@app.command()
+def preview(
+    data: _Dataset,
+    out: Annotated[Path, Option(metavar="FILE", help="The picture to write, such as preview.png.")],
+    samples: Annotated[int, Option(min=1, help="How many samples to draw.")] = 6,
+    frames: Annotated[int | None, Option(help="Frames per clip.", show_default="4, or 1 for images")] = None,
+    size: Annotated[int, Option(help="The side of a frame in pixels.")] = 224,
+    crop: Annotated[
+        Literal["random", "center", "pad"], Option(help="How frames are made square.")
+    ] = "random",
+    mask: Annotated[Literal["random", "block"], Option(help="How patches are hidden.")] = "block",
+    mask_rate: Annotated[float, Option(min=0, max=1, help="The share that a random mask hides.")] = 0.15,
+    seed: Annotated[int, Option(min=0, help="Decides the samples, crops and masks.")] = 0,
+) -> None:
+    """Draw samples as the model will see them, with their crops, masks and HOG targets.
+
+    Example: metaloom data preview data/clips.yaml --out preview.png
+    """
+    from metaloom.datasets.clips import ClipSampling
+    from metaloom.datasets.tsv_dataset import TsvDataset
+    from metaloom.tools.data.terminal import say, warn
+
+    dataset = TsvDataset(data)
+    sampling = ClipSampling(frames if frames is not None else 1 if dataset.is_images else 4, size, crop)
+
+    from metaloom.tools.data.preview import Preview  # loads torch, so only once the dataset has opened
+
+    errors = Preview(sampling, mask, mask_rate, samples, seed).write(dataset, out)
+    warn("samples that cannot be read", errors)
+    say(f"Wrote {out}")
     raise typer.Exit(1 if errors else 0)

@@ -1,0 +1,73 @@
+"""Finds media that are in two datasets, under the same key or another."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+
+from metaloom.datasets.clips import ClipSampling, cut_clip
+from metaloom.datasets.errors import BadSampleError
+from metaloom.datasets.keys import KeyParts
+from metaloom.datasets.lint.problems import Problem, some_of
+from metaloom.datasets.tsv.tsv_file import MAX_KEY_BYTES, decode_key
+from metaloom.datasets.tsv_dataset import TsvDataset
+
+_TAIL_BYTES = 256
+_THUMBNAILS = ClipSampling(frames=2, size=16, crop="center")
+_RECODING_NOISE = 16  # the most that resizing and JPEG move a thumbnail's pixel, out of 255
+_CANDIDATES_PER_MARK = 4
+
+
+def shared_media(train: Path, val: Path) -> list[Problem]:
+    """A warning if `val` has media that `train` has too. Reads both ends of every row of each.
+
+    Rows with the same name or the same bytes are candidates. Their pictures decide, because unrelated
+    datasets often number their keys alike.
+    """
+    first, second = TsvDataset(train), TsvDataset(val)
+    candidates: dict[Hashable, list[int]] = defaultdict(list)
+    for media in second.used_media().tolist():
+        for mark in _marks(second, media):
+            candidates[mark].append(media)
+    shared: set[int] = set()
+    for media in map(int, first.used_media()):
+        for mark in _marks(first, media):
+            others = [other for other in candidates.get(mark, ()) if other not in shared]
+            shared.update(
+                other for other in others[:_CANDIDATES_PER_MARK] if _look_alike(first, media, second, other)
+            )
+    if not shared:
+        return []
+    keys = [shard.visual.key(row) for shard, row in map(second.locate, sorted(shared))]
+    return [
+        Problem(
+            "warning",
+            f"{val} shares {len(keys):,} media with {train}: {some_of(keys, 20)}. Validation scores on them "
+            "are too high if they were trained on. Remove them from one of the two.",
+        )
+    ]
+
+
+def _marks(dataset: TsvDataset, media: int) -> list[Hashable]:
+    """The key's last part, and the length and end of what follows the key."""
+    shard, row = dataset.locate(media)
+    try:
+        key, tab, _ = shard.visual.head(row, MAX_KEY_BYTES).partition(b"\t")
+        start, end = shard.visual.bounds(row)
+        tail = shard.visual.read(max(start + len(key), end - _TAIL_BYTES), end)
+    except BadSampleError:
+        return []
+    name = KeyParts.of(decode_key(key)).stem.rpartition("/")[2]
+    return [name, (end - start - len(key), tail)] if tab else []
+
+
+def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -> bool:
+    (shard, row), (other_shard, other_row) = first.locate(media), second.locate(other)
+    if row == other_row and shard.visual.path.samefile(other_shard.visual.path):
+        return True
+    try:
+        one, two = (cut_clip(reel, _THUMBNAILS).frames for reel in (first.reel(media), second.reel(other)))
+    except BadSampleError:
+        return False
+    return bool(np.abs(one.astype(int) - two).max() <= _RECODING_NOISE)

@@ -1,0 +1,21 @@
+"""What lint finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Severity
+    message: str
+    """Names the file, the place and the fix."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def some_of(names: list[str], shown: int = 5) -> str:
+    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest

@@ -1,0 +1,116 @@
+"""Makes a dataset of TSVs that already exist, without changing them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from metaloom.datasets.caption_files.caption_file import Columns
+from metaloom.datasets.caption_files.reader import read_caption_files
+from metaloom.datasets.errors import BadSampleError, InputError, RunError
+from metaloom.datasets.keys import same_key
+from metaloom.datasets.media.reels import spread
+from metaloom.datasets.text_files import missing_file
+from metaloom.datasets.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
+from metaloom.datasets.tsv.line_index import index_paths, write_indexes
+from metaloom.datasets.tsv.path_rows import MissingMediaError
+from metaloom.datasets.tsv.shards import CaptionCensus, Shard, collected, placed
+from metaloom.datasets.tsv.tsv_file import TsvFile
+from metaloom.datasets.tsv.visual_rows import open_row
+from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
+from metaloom.tools.data.terminal import say, warn, with_progress
+
+_ROWS_TRIED = 8
+
+
+def describe_existing(
+    img: Sequence[Path], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
+) -> None:
+    """Writes `out`, a linelist and any missing index. Captions that are not row-aligned are joined by key."""
+    check_yaml_name(out)
+    problems = [missing_file(path) for path in (*img, *caption) if not path.is_file()]
+    visuals = []
+    for path in with_progress([path for path in img if path.is_file()], "Indexing", len(img)):
+        with collected(problems):
+            visuals.append(_open_visual(path, out))
+    if problems:
+        raise InputError(*problems)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        shards, joins = _with_captions(visuals, caption, out, split, columns)
+        census = CaptionCensus()
+        counts = [abs(shard.count_captions(census)).tolist() for shard in shards]
+        if not any(map(any, counts)):
+            raise InputError(f"There are no samples: no row of {img[0]} has a caption.")
+        captions = [_name_from(out, shard.captions.path) for shard in shards if shard.captions]
+        write_dataset(out, [_name_from(out, path) for path in img], captions, counts)
+    except OSError as error:
+        raise RunError(f"{out} cannot be written: {error}.") from error
+    warn("left out, captions without media", [key for join in joins for key in join.unmatched])
+    warn(
+        "left out, ambiguous keys", [f"{key} {why}" for join in joins for key, why in join.ambiguous.items()]
+    )
+    warn("damaged caption rows", census.damage)
+    if census.uncaptioned_rows:
+        say(f"warning: left out, media without captions: {census.uncaptioned_rows:,}")
+    if len(splits := sorted({name for join in joins for name in join.splits})) > 1:
+        say(f"warning: the dataset mixes the splits {', '.join(splits)}. Choose one with --split.")
+    rows = sum(visual.rows for visual in visuals) - census.uncaptioned_rows
+    say(f"Wrote {out}: {rows:,} media, {sum(map(sum, counts)):,} samples")
+
+
+def _open_visual(path: Path, out: Path) -> TsvFile:
+    """Refuses a file in which none of a few rows is media, such as a caption TSV given by mistake."""
+    file = _open_with_both_indexes(path)
+    errors = []
+    for row in spread(file.rows, min(file.rows, _ROWS_TRIED)):
+        try:
+            with placed(file, row):
+                open_row(file, row, out.parent.resolve(), 1)
+            return file
+        except BadSampleError as error:
+            errors.append(error)
+    if errors and isinstance(errors[0], MissingMediaError):
+        say(f"warning: {errors[0]}")
+        return file
+    raise InputError(str(errors[0]) if errors else f"{path} is empty.")
+
+
+def _open_with_both_indexes(path: Path) -> TsvFile:
+    file = TsvFile.open(path.absolute())
+    if not all(index.exists() for index in index_paths(path)) and os.access(path.parent, os.W_OK):
+        write_indexes(path)
+    return file
+
+
+def _with_captions(
+    visuals: list[TsvFile], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
+) -> tuple[list[Shard], list[JoinReport]]:
+    if not caption:
+        say("warning: no --caption, so every caption is empty.")
+        return [Shard(visual, None) for visual in visuals], []
+    shards: list[Shard] = []
+    joins = []
+    for group, sources in pairings(visuals, caption):
+        if len(group) == len(sources) == 1 and not split and (aligned := _if_aligned(sources[0], group[0])):
+            shards.append(Shard(group[0], aligned))
+            continue
+        outputs = [out.with_name(f"{out.stem}-{len(shards) + n:05}.joined.tsv") for n in range(len(group))]
+        joins.append(write_joined(group, read_caption_files(sources, columns).only(split), outputs))
+        shards += [Shard(visual, TsvFile.open(path)) for visual, path in zip(group, outputs, strict=True)]
+    return shards, joins
+
+
+def _if_aligned(caption: Path, visual: TsvFile) -> TsvFile | None:
+    if not is_row_aligned(caption, visual):
+        return None
+    file = _open_with_both_indexes(caption)
+    keys = zip(file.keys(), visual.keys(), strict=False)
+    is_aligned = file.rows == visual.rows and all(not (a and b) or same_key(a, b) for a, b in keys)
+    return file if is_aligned else None
+
+
+def _name_from(out: Path, path: Path) -> str:
+    """Relative where the two are near each other, so that the folder can be moved as a whole."""
+    folder, target = out.parent.resolve(), path.parent.resolve() / path.name
+    relative = Path(os.path.relpath(target, folder))
+    return str(relative if relative.parts.count("..") <= 2 else target)
