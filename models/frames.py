@@ -34,7 +34,8 @@ def hide_patches(frames: Tensor, patch_mask: Tensor) -> Tensor:
     """Normalised frames [B, T, 3, H, W] with zeros in the patches that bool [B, T, h, w] marks."""
     # Only the columns are spelled out: the mask broadcasts over channels and over a patch's rows.
     hidden = repeat(patch_mask, "b t h w -> b t 1 h 1 (w x)", x=PATCH)
-    return frames.unflatten(-2, (-1, PATCH)).masked_fill(hidden, 0).flatten(-3, -2)
+    rows: Tensor = frames.unflatten(-2, (-1, PATCH))
+    return rows.masked_fill(hidden, 0).flatten(-3, -2)
 
 
 def patch_grid(frames: Tensor) -> tuple[int, int]:

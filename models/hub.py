@@ -67,11 +67,7 @@ def load_pretrained(
     `config` replaces the model's own, to load one tower of a larger model.
     """
     model, missing = load_with_gaps(name_or_dir, auto_class, config=config)
-    if needed := sorted(name for name in missing if "pooler" not in name.split(".")):
-        raise InputError(
-            f"{name_or_dir} lacks {len(needed)} tensors that {type(model).__name__} needs "
-            f"({some_names(needed)}). Give a complete model of that kind."
-        )
+    refuse_gaps(name_or_dir, {name for name in missing if "pooler" not in name.split(".")})
     return model
 
 
@@ -109,6 +105,15 @@ def load_with_gaps(
             "Restore the config that was saved with these weights."
         )
     return model, set(report["missing_keys"])
+
+
+def refuse_gaps(name_or_dir: str, needed: set[str]) -> None:
+    """Raise if there are tensors that the model needs and its files lack."""
+    if needed:
+        raise InputError(
+            f"{name_or_dir} lacks {len(needed)} tensors that the model uses ({some_names(sorted(needed))}). "
+            "Give a complete model of the right kind."
+        )
 
 
 def _config_object(config: Mapping[str, Any]) -> Any:

@@ -132,6 +132,17 @@ def take_weights(
     return report
 
 
+def idle_parameters(module: nn.Module, output: Tensor) -> list[str]:
+    """The parameters that a backward pass from `output` would not reach, found without the cost of one."""
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(parent for parent, _ in node.next_functions)
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return [name for name, weight in module.named_parameters() if id(weight) not in reached]
+
+
 def some_names(names: Sequence[str]) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

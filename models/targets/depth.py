@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from metaloom.datasets.errors import InputError
 from metaloom.models.frames import PATCH, patch_grid, patches_at
-from metaloom.models.hub import load_pretrained, read_config, read_pixel_statistics
+from metaloom.models.hub import load_with_gaps, read_config, read_pixel_statistics, refuse_gaps
 from metaloom.models.targets.base import HeadShape, VisualTarget, on_needed_clips
 from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.vision.preparation import Preparation, resize
+from metaloom.models.weights import idle_parameters
 
 
 class DepthTarget(VisualTarget):
@@ -21,10 +23,14 @@ class DepthTarget(VisualTarget):
         super().__init__(config)
         assert config.depth.teacher is not None
         self.name, self.size = config.depth.teacher, config.depth.size
-        self.teacher = load_pretrained(self.name, "AutoModelForDepthEstimation")
+        self.teacher, missing = load_with_gaps(self.name, "AutoModelForDepthEstimation")
         self.prepare = Preparation(*read_pixel_statistics(self.name))
         settings: Any = self.teacher.config
         self.stride: int = getattr(settings, "patch_size", None) or PATCH
+        # A file may leave out layers that the model builds and never runs, as DPT has.
+        with torch.enable_grad():
+            idle = idle_parameters(self.teacher, self._depth(torch.zeros(1, 1, 3, 2 * PATCH, 2 * PATCH)))
+        refuse_gaps(self.name, missing - set(idle))
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:

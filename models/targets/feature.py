@@ -4,7 +4,7 @@ from torch import Tensor
 
 from metaloom.datasets.errors import InputError
 from metaloom.models.frames import patch_grid
-from metaloom.models.hub import load_with_gaps
+from metaloom.models.hub import load_with_gaps, refuse_gaps
 from metaloom.models.targets.base import HeadShape, VisualTarget, on_needed_clips
 from metaloom.models.targets.config import FeatureConfig, TargetsConfig
 from metaloom.models.targets.video_teacher import VideoTeacher
@@ -12,7 +12,7 @@ from metaloom.models.vision.config import PretrainedShape, is_video_model, is_we
 from metaloom.models.vision.pretrained import PretrainedEncoder
 from metaloom.models.vision.swin import VideoSwin
 from metaloom.models.vision.swin_weights import infer_swin_shape, read_swin
-from metaloom.models.weights import some_names, take_weights
+from metaloom.models.weights import take_weights
 
 
 class FeatureTarget(VisualTarget):
@@ -58,6 +58,5 @@ def _load_teacher(config: FeatureConfig) -> VideoSwin | PretrainedEncoder | Vide
     shape = PretrainedShape.read(name, config.subdivide)
     model, missing = load_with_gaps(name, config=shape.config)
     encoder = PretrainedEncoder(shape, model)
-    if needed := sorted(missing & set(model.state_dict()) - set(encoder.idle)):
-        raise InputError(f"{name} lacks {len(needed)} tensors ({some_names(needed)}). Give a complete model.")
+    refuse_gaps(name, (missing & set(model.state_dict())) - set(encoder.idle))
     return encoder

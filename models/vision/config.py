@@ -131,16 +131,16 @@ def is_weights_file(name_or_path: str) -> bool:
 def read_vision_config(name_or_dir: str) -> dict[str, Any]:
     """A vision model's config; for a model with several towers, such as CLIP, the vision tower's."""
     config = read_config(name_or_dir)
-    if isinstance(tower := config.get("vision_config"), dict):
+    if isinstance(config.get("vision_config"), dict):
         # A tower's config may leave out what equals the defaults, its own type included.
         from transformers import CONFIG_MAPPING
 
         if config["model_type"] in CONFIG_MAPPING:
-            full = CONFIG_MAPPING[config["model_type"]](vision_config=tower).vision_config
+            full = CONFIG_MAPPING[config["model_type"]].from_dict(config).vision_config
             config = json.loads(full.to_json_string(use_diff=False))
     # Class names can outweigh everything else, and the encoder has no classifier.
     config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
-    if "mask_ratio" in config:
+    if config["model_type"] == "vit_mae":
         raise InputError(
             f"{name_or_dir} drops and shuffles patches as it runs. Use its weights saved as a plain ViT."
         )

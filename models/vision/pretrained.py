@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from metaloom.models.hub import build_from_config
 from metaloom.models.vision.config import PretrainedShape, token_stride
 from metaloom.models.vision.encoder import VisionEncoder
 from metaloom.models.vision.preparation import Preparation
+from metaloom.models.weights import idle_parameters
 
 log = logging.getLogger("metaloom")
 
@@ -30,8 +32,9 @@ class PretrainedEncoder(VisionEncoder):
         super().__init__()
         stride = token_stride(shape.config)
         assert stride is not None, "the shape was checked when it was read"
-        self.subdivide = shape.subdivide
-        self.side = stride * shape.subdivide
+        self.stride, self.subdivide = stride, shape.subdivide
+        # transformers' Swin fails on a grid smaller than its window, so small frames are enlarged for it.
+        self.smallest_grid = shape.config.get("window_size", 7) if shape.config["model_type"] == "swin" else 1
         self.prepare = Preparation(shape.mean, shape.std)
         self.model = build_from_config(shape.config) if model is None else model
         if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
@@ -43,17 +46,17 @@ class PretrainedEncoder(VisionEncoder):
 
     def forward(self, frames: Tensor) -> Tensor:
         rows, columns = patch_grid(frames)
-        pixels = self.prepare(frames.flatten(0, 1), (rows * self.side, columns * self.side))
+        subdivide = max(self.subdivide, math.ceil(self.smallest_grid / min(rows, columns)))
+        side = subdivide * self.stride
+        pixels = self.prepare(frames.flatten(0, 1), (rows * side, columns * side))
         output = self.model(pixel_values=pixels, return_dict=True, **self.options)
         features = output.last_hidden_state
         if features.dim() == 4:
             features = rearrange(features, "n c h w -> n (h w) c")
         # Class and register tokens come first.
-        leading = features.shape[1] - rows * columns * self.subdivide**2
+        leading = features.shape[1] - rows * columns * subdivide**2
         pattern = "n (h y w x) c -> n (h w) c"
-        patches = reduce(
-            features[:, leading:], pattern, "mean", h=rows, w=columns, y=self.subdivide, x=self.subdivide
-        )
+        patches = reduce(features[:, leading:], pattern, "mean", h=rows, w=columns, y=subdivide, x=subdivide)
         summary = output.get("pooler_output")
         if summary is None:
             summary = features[:, 0] if leading else patches.mean(1)
@@ -91,17 +94,6 @@ class PretrainedEncoder(VisionEncoder):
                 ) from error
         self.model.train(was_training)
         self.width = tokens.shape[-1]
-        used = _leaves(tokens)
-        self.idle = [name for name, weight in self.model.named_parameters() if id(weight) not in used]
+        self.idle = idle_parameters(self.model, tokens)
         for name in self.idle:
             self.model.get_parameter(name).requires_grad_(False)
-
-
-def _leaves(output: Tensor) -> set[int]:
-    """The ids of the tensors that a backward pass would reach, found without the cost of one."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(parent for parent, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -149,10 +149,18 @@ class WindowAttention(nn.Module):
         query, key, value = rearrange(
             qkv, f"b window token (part head c) -> part {layout}", part=3, head=self.heads
         ).unbind()
-        mixed = F.scaled_dot_product_attention(query, key, value, bias[None].to(query.dtype))
+        mixed = _attend(query, key, value, bias[None].to(query.dtype))
         mixed = rearrange(mixed, f"{layout} -> b window token (head c)", b=batch, window=count)
         result: Tensor = self.proj(windows.join(mixed))
         return result
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    if bias.requires_grad and bias.is_cpu:
+        # No fused CPU kernel gives the bias a gradient, and SDPA's fallback makes more passes than this.
+        scores = (query / math.sqrt(query.shape[-1])) @ key.mT
+        return scores.add_(bias).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value, bias)
 
 
 def _initialize(module: nn.Module) -> None:

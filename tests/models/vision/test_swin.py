@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from metaloom.datasets.errors import InputError
@@ -95,8 +96,6 @@ def test_windows_equal_dense_attention_in_value_and_gradient(grid, shifted):
 
 
 def test_attention_is_in_a_form_that_a_fused_kernel_takes():
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
     swin, frames = build_encoder(TINY).eval(), torch.randn(2, 2, 3, 64, 32)
     with torch.no_grad():
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
