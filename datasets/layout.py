@@ -11,6 +11,11 @@ class Share:
     slots: range
     held: range
 
+    @property
+    def offset(self) -> int:
+        """Where its slots start among those held."""
+        return self.slots.start - self.held.start if self.slots else 0
+
 
 @dataclass(frozen=True)
 class Layout:

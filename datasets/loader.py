@@ -74,7 +74,9 @@ class MetaLoader:
         workers: int | Workers = 0,
         origin: Origin | None = None,
     ) -> None:
-        problems = [f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)]
+        problems = [
+            f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)
+        ]
         if problems:
             raise InputError(*problems)
         self.entries = entries

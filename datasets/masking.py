@@ -5,6 +5,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+PATCH = 32
+"""Pixels on a side of the square that one mask entry, and one video token, stands for."""
+
 MaskKind = Literal["random", "block", "attended"]
 
 

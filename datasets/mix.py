@@ -67,7 +67,10 @@ class WeightedMix:
             for weights in self._weights:
                 left, right = (sum(weights[index] for index in half) for half in _halves(datasets))
                 shares.append(round(left / (left + right) * _ONE) if left else 0)
-            self._nodes[datasets] = keyed_seed(self._seed, "mix", datasets.start, datasets.stop) % _ONE, shares
+            self._nodes[datasets] = (
+                keyed_seed(self._seed, "mix", datasets.start, datasets.stop) % _ONE,
+                shares,
+            )
         return self._nodes[datasets]
 
 

@@ -34,7 +34,9 @@ def shuffled(positions: NDArray[np.int64], length: int, *keys: int | str) -> NDA
     return values.astype(np.int64)
 
 
-def _feistel(values: NDArray[np.uint64], half_bits: int, round_keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _feistel(
+    values: NDArray[np.uint64], half_bits: int, round_keys: NDArray[np.uint64]
+) -> NDArray[np.uint64]:
     shift = np.uint64(half_bits)
     left, right = values >> shift, values & np.uint64((1 << half_bits) - 1)
     for key in round_keys:

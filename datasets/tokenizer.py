@@ -11,8 +11,12 @@ import tokenizers
 from numpy.typing import NDArray
 
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.randomness import keyed_seed
 
-_SPECIAL_TOKENS = (("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"), ("<pad>", "<unk>", "<s>", "</s>", "<mask>"))
+_SPECIAL_TOKENS = (
+    ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
+    ("<pad>", "<unk>", "<s>", "</s>", "<mask>"),
+)
 _BLANK = re.compile(r" ?(?:\[MASK\]|<mask>|_{3,})")
 
 
@@ -57,6 +61,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return int(max(self._backend.get_vocab().values())) + 1
+
+    @property
+    def fingerprint(self) -> str:
+        vocabulary = sorted(f"{number} {token}" for token, number in self._backend.get_vocab().items())
+        return f"{keyed_seed(*vocabulary):x}"
 
     def save(self, path: Path) -> None:
         path.write_text(self.definition, encoding="utf-8")

@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import threading
 import time
@@ -13,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from metaloom.datasets.errors import InputError, RunError
+from metaloom.datasets.processes import STOP_SIGNALS, exit_with_parent
 from metaloom.datasets.source import Job, Loaded, Source
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _POLL_SECONDS = 0.5
 
 
@@ -62,7 +61,10 @@ class Workers:
                 process.join()
 
     def _wait(
-        self, results: Iterator[Loaded | Exception], reader: "_Reader", processes: list[multiprocessing.Process]
+        self,
+        results: Iterator[Loaded | Exception],
+        reader: "_Reader",
+        processes: list[multiprocessing.Process],
     ) -> Loaded | Exception | None:
         while True:
             try:
@@ -138,15 +140,3 @@ def _shielded_workers() -> Iterator[None]:
         # DataLoader's own handler raises wherever the main thread is, even halfway through an update.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGCHLD, on_child_exit)
-
-
-def exit_with_parent() -> None:
-    """Ends this process when its parent is gone, whatever it is doing then."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

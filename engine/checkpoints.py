@@ -52,7 +52,7 @@ class Checkpoints:
         if damaged:
             raise InputError(
                 *damaged.values(),
-                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output` to start anew.",
+                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output`.",
             )
         return None
 
@@ -107,7 +107,9 @@ class Checkpoints:
 
         try:
             finish()
-            manifest = Manifest(progress=progress, checksums=checksums(draft, ranks.on_first(describe), ranks))
+            manifest = Manifest(
+                progress=progress, checksums=checksums(draft, ranks.on_first(describe), ranks)
+            )
             ranks.on_first(lambda: durable.replace_text(draft / MANIFEST, manifest.model_dump_json(indent=1)))
         except (CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)

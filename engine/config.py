@@ -27,8 +27,12 @@ def _starts_at_zero(value: Any) -> Any:
 
 
 SetName = Annotated[str, BeforeValidator(str), Field(pattern=r"^[^/\s]+$")]
-_Weight = Annotated[NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat], BeforeValidator(_starts_at_zero)]
-_Temperature = Annotated[PositiveFloat | dict[NonNegativeInt, PositiveFloat], BeforeValidator(_starts_at_zero)]
+_Weight = Annotated[
+    NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat], BeforeValidator(_starts_at_zero)
+]
+_Temperature = Annotated[
+    PositiveFloat | dict[NonNegativeInt, PositiveFloat], BeforeValidator(_starts_at_zero)
+]
 
 
 class TrainEntry(Settings):

@@ -1,20 +1,14 @@
 """Reads a config: its file, the files that one extends, then `dotted.key=value` overrides."""
 
-import types
-import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
-
-from metaloom.datasets.errors import InputError, did_you_mean
+from metaloom.datasets.errors import InputError
 from metaloom.datasets.yaml_files import parse_yaml_value, read_yaml
 from metaloom.engine.settings import TextFromFile
 
-Config = TypeVar("Config", bound=BaseModel)
 KeyPath = tuple[str, ...]
 
 _RIVALS = {"steps": "epochs", "epochs": "steps"}
@@ -30,12 +24,14 @@ class ConfigSource:
 
     def add_file(self, path: Path, extending: tuple[Path, ...] = ()) -> None:
         if path.resolve() in extending:
-            raise InputError(f"{path}: this config extends itself. Remove the `extends` that closes the loop.")
+            raise InputError(
+                f"{path}: this config extends itself. Remove the `extends` that closes the loop."
+            )
         document = read_yaml(path)
         if not isinstance(document.data, dict):
             raise InputError(f"{path}: a config is a map of `key: value` lines. See docs/configuration.md.")
         values = _marked(document.data, path.parent.absolute())
-        base = values.pop(_spelling("extends", values), None)
+        base = values.pop(spelling("extends", values), None)
         if base is not None:
             base_path = path.parent / Path(str(base)).expanduser()
             if not base_path.is_file():
@@ -55,13 +51,15 @@ class ConfigSource:
                 value = {key: value}
             self._add(value)
             path = _folded(keys)
-            self._places = {known: place for known, place in self._places.items() if known[: len(path)] != path}
+            self._places = {
+                known: place for known, place in self._places.items() if known[: len(path)] != path
+            }
             self._places[path] = "command line"
             for length in range(1, len(path)):
                 self._places.setdefault(path[:length], "command line")
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.values.get(_spelling(key, self.values), default)
+        return self.values.get(spelling(key, self.values), default)
 
     def place(self, *keys: str | int) -> str:
         """The start of a message about a setting: where it was written, and its dotted name."""
@@ -69,27 +67,17 @@ class ConfigSource:
         known = (self._places[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self._places)
         return ": ".join(filter(None, [next(known, self.name), ".".join(map(str, keys))]))
 
-    def validate(self, config_class: type[Config]) -> Config:
-        try:
-            return config_class.model_validate(self.values)
-        except ValidationError as error:
-            problems: dict[tuple[str | int, ...], str] = {}
-            for details in error.errors():
-                keys, known = _follow(config_class, details["loc"])
-                problems.setdefault(keys, f"{self.place(*keys)}: {_explain(details, known)}")
-            raise InputError(*problems.values()) from None
-
     def _add(self, values: dict[Any, Any]) -> None:
         for key, rival in _RIVALS.items():
-            if values.get(_spelling(key, values)) is not None:
-                self.values.pop(_spelling(rival, self.values), None)
+            if values.get(spelling(key, values)) is not None:
+                self.values.pop(spelling(rival, self.values), None)
         _merge(self.values, values)
 
 
 def _merge(base: dict[Any, Any], changes: dict[Any, Any]) -> None:
     """Maps merge key by key, null takes a key back to its default, and anything else replaces."""
     for written, value in changes.items():
-        key = _spelling(written, base)
+        key = spelling(written, base)
         if value is None:
             base.pop(key, None)
         elif isinstance(value, dict):
@@ -101,7 +89,7 @@ def _merge(base: dict[Any, Any], changes: dict[Any, Any]) -> None:
             base[key] = value
 
 
-def _spelling(key: Any, values: dict[Any, Any]) -> Any:
+def spelling(key: Any, values: dict[Any, Any]) -> Any:
     """`key` as `values` spells it."""
     return next((known for known in values if str(known).lower() == str(key).lower()), key)
 
@@ -119,48 +107,3 @@ def _marked(value: Any, folder: Path) -> Any:
         value = TextFromFile(value)
         value.folder = folder
     return value
-
-
-def _follow(annotation: Any, location: tuple[str | int, ...]) -> tuple[tuple[str | int, ...], list[str]]:
-    """The keys of an error's location without pydantic's own labels, and the keys known beside the last."""
-    known: list[str] = []
-    for depth, key in enumerate(location):
-        choices = list(_alternatives(annotation))
-        section = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), None)
-        if section is not None:
-            known = list(section.model_fields)
-            annotation = section.model_fields[str(key)].annotation if key in known else None
-        elif len(choices) == 1 and typing.get_origin(choices[0]) is dict:
-            annotation = typing.get_args(choices[0])[1]
-        else:
-            return location[:depth], known
-    return location, known
-
-
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    origin = typing.get_origin(annotation)
-    if origin is typing.Annotated:
-        yield from _alternatives(typing.get_args(annotation)[0])
-    elif origin in (typing.Union, types.UnionType):
-        for member in typing.get_args(annotation):
-            yield from _alternatives(member)
-    elif annotation is not type(None):
-        yield annotation
-
-
-def _explain(details: ErrorDetails, known: list[str]) -> str:
-    kind, given = details["type"], details["input"]
-    if kind == "extra_forbidden":
-        hint = did_you_mean(str(details["loc"][-1]), known) or f" The keys here are {', '.join(known)}."
-        return f"unknown key.{hint}"
-    if kind == "missing":
-        return "this key is required. Add it."
-    if kind in ("model_type", "dict_type"):
-        return f"expected `key: value` settings here, not {given!r}."
-    if kind == "string_pattern_mismatch":
-        return "a name cannot hold spaces or slashes. Rename it."
-    message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
-    if kind == "literal_error":
-        choices = details["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        return f"{message}, not {given!r}.{did_you_mean(str(given), choices)}"
-    return f"{message}." if kind == "value_error" or isinstance(given, dict) else f"{message}, not {given!r}."

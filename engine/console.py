@@ -35,7 +35,7 @@ class ConsoleReporter:
 
     def report(self, step: int, values: Mapping[str, float]) -> None:
         for name, figures in _by_set(values, "val").items():
-            logger.info("step %d  val %s: %s", step, name, _listed(figures))
+            logger.info("step %d  val %s: %s", step, name, _listed(_headlines(figures)))
         if "time/samples_per_s" not in values:
             return
         losses = {
@@ -67,5 +67,16 @@ def _by_set(values: Mapping[str, float], section: str) -> dict[str, dict[str, fl
     return sets
 
 
+def _headlines(figures: Mapping[str, float]) -> dict[str, float]:
+    """metrics.jsonl has the rest."""
+    return {
+        key: value
+        for key, value in figures.items()
+        if key.endswith(("_loss", "_accuracy", "_r1", "_r5", "score")) or (key == "unreadable" and value)
+    }
+
+
 def _listed(figures: Mapping[str, float]) -> str:
-    return "  ".join(f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in figures.items())
+    return "  ".join(
+        f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in figures.items()
+    )

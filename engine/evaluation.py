@@ -69,7 +69,9 @@ class Evaluator:
 
         by_rank = self.ranks.collect(run)
         ordered = [by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(len(jobs))]
-        return [result for results, _ in ordered for result in results], [s for _, bad in ordered for s in bad]
+        return [result for results, _ in ordered for result in results], [
+            s for _, bad in ordered for s in bad
+        ]
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

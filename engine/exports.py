@@ -29,7 +29,17 @@ def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Pat
         durable.publish_folder(draft, folder)
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
-        raise RunError(f"Could not write {folder}: {error}. Run the same command again once it can be.") from None
+        raise RunError(
+            f"Could not write {folder}: {error}. Run the same command again once it can be."
+        ) from None
+
+
+def check_replaceable(folder: Path) -> None:
+    """An export takes the place of its whole folder, which may hold nothing but an earlier import."""
+    ours = {WEIGHTS, DESCRIPTION, "tokenizer.json"}
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if folder.is_file() or (names and (names != ours or exported_step(folder) != 0)):
+        raise InputError(f"{folder} exists and would be overwritten. Choose a new or empty folder.")
 
 
 def exported_step(folder: Path) -> int | None:
@@ -51,7 +61,9 @@ def find_model(path: Path) -> Path:
     if candidates:
         return candidates[max(candidates)]
     if path.is_file():
-        raise InputError(f"{path} is a file. Give a model's folder; `metaloom import` converts a VIOLETv2 file.")
+        raise InputError(
+            f"{path} is a file. Give a model's folder; `metaloom import` converts a VIOLETv2 file."
+        )
     state = "holds no model or checkpoint" if path.exists() else "does not exist"
     raise InputError(f"{path} {state}. Give a run folder or an exported model folder.")
 

@@ -67,4 +67,6 @@ class Faults:
         step, name, keys = outcome.draw.step + 1, outcome.draw.dataset, self.loader.keys(outcome.draw.step)
         self.folder.skipped_steps.report(step, {"dataset": name, "keys": keys})
         shown = ", ".join(keys[:8]) + (", ..." if len(keys) > 8 else "")
-        logger.warning("Skipped step %d: its loss or gradient is not finite. Dataset %s: %s", step, name, shown)
+        logger.warning(
+            "Skipped step %d: its loss or gradient is not finite. Dataset %s: %s", step, name, shown
+        )

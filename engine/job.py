@@ -3,16 +3,12 @@
 import contextlib
 import logging
 import signal
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from metaloom.datasets.errors import InputError, did_you_mean
-from metaloom.datasets.loader import MetaLoader
+from metaloom.datasets.errors import InputError
 from metaloom.datasets.randomness import keyed_seed
-from metaloom.datasets.workers import Workers
 from metaloom.engine import tensor_store
 from metaloom.engine.checkpoint_format import model_tensors
 from metaloom.engine.checkpoints import Checkpoints
@@ -23,7 +19,7 @@ from metaloom.engine.logs import log_to_file
 from metaloom.engine.machine import Machine
 from metaloom.engine.parallel import ParallelModel
 from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import Ranks, joined_ranks
+from metaloom.engine.ranks import joined_ranks
 from metaloom.engine.reporters import WandbReporter
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.signals import StopRequest, handling
@@ -74,9 +70,9 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, stack: cont
         return True
 
     torch.manual_seed(keyed_seed(config.seed, "weights"))
-    model = task.build_model(load_weights=checkpoint is None).to(machine.device)
-    if checkpoint:
-        tensor_store.read_into(model_tensors(model), checkpoint)
+    model = task.build_model(checkpoint).to(machine.device)
+    if checkpoint and (added := tensor_store.read_into(model_tensors(model), checkpoint)):
+        logger.info("New in this config, so newly initialised: %s.", ", ".join(added))
     task.prepare(model.eval(), evaluator)
     parallel = ParallelModel(task, model.train(), ranks, machine.device)
     trainer = Trainer(task, parallel, loader, progress, checkpoints, evaluator)

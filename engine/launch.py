@@ -1,5 +1,6 @@
 """Starts the ranks of a job on this machine: what `--nproc` does."""
 
+import hashlib
 import logging
 import os
 import signal
@@ -8,14 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from metaloom.datasets.workers import STOP_SIGNALS
-from metaloom.engine.machine import cores_per_rank
-from metaloom.engine.ranks import RENDEZVOUS_VARIABLE
+from metaloom.datasets.processes import STOP_SIGNALS, cores_per_rank, exit_with_parent
 from metaloom.engine.signals import handling
 
 logger = logging.getLogger("metaloom")
 
+_FOLDER_VARIABLE, _LAUNCHER_VARIABLE = "METALOOM_LAUNCH_FOLDER", "METALOOM_LAUNCHER"
 _GRACE_SECONDS = 60
 """How long the other ranks get to save, once one has failed."""
 
@@ -31,7 +32,8 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
             **os.environ,
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
-            RENDEZVOUS_VARIABLE: f"file://{folder}/rendezvous",
+            _FOLDER_VARIABLE: folder,
+            _LAUNCHER_VARIABLE: str(os.getpid()),
         }
         processes = [
             subprocess.Popen(
@@ -53,6 +55,27 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
             for process in processes:
                 process.kill()
                 process.wait()
+
+
+def follow_launcher() -> None:
+    """A rank that `launch` started must not outlive it."""
+    if launcher := os.environ.get(_LAUNCHER_VARIABLE):
+        exit_with_parent(int(launcher))
+
+
+def rendezvous_address() -> str:
+    folder = os.environ.get(_FOLDER_VARIABLE)
+    return f"file://{folder}/rendezvous" if folder else "env://"
+
+
+def is_first_to_say(message: str) -> bool:
+    """Most errors happen on every rank alike, and a user wants to read them once."""
+    try:
+        name = hashlib.sha256(message.encode(errors="replace")).hexdigest()
+        Path(os.environ[_FOLDER_VARIABLE], name).touch(exist_ok=False)
+    except (KeyError, OSError) as error:
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> int:

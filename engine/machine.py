@@ -11,6 +11,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.processes import cores_per_rank
 from metaloom.datasets.workers import Workers
 from metaloom.engine.settings import AnyCase, Settings
 
@@ -57,7 +58,8 @@ class Machine:
 
     def autocast(self) -> torch.autocast:
         reduced = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+        # A cast weight cached under no_grad would lose its gradient when used again.
+        return torch.autocast(self.device.type, self.dtype if reduced else None, reduced, cache_enabled=False)
 
     def take(self, data: Any) -> Any:
         """Moves tensors, however nested, to the device."""
@@ -74,11 +76,6 @@ class Machine:
             return torch.cuda.max_memory_allocated(self.device) / 2**30
         bytes_per_unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
-
-
-def cores_per_rank(local_ranks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // local_ranks)
 
 
 def _choose_device(wish: str) -> torch.device:

@@ -36,7 +36,8 @@ class Progress(BaseModel):
         entries = sorted(task.entries.items()) if config.order == "weighted" else task.entries.items()
         mix = [config.order, config.temperature, *([name, e.batch, e.weight] for name, e in entries)]
         datasets = {
-            name: {"data": entry.source.fingerprint, "partitions": entry.partitions} for name, entry in entries
+            name: {"data": entry.source.fingerprint, "partitions": entry.partitions}
+            for name, entry in entries
         }
         fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
         # Through JSON, so that it compares equal to a stored one.
@@ -58,7 +59,9 @@ class Progress(BaseModel):
                 "Undo the change, or set another `output` to start a new run.",
             )
         origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
-        return self.model_copy(update={"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed})
+        return self.model_copy(
+            update={"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
+        )
 
     def note_evaluation(self, score: float) -> None:
         self.evaluated_step = self.step

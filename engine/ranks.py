@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.datasets.layout import Share
+from metaloom.engine.launch import rendezvous_address
 
 Result = TypeVar("Result")
 
-RENDEZVOUS_VARIABLE = "METALOOM_RENDEZVOUS"
 _LOST_PEER_SIGNS = ("by peer", "Timed out waiting", "Broken pipe", "Socket closed", "pair closure")
 
 
@@ -92,7 +92,7 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
         yield Ranks(timeout)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or any(sign in str(error) for sign in _LOST_PEER_SIGNS):
-            raise LostRankError(
+            raise RunError(
                 f"Rank {own_rank()} lost contact with another rank, which died or did not answer within "
                 f"rank_timeout ({timeout_seconds:g} s). Run the same command again to resume."
             ) from None
@@ -101,13 +101,8 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
         dist.destroy_process_group()
 
 
-class LostRankError(RunError):
-    """Only this rank knows of it, so this rank must be the one to say so."""
-
-
 def _join(device: torch.device, timeout: timedelta) -> None:
-    address = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
-    store, rank, size = next(dist.rendezvous(address, own_rank(), world_size(), timeout=timeout))
+    store, rank, size = next(dist.rendezvous(rendezvous_address(), own_rank(), world_size(), timeout=timeout))
     # torchrun keeps one store across restarts, and the last attempt's addresses are still in it.
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -130,7 +125,6 @@ def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
     """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
     if not dist.is_initialized():
         return rows
-    before = share.slots.start - share.held.start if share.slots else 0
-    after = len(share.held) - before - len(share.slots)
-    spread = torch.nn.functional.pad(rows[: len(share.slots)], (0, 0, before, after))
+    after = len(share.held) - share.offset - len(share.slots)
+    spread = torch.nn.functional.pad(rows[: len(share.slots)], (0, 0, share.offset, after))
     return _SumOverRanks.apply(spread)  # type: ignore[no-any-return]

@@ -72,7 +72,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+")
         except OSError as error:
-            raise InputError(f"output: cannot write to {self.path} ({error.strerror}). Set another.") from None
+            raise InputError(
+                f"output: cannot write to {self.path} ({error.strerror}). Set another."
+            ) from None
         with file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,7 +95,9 @@ class RunFolder:
         resolved = config.model_dump(mode="json")
         if progress.step:
             self._log_changes(resolved)
-        durable.replace_text(self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+        durable.replace_text(
+            self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        )
         for records in (self.metrics, self.bad_samples, self.skipped_steps):
             records.rewind(progress)
 

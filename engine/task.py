@@ -3,16 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
+from metaloom.datasets.errors import did_you_mean
 from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
 from metaloom.datasets.plan import Origin
 from metaloom.datasets.workers import Workers
 from metaloom.engine.config import AnyRunConfig
 from metaloom.engine.config_files import ConfigSource
 from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.problems import Problems
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,6 +28,8 @@ class Task(ABC, Generic[Model]):
     parts: ClassVar[Collection[str]]
     """The model's top-level modules, which optimiser groups may name."""
 
+    config_class: ClassVar[type[AnyRunConfig]]
+
     config: AnyRunConfig
     entries: Mapping[str, Entry]
     loss_weights: Mapping[str, float]
@@ -33,10 +37,37 @@ class Task(ABC, Generic[Model]):
     starts_from_weights: bool
 
     @abstractmethod
-    def __init__(self, source: ConfigSource) -> None:
-        """Checks the config and opens the data, building no model. Raises one InputError for all problems."""
+    def __init__(self, config: Any, problems: Problems) -> None:
+        """Opens the data and notes all that is wrong, building no model. Used only if nothing is."""
 
-    def loader(self, origin: Origin, rank: int = 0, world_size: int = 1, workers: Workers | int = 0) -> MetaLoader:
+    @classmethod
+    def from_source(cls, source: ConfigSource, ranks: int | None) -> Self:
+        """The task, or one InputError that lists every problem. `ranks` is None when it is not known yet."""
+        problems = Problems(source)
+        config = problems.validate(cls.config_class)
+        task = cls(config, problems)
+        for name, entry in task.entries.items():
+            problems.add(entry.problems(ranks or entry.batch), "train", name)
+        for prefix in config.optimizer.groups:
+            if (part := prefix.partition(".")[0]) not in cls.parts:
+                hint = did_you_mean(part, cls.parts) or f" Its parts are {', '.join(cls.parts)}."
+                problems.add([f"the model has no '{part}'.{hint}"], "optimizer", "groups", prefix)
+        metrics = {name: task.metric_names(name) for name in config.val}
+        known = [key for name, names in metrics.items() for m in names or () for key in (m, f"{name}/{m}")]
+        if known and None not in metrics.values() and config.best_metric not in known:
+            hint = (
+                did_you_mean(config.best_metric, known)
+                or f" Choose from {', '.join(dict.fromkeys(known[::2]))}."
+            )
+            problems.add([f"no validation set reports '{config.best_metric}'.{hint}"], "best_metric")
+        if config.patience and not config.val:
+            problems.add(["it counts evaluations, so it needs a `val` set."], "patience")
+        problems.raise_if_any()
+        return task
+
+    def loader(
+        self, origin: Origin, rank: int = 0, world_size: int = 1, workers: Workers | int = 0
+    ) -> MetaLoader:
         config = self.config
         return MetaLoader(
             self.entries,
@@ -58,8 +89,8 @@ class Task(ABC, Generic[Model]):
         """What must stay the same for a checkpoint to fit, as JSON."""
 
     @abstractmethod
-    def build_model(self, load_weights: bool) -> Model:
-        """Starting weights are not wanted when a checkpoint is about to replace them."""
+    def build_model(self, checkpoint: Path | None) -> Model:
+        """With its starting weights; or, when resuming, shaped to take those of `checkpoint`."""
 
     @abstractmethod
     def prepare(self, model: Model, evaluator: Evaluator) -> None:
@@ -70,6 +101,10 @@ class Task(ABC, Generic[Model]):
         """The modules that FSDP gathers one at a time."""
 
     @abstractmethod
+    def objectives(self, name: str) -> Collection[str]:
+        """Those of one entry of the mix."""
+
+    @abstractmethod
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         """How many targets each objective has in a batch that is still on the CPU."""
 
@@ -78,8 +113,11 @@ class Task(ABC, Generic[Model]):
         """Which heads run may depend on `batch.dataset`, but never on the data."""
 
     @abstractmethod
-    def metric_names(self, name: str) -> Collection[str]:
-        """What `evaluate` can report for a validation set, including its headline "score"."""
+    def metric_names(self, name: str) -> Collection[str] | None:
+        """What `evaluate` can report for a validation set, including its headline "score".
+
+        None for a set that has a problem.
+        """
 
     @abstractmethod
     def evaluate(self, model: Model, name: str, evaluator: Evaluator) -> Scores: ...

@@ -49,23 +49,30 @@ class _Reader(dcp.FileSystemReader):
             with path.open("rb") as file:
                 metadata: dcp.Metadata = _MetadataUnpickler(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
-            raise InputError(f"{path} is not a checkpoint's index: {error}. Use another checkpoint.") from None
+            raise InputError(
+                f"{path} is not a checkpoint's index: {error}. Use another checkpoint."
+            ) from None
         return metadata
 
 
 def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool) -> Callable[[], object]:
     """Returns the call that finishes the write. With `copy`, the tensors may change meanwhile."""
-    options: dict[str, Any] = {"checkpoint_id": folder, "process_group": ranks.group, "no_dist": ranks.size == 1}
+    options: dict[str, Any] = {
+        "checkpoint_id": folder,
+        "process_group": ranks.group,
+        "no_dist": ranks.size == 1,
+    }
     if not copy:
         return lambda: dcp.save(tensors, **options)
     return dcp.async_save(tensors, **options).result  # type: ignore[union-attr]
 
 
-def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each rank reads the parts that it holds, whichever ranks wrote them."""
+def read_into(tensors: dict[str, Tensor], folder: Path) -> list[str]:
+    """Each rank reads the parts that it holds, whichever ranks wrote them. Returns the names not stored."""
     reader = _Reader(folder)
-    reader.read_metadata()  # Inside `load`, an error would be wrapped past recognition.
-    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    stored = reader.read_metadata().state_dict_metadata
+    dcp.load({name: tensors[name] for name in tensors if name in stored}, storage_reader=reader, no_dist=True)
+    return [name for name in tensors if name not in stored]
 
 
 def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:

@@ -83,7 +83,9 @@ class Trainer:
                     self._report_training()
                 if boundary.evaluate and not stop:
                     stop = not self._evaluate()
-                finished = (boundary.step is None or self.progress.is_out_of(self.config.patience)) and not stop
+                finished = (
+                    boundary.step is None or self.progress.is_out_of(self.config.patience)
+                ) and not stop
                 is_best = self.progress.best_step == self.progress.step
                 if boundary.save or is_best or stop or finished:
                     self._save(background=self.config.async_save and not (stop or finished))
@@ -120,11 +122,14 @@ class Trainer:
             "log": self._log.is_due(done),
             "evaluate": self._evaluation_is_due(),
             "save": done_here > 0 and self._saving.is_due(done),
-            "stop": bool(self.evaluator.stop.signal) or (done < self.total and self._time_limit.is_due(done_here)),
+            "stop": bool(self.evaluator.stop.signal)
+            or (done < self.total and self._time_limit.is_due(done_here)),
             "has_bad_samples": bool(step and step.bad),
         }
         objectives = list(self.task.loss_weights)
-        failed, *totals = self.ranks.sum([failure is not None, *flags.values(), *(counts[o] for o in objectives)])
+        failed, *totals = self.ranks.sum(
+            [failure is not None, *flags.values(), *(counts[o] for o in objectives)]
+        )
         if failed:
             self._report_training()
             raise next(error for error in self.ranks.gather(failure) if error)
@@ -147,12 +152,16 @@ class Trainer:
         }
         totals: dict[tuple[str, str], Tensor] = {}
         for batch in step.micro_batches:
-            torch.manual_seed(keyed_seed(self.config.seed, "dropout", step.draw.step, batch.share.slots.start))
+            torch.manual_seed(
+                keyed_seed(self.config.seed, "dropout", step.draw.step, batch.share.slots.start)
+            )
             weight = 0.0 if batch.is_filler else 1.0
             with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
                 with self.machine.autocast():
                     sums = self.model(replace(batch, data=self.machine.take(batch.data)))
-                terms = [figures["loss"] * (weight * scales[objective]) for objective, figures in sums.items()]
+                terms = [
+                    figures["loss"] * (weight * scales[objective]) for objective, figures in sums.items()
+                ]
                 self.updater.backward(torch.stack(terms).sum())
             for objective, figures in sums.items():
                 for figure, value in figures.items():
@@ -182,7 +191,9 @@ class Trainer:
         except EvaluationStoppedError:
             return False
         score = run_score(results, self.config.best_metric)
-        values = {f"val/{name}/{key}": v for name, scores in results.items() for key, v in scores.values.items()}
+        values = {
+            f"val/{name}/{key}": v for name, scores in results.items() for key, v in scores.values.items()
+        }
         values["val/score"] = score
         if broken := [key for key, value in values.items() if not math.isfinite(value)]:
             logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))

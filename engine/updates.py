@@ -137,4 +137,7 @@ def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> lis
                 for prefix in sorted(unused)
             )
         )
-    return [{"params": group, "lr_scale": scale, "weight_decay": decay} for (scale, decay), group in members.items()]
+    return [
+        {"params": group, "lr_scale": scale, "weight_decay": decay}
+        for (scale, decay), group in members.items()
+    ]

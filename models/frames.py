@@ -8,9 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.datasets.errors import InputError
-
-PATCH = 32
-"""Pixels on a side of the square that one video token stands for."""
+from metaloom.datasets.masking import PATCH as PATCH
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

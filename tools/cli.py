@@ -1,20 +1,204 @@
 """The `metaloom` command. Heavy imports stay inside the commands, so that it starts at once."""
 
+import json
+import os
 import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from metaloom.datasets.errors import InputError, RunError, printable
+from metaloom.engine.launch import follow_launcher, is_first_to_say
+from metaloom.engine.logs import log_to_console
+from metaloom.tools import api
 from metaloom.tools.data.commands import app as data_commands
+from metaloom.tools.tables import table
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Multi-task pretraining of video-language models.\n\nExample: metaloom demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.add_typer(data_commands, name="data")
+
+_Config = Annotated[Path, Argument(metavar="CONFIG", help="A training config.")]
+_Overrides = Annotated[list[str] | None, Argument(metavar="[key=value ...]", help="Settings to override.")]
+_Model = Annotated[Path, Argument(metavar="MODEL", help="An exported model, a checkpoint or a run folder.")]
+_Nproc = Annotated[int, Option(min=1, help="Ranks to start on this machine.")]
+_Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the data, config and run go.")] = Path(
+        "demo"
+    ),
+    task: Annotated[str, Option(help="Which task's demo.")] = "pretrain",
+    train: Annotated[bool, Option(help="With --no-train, only write the data and config.")] = True,
+) -> None:
+    """Make small datasets of shapes, pretrain on them, and show held-out scores. Needs no network.
+
+    Example: metaloom demo my-demo
+    """
+    from metaloom.tools.demo.pretrain import run_demo
+
+    _print(run_demo(folder, task, train))
+
+
+@app.command()
+def train(config: _Config, overrides: _Overrides = None, nproc: _Nproc = 1) -> None:
+    """Train. The same command again resumes.
+
+    Example: metaloom train demo/config.yaml steps=500 optimizer.lr=1e-3 output=runs/try --nproc 2
+    """
+    api.train(config, overrides or (), nproc=nproc)
+
+
+@app.command()
+def plan(
+    config: _Config,
+    overrides: _Overrides = None,
+    steps: Annotated[str | None, Option(metavar="A:B", help="List the samples of steps A to B-1.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Print the mix and the schedule, without decoding anything.
+
+    Example: metaloom plan demo/config.yaml train.videos.weight=3 --steps 0:5
+    """
+    from metaloom.tools.plan import planned_loader, steps_of, summary_lines, summary_of
+    from metaloom.tools.tasks import open_task
+
+    task = open_task(config, overrides or (), ranks=None)
+    loader = planned_loader(task)
+    summary = summary_of(task, loader)
+    if steps is None:
+        _print([json.dumps(summary)] if as_json else summary_lines(summary))
+    else:
+        rows = steps_of(loader, steps, summary["steps"])
+        _print(
+            json.dumps(row) if as_json else f"{row['step']}  {row['dataset']}  {' '.join(row['keys'])}"
+            for row in rows
+        )
+
+
+@app.command("eval")
+def evaluate(
+    model: _Model,
+    arguments: Annotated[
+        list[str], Argument(metavar="DATA.yaml ... [key=value ...]", help="Datasets, settings.")
+    ],
+    predictions: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON line per example.")] = None,
+    nproc: _Nproc = 1,
+    as_json: _Json = False,
+) -> None:
+    """Evaluate a model zero-shot: retrieval, its own objectives, classification or questions.
+
+    Example: metaloom eval demo/run demo/data/videos.val.yaml shortlist=32
+    """
+    overrides = [argument for argument in arguments if "=" in argument and not Path(argument).is_file()]
+    data = [argument for argument in arguments if argument not in overrides]
+    if not data:
+        raise InputError("Name at least one dataset yaml after the model.")
+    results = api.evaluate(model, data, overrides, predictions=predictions, nproc=nproc)
+    if os.environ.get("RANK", "0") == "0":
+        for result in results:
+            _print([json.dumps(result)] if as_json else _result_lines(result))
+
+
+def _result_lines(result: dict[str, Any]) -> Iterable[str]:
+    def shown(value: float | None) -> str:
+        return "not finite" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+
+    rows = [
+        [key, shown(value), " to ".join(map(shown, result["intervals"].get(key, ())))]
+        for key, value in result.items()
+        if key not in ("dataset", "intervals", "protocol")
+    ]
+    protocol = ", ".join(f"{key} {json.dumps(value)}" for key, value in result["protocol"].items())
+    return [result["dataset"], *table(["metric", "value", "95% interval"], rows), f"Protocol: {protocol}", ""]
+
+
+@app.command()
+def score(
+    model: _Model,
+    media: Annotated[Path, Argument(metavar="MEDIA", help="An image, a video or a folder of frames.")],
+    texts: Annotated[list[str], Option("--text", help="A text to score. Repeat it for more.")],
+    frames: Annotated[int | None, Option(min=1, help="Frames to take.", show_default="the model's")] = None,
+    size: Annotated[int | None, Option(help="Their side in pixels.", show_default="the model's")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Score texts against one image or video. Higher is a better match.
+
+    Example: metaloom score demo/run clip.mp4 --text "a red circle" --text "a blue square"
+    """
+    pairs = list(
+        zip(texts, api.load(model).score(media, texts, frames=frames, size=size).tolist(), strict=True)
+    )
+    if as_json:
+        _print([json.dumps([{"text": text, "match": match} for text, match in pairs])])
+    else:
+        _print(table(["match", "text"], [[f"{match:.4f}", text] for text, match in pairs]))
+
+
+@app.command("import")
+def import_checkpoint(
+    checkpoint: Annotated[Path, Argument(metavar="CKPT.pt", help="A VIOLETv2 checkpoint.")],
+    text_model: Annotated[
+        str, Option(metavar="NAME_OR_DIR", help="Gives the tokenizer and BERT's settings.")
+    ],
+    out: Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")],
+) -> None:
+    """Convert a VIOLETv2 checkpoint.
+
+    Example: metaloom import ckpt_violet_pretrain.pt --text-model google-bert/bert-base-uncased --out violet
+    """
+    from metaloom.engine.exports import check_replaceable, export_model
+    from metaloom.models.violet_checkpoint import convert
+
+    check_replaceable(out)
+    model, description = convert(checkpoint, text_model)
+    export_model(model, description.write, out.resolve())
+    print(f"Wrote {printable(str(out))}.", file=sys.stderr)
+
+
+@app.command()
+def codebook(
+    data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="The datasets to fit it to.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The safetensors file to write.")],
+    codes: Annotated[int, Option(help="How many codes.")] = 1024,
+    size: Annotated[int, Option(min=32, help="The frame size that training will use.")] = 224,
+    samples: Annotated[int, Option(min=1, help="Frames to look at in each dataset.")] = 2000,
+    seed: Annotated[int, Option(min=0, help="Decides the frames and the starting codes.")] = 0,
+) -> None:
+    """Fit a codebook for the mvm_vq objective to your own data.
+
+    Example: metaloom codebook data/clips.train.yaml --out data/codebook.safetensors
+    """
+    from metaloom.tools.codebook import write_codebook
+
+    write_codebook(data, out, codes=codes, size=size, samples=samples, seed=seed)
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def main() -> None:
+    follow_launcher()
+    log_to_console()
     try:
         app(prog_name="metaloom")
-    except (InputError, RunError) as error:
-        for line in str(error).splitlines():
-            print(f"error: {printable(line)}", file=sys.stderr)
+    except (InputError, RunError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            message = ": ".join(map(str, filter(None, [error.filename, error.strerror]))) + "."
+        if is_first_to_say(message):
+            for line in message.split("\n"):
+                print(f"error: {printable(line)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -65,7 +65,7 @@ class Codebook(nn.Module):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        fix = "Fit one with `metaloom data codebook`."
+        fix = "Fit one with `metaloom codebook`."
         if not path.is_file():
             raise InputError(f"{path}: there is no such codebook file. {fix}")
         try:

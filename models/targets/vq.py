@@ -34,7 +34,7 @@ class VqTarget(VisualTarget):
             Codebook.load(codebook)
         elif dvae is None:
             raise InputError(
-                "it has no codes. Fit some with `metaloom data codebook` and set targets.vq.codebook to the "
+                "it has no codes. Fit some with `metaloom codebook` and set targets.vq.codebook to the "
                 "file, or set targets.vq.dvae to DALL-E's encoder.pkl."
             )
         elif not dvae.is_file():

@@ -1,1 +1,46 @@
-"""metaloom: a multi-task pretraining engine."""
+"""metaloom: a multi-task pretraining engine. The names here are its whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from metaloom.datasets.clips import ClipSampling
+    from metaloom.datasets.errors import BadSampleError, InputError, RunError
+    from metaloom.datasets.loader import Entry, MetaLoader
+    from metaloom.datasets.tokenizer import Tokenizer
+    from metaloom.datasets.tsv_dataset import TsvDataset
+    from metaloom.datasets.video_text import VideoTextSource
+    from metaloom.tools.api import evaluate, load, train
+
+__all__ = [
+    "BadSampleError",
+    "ClipSampling",
+    "Entry",
+    "InputError",
+    "MetaLoader",
+    "RunError",
+    "Tokenizer",
+    "TsvDataset",
+    "VideoTextSource",
+    "evaluate",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that commands which need no model do not wait for torch.
+_MODULES = {
+    "datasets.clips": ["ClipSampling"],
+    "datasets.errors": ["BadSampleError", "InputError", "RunError"],
+    "datasets.loader": ["Entry", "MetaLoader"],
+    "datasets.tokenizer": ["Tokenizer"],
+    "datasets.tsv_dataset": ["TsvDataset"],
+    "datasets.video_text": ["VideoTextSource"],
+    "tools.api": ["evaluate", "load", "train"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"metaloom.{module}"), name)
+    raise AttributeError(f"module 'metaloom' has no attribute '{name}'")

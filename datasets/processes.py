@@ -1,0 +1,25 @@
+"""What loader workers, ranks and their launcher share: stop signals, cores, and not outliving a parent."""
+
+import os
+import signal
+import threading
+import time
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+def cores_per_rank(local_ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // local_ranks)
+
+
+def exit_with_parent(parent: int | None = None) -> None:
+    """Ends this process when its parent is gone, whatever it is doing then."""
+    parent = parent or os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

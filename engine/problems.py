@@ -1,0 +1,117 @@
+"""Collects everything that is wrong with a config, so that a user hears of it all at once."""
+
+import contextlib
+import copy
+import types
+import typing
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from metaloom.datasets.errors import InputError, did_you_mean
+from metaloom.engine.config_files import ConfigSource, spelling
+
+Config = TypeVar("Config", bound=BaseModel)
+
+
+@dataclass
+class Attempt:
+    failed: bool = False
+
+
+class Problems:
+    def __init__(self, source: ConfigSource) -> None:
+        self._source = source
+        self._found: list[str] = []
+
+    def validate(self, config_class: type[Config]) -> Config:
+        """The config. Wrong settings are noted and then left out, so that the files get checked too."""
+        values = copy.deepcopy(self._source.values)
+        try:
+            return config_class.model_validate(values)
+        except ValidationError as error:
+            wrong: dict[tuple[str | int, ...], str] = {}
+            for details in error.errors():
+                keys, known = _follow(config_class, details["loc"])
+                wrong.setdefault(keys, _explain(details, known))
+        for keys, explanation in wrong.items():
+            self.add([explanation], *map(str, keys))
+            _remove(values, keys)
+        try:
+            return config_class.model_validate(values)
+        except ValidationError:
+            raise InputError(*self._found) from None
+
+    def add(self, problems: Iterable[str], *keys: str) -> None:
+        """Each problem is put under the setting `keys`, with the place where that was written."""
+        place, own_name = self._source.place(*keys), ".".join(keys) + ": "
+        self._found += [": ".join(filter(None, [place, text.removeprefix(own_name)])) for text in problems]
+
+    @contextlib.contextmanager
+    def at(self, *keys: str) -> Iterator[Attempt]:
+        """Notes an InputError raised inside, and goes on."""
+        attempt = Attempt()
+        try:
+            yield attempt
+        except InputError as error:
+            attempt.failed = True
+            self.add(error.problems, *keys)
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise InputError(*dict.fromkeys(self._found))
+
+
+def _remove(values: Any, keys: tuple[str | int, ...]) -> None:
+    if keys and isinstance(values, dict) and (key := spelling(keys[0], values)) in values:
+        if len(keys) == 1:
+            del values[key]
+        _remove(values.get(key), keys[1:])
+
+
+def _follow(annotation: Any, location: tuple[str | int, ...]) -> tuple[tuple[str | int, ...], list[str]]:
+    """The keys of an error's location without pydantic's own labels, and the keys known beside the last."""
+    known: list[str] = []
+    for depth, key in enumerate(location):
+        choices = list(_alternatives(annotation))
+        section = next((c for c in choices if isinstance(c, type) and issubclass(c, BaseModel)), None)
+        if section is not None:
+            known = list(section.model_fields)
+            annotation = section.model_fields[str(key)].annotation if key in known else None
+        elif len(choices) == 1 and typing.get_origin(choices[0]) is dict:
+            annotation = typing.get_args(choices[0])[1]
+        else:
+            return location[:depth], known
+    return location, known
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        yield from _alternatives(typing.get_args(annotation)[0])
+    elif origin in (typing.Union, types.UnionType):
+        for member in typing.get_args(annotation):
+            yield from _alternatives(member)
+    elif annotation is not type(None):
+        yield annotation
+
+
+def _explain(details: ErrorDetails, known: list[str]) -> str:
+    kind, given = details["type"], details["input"]
+    if kind == "extra_forbidden":
+        hint = did_you_mean(str(details["loc"][-1]), known) or f" The keys here are {', '.join(known)}."
+        return f"unknown key.{hint}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind in ("model_type", "dict_type"):
+        return f"expected `key: value` settings here, not {given!r}."
+    if kind == "string_pattern_mismatch":
+        return "a name cannot hold spaces or slashes. Rename it."
+    message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
+    if kind == "literal_error":
+        choices = details["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{message}, not {given!r}.{did_you_mean(str(given), choices)}"
+    return f"{message}." if kind == "value_error" or isinstance(given, dict) else f"{message}, not {given!r}."

@@ -1,0 +1,204 @@
+"""One dataset with the evaluations chosen for it, used alike by training and by `metaloom eval`."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from statistics import fmean
+
+from metaloom.datasets.captions import Caption
+from metaloom.datasets.errors import BadSampleError, InputError, RunError
+from metaloom.datasets.feature_cache import FeatureCache
+from metaloom.datasets.gallery import GallerySource, gallery_items
+from metaloom.datasets.tokenizer import Tokenizer, Tokens
+from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.models.description import Procedure
+from metaloom.models.evaluations import classification, retrieval
+from metaloom.models.evaluations.config import EvaluationSettings
+from metaloom.models.evaluations.objectives import evaluate_objectives
+from metaloom.models.evaluations.scoring import GalleryScorer
+from metaloom.models.guesses import Guesser
+from metaloom.models.objectives import HEAD_OF, objective_problems, visual_objectives
+from metaloom.models.targets.base import VisualTarget
+from metaloom.models.targets.registry import TARGETS
+from metaloom.models.video_language import VideoLanguageModel
+
+logger = logging.getLogger("metaloom")
+
+_FIRST_SAMPLES = 20
+"""How many samples are looked at to tell what kind of annotation a dataset has."""
+
+
+class ValidationSet:
+    def __init__(
+        self,
+        name: str,
+        dataset: TsvDataset,
+        settings: EvaluationSettings,
+        procedure: Procedure,
+        tokenizer: Tokenizer,
+        heads: Collection[str],
+        features: FeatureCache | None = None,
+    ) -> None:
+        """Settles what the settings leave open. Raises InputError if the model or the data cannot do it."""
+        self.name, self.dataset, self.features = name, dataset, features
+        self._settings, self._tokenizer = settings, tokenizer
+        self.procedure = procedure.model_copy(
+            update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
+        )
+        captions = _first_captions(dataset)
+        self._kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
+        form = next((kind for kind in ("choice", "answer") if kind in self._kinds), "caption")
+        usage = procedure.usage_for(dataset.is_images, form)
+        usage = usage.model_copy(
+            update=settings.model_dump(include={"frames", "crop", "prompt"}, exclude_none=True)
+        )
+        fitting = [o for o in usage.objectives if o not in TARGETS or TARGETS[o].span <= usage.frames]
+        objectives = settings.objectives or tuple(fitting) if "objectives" in self._kinds else ()
+        self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
+        self._classes = classification.Classes.read(settings.classes) if settings.classes else None
+        if problems := self._problems(captions, heads):
+            raise InputError(*problems)
+
+    def _problems(self, captions: list[Caption], heads: Collection[str]) -> list[str]:
+        kinds, settings, path = self._kinds, self._settings, self.dataset.path
+        rules = {
+            f"{path} has no samples.": not len(self.dataset),
+            "`choice` and `answer` each need a validation set of their own.": len(kinds) > 1
+            and kinds & {"choice", "answer"},
+            "retrieval and classification need a model trained with `vtm` or `vtc`.": kinds
+            & {"retrieval", "classification"}
+            and not {"match", "contrast"} & set(heads),
+            "classification needs `classes`, a file of class names.": "classification" in kinds
+            and not self._classes,
+            "every template needs `{}` where the class name goes.": any(
+                "{}" not in t for t in settings.templates
+            ),
+            f"{path} has no `label`s to classify by.": "classification" in kinds
+            and all(caption.label is None for caption in captions),
+            f"{path} has no questions with options.": "choice" in kinds
+            and all(caption.choice is None for caption in captions),
+            f"{path} has no questions with answers.": "answer" in kinds
+            and all(caption.answer is None for caption in captions),
+            "`cache` holds one clip of each video; turn it off to use `clips`.": self.features
+            and settings.clips > 1,
+        }
+        lacking = [name for name in self.usage.objectives if HEAD_OF.get(name, name) not in heads]
+        return [
+            *(problem for problem, applies in rules.items() if applies),
+            *(f"the model has no head for `{name}`. Leave it out, or train with it." for name in lacking),
+            *objective_problems(self.usage.objectives, self.usage.frames, self.procedure.masks),
+        ]
+
+    def metric_names(self) -> list[str]:
+        names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
+        names += [f"{name}_accuracy" for name in self.usage.objectives if name in HEAD_OF or name == "mvm_vq"]
+        names += retrieval.METRICS if "retrieval" in self._kinds else []
+        return [*names, *(classification.METRICS if "classification" in self._kinds else ())]
+
+    def evaluate(
+        self, model: VideoLanguageModel, targets: Mapping[str, VisualTarget], evaluator: Evaluator
+    ) -> Scores:
+        procedure, usage, indices = self.procedure, self.usage, self._indices()
+        scores = Scores(
+            protocol={"size": procedure.size, "max_tokens": procedure.max_tokens}
+            | usage.model_dump(exclude={"objectives"})
+            | self._settings.model_dump(include={"captions", "limit", "batch"})
+        )
+        if usage.objectives:
+            features = None if visual_objectives(usage.objectives) else self.features
+            source = procedure.source(self.dataset, self._tokenizer, usage, features)
+            guesser = Guesser.for_source(source, usage.objectives, targets, procedure.matching)
+            scores.add(
+                evaluate_objectives(
+                    self.name, model, guesser, source, indices, self._settings.batch, evaluator
+                )
+            )
+        if self._kinds & {"retrieval", "classification"}:
+            scores.add(self._rank(model, indices, evaluator))
+
+        if scores.unreadable:
+            first = scores.unreadable[0]
+            summary = f"{self.name}: {len(scores.unreadable)} sample(s) cannot be read, such as {first.key}"
+            if not scores.values:
+                raise RunError(f"{summary}, which leaves nothing to evaluate: {first.reason}")
+            logger.warning("%s, and are left out: %s", summary, first.reason)
+        scores.values["unreadable"] = len(scores.unreadable)
+        scores.protocol["unreadable_keys"] = list(dict.fromkeys(bad.key for bad in scores.unreadable))
+        scores.values["score"] = self._headline(scores.values)
+        return scores
+
+    def _rank(self, model: VideoLanguageModel, indices: list[int], evaluator: Evaluator) -> Scores:
+        settings, tokenizer = self._settings, self._tokenizer
+        items, unreadable = gallery_items(self.name, self.dataset, indices, whole_media=settings.paragraphs)
+        source = GallerySource(
+            self.dataset,
+            {item.index: item for item in items},
+            self.procedure.sampling(self.usage),
+            settings.clips,
+            self.features,
+        )
+        scorer = GalleryScorer(model, evaluator, settings, self.procedure.matching.temperature)
+        scorer.encode_gallery(self.name, source)
+        reasons = {bad.index: bad for bad in scorer.unreadable}
+        lost = [
+            replace(reasons[item.index], index=i)
+            for item in items
+            if item.index in reasons
+            for i in item.indices
+        ]
+        scores = Scores(unreadable=unreadable + lost)
+
+        def encode(text: str) -> Tokens:
+            return tokenizer.encode(text, self.procedure.max_tokens, self.usage.prompt)
+
+        if scorer.items and "retrieval" in self._kinds:
+            scores.add(retrieval.retrieve(scorer, settings, tokenizer, encode))
+        if scorer.items and "classification" in self._kinds and self._classes:
+            scores.add(classification.classify(scorer, self._classes, settings.templates, tokenizer, encode))
+        scores.protocol |= scorer.protocol()
+        return scores
+
+    def _indices(self) -> list[int]:
+        if self._settings.limit is None:
+            return list(range(len(self.dataset)))
+        seen: set[int] = set()
+        indices = []
+        for index in range(len(self.dataset)):
+            seen.add(self.dataset.media_of(index))
+            if len(seen) > self._settings.limit:
+                break
+            indices.append(index)
+        return indices
+
+    def _headline(self, values: Mapping[str, float]) -> float:
+        """The mean recall or the accuracy in percent; failing those, the weighted loss, negated."""
+        if retrieval.RECALLS[0] in values:
+            return fmean(values[key] for key in retrieval.RECALLS)
+        for key in ("class_accuracy", "choice_accuracy", "answer_accuracy"):
+            if key in values:
+                return 100 * values[key]
+        weights = self.procedure.loss_weights
+        return -sum(weights.get(name, 1) * values.get(f"{name}_loss", 0) for name in self.usage.objectives)
+
+
+def _first_captions(dataset: TsvDataset) -> list[Caption]:
+    captions = []
+    for index in range(min(len(dataset), _FIRST_SAMPLES)):
+        with contextlib.suppress(BadSampleError):
+            captions.append(dataset.sample(index).caption)
+    return captions
+
+
+def _suitable_kinds(
+    captions: list[Caption], settings: EvaluationSettings, heads: Collection[str]
+) -> list[str]:
+    if any(caption.choice is not None for caption in captions):
+        return ["choice"]
+    if any(caption.answer is not None for caption in captions):
+        return ["answer"]
+    kinds = ["classification"] if settings.classes else []
+    if any(caption.text for caption in captions) or not kinds:
+        kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
+    return kinds

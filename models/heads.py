@@ -1,0 +1,62 @@
+"""The heads that read words, matches and embeddings off the encoders."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from metaloom.models.text.bert import TextShape
+
+_FIRST_TEMPERATURE, _LOWEST_TEMPERATURE = 0.07, 0.01
+
+
+class WordHead(nn.Sequential):
+    """BERT's prediction head, with a decoder that is not tied to the embeddings."""
+
+    def __init__(self, shape: TextShape) -> None:
+        super().__init__()
+        self.transform = nn.Linear(shape.width, shape.width)
+        self.activation = shape.build_activation()
+        self.norm = nn.LayerNorm(shape.width, shape.eps)
+        self.decoder = nn.Linear(shape.width, shape.vocabulary)
+
+
+class MatchHead(nn.Module):
+    def __init__(self, shape: TextShape) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(shape.dropout)
+        self.widen = nn.Linear(shape.width, 2 * shape.width)
+        self.score = nn.Linear(2 * shape.width, 1)
+
+    def forward(self, summary: Tensor) -> Tensor:
+        """The text's fused [CLS] token [P, D] -> [P]."""
+        hidden = F.relu(self.widen(self.dropout(summary)))
+        # Scores are divided by a small temperature and ranked, which half precision would turn into ties.
+        with torch.autocast(summary.device.type, enabled=False):
+            return self.score(hidden.float())[:, 0]  # type: ignore[no-any-return]
+
+
+class ContrastHead(nn.Module):
+    """Unit-length embeddings of videos and texts, from their tokens before fusion."""
+
+    def __init__(self, shape: TextShape, embedding_width: int) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(shape.dropout)
+        self.video = nn.Linear(2 * shape.width, embedding_width)
+        self.text = nn.Linear(shape.width, embedding_width)
+        self.log_scale = nn.Parameter(torch.tensor([-math.log(_FIRST_TEMPERATURE)]))
+
+    def embed_video(self, tokens: Tensor) -> Tensor:
+        """[B, T, 1 + h*w, D] -> [B, E], from the mean summary token and the mean patch."""
+        pooled = torch.cat([tokens[:, :, 0].mean(1), tokens[:, :, 1:].mean((1, 2))], dim=1)
+        return F.normalize(self.video(self.dropout(pooled)).float())
+
+    def embed_text(self, tokens: Tensor, present: Tensor) -> Tensor:
+        """[N, L, D] with zeros as padding -> [N, E], from the mean token."""
+        pooled = tokens.sum(1) / present.sum(1, keepdim=True)
+        return F.normalize(self.text(self.dropout(pooled)).float())
+
+    def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        with torch.autocast(queries.device.type, enabled=False):
+            return queries @ candidates.T * self.log_scale.clamp(max=-math.log(_LOWEST_TEMPERATURE)).exp()

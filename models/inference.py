@@ -1,0 +1,117 @@
+"""A trained model, ready to embed, score and fill in blanks."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaloom.datasets.clips import ClipSampling, MediaSource, is_image, read_media
+from metaloom.datasets.errors import BadSampleError, InputError
+from metaloom.datasets.tokenizer import Tokens
+from metaloom.datasets.video_text_batch import Texts, pad_texts
+from metaloom.models.description import Description
+from metaloom.models.frames import PATCH
+from metaloom.models.fusion import Pairing
+from metaloom.models.video_language import VideoLanguageModel
+
+Media = MediaSource | str | os.PathLike[str]
+"""An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3]."""
+
+_TEXTS_AT_ONCE = 64
+
+
+class TrainedModel:
+    """Preprocesses as training did. `frames` and `size` override that, and are seldom needed."""
+
+    def __init__(self, module: VideoLanguageModel, description: Description) -> None:
+        self._module, self._procedure, self._tokenizer = module, description.procedure, description.tokenizer
+
+    @torch.no_grad()
+    def embed_media(self, media: Media, *, frames: int | None = None, size: int | None = None) -> np.ndarray:
+        """A unit vector [E] for one image or video. Its dot product with a text's is their similarity."""
+        self._require("contrast", "vtc")
+        return self._module.contrast.embed_video(self._video(media, frames, size)[0])[0].numpy()
+
+    @torch.no_grad()
+    def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
+        """A unit vector [E] for one text, or [N, E] for several."""
+        self._require("contrast", "vtc")
+        batches = self._captions(text, self._procedure.usage_for(is_image=False).prompt)
+        embeddings = [self._module.contrast.embed_text(self._module.text(b), b.present) for b in batches]
+        return _one_or_many(embeddings, text)
+
+    @torch.no_grad()
+    def score(
+        self, media: Media, text: str | Sequence[str], *, frames: int | None = None, size: int | None = None
+    ) -> np.ndarray:
+        """The matching head's raw output for each text. Higher is better; only differences mean anything."""
+        self._require("match", "vtm")
+        video, prompt = self._video(media, frames, size)
+        scores = []
+        for texts in self._captions(text, prompt):
+            rows = torch.arange(len(texts.ids))
+            scores.append(self._module.match(video, self._module.text(texts), texts.present, rows * 0, rows))
+        return _one_or_many(scores, text)
+
+    @torch.no_grad()
+    def fill(
+        self, media: Media, text: str, *, top: int = 5, frames: int | None = None, size: int | None = None
+    ) -> list[list[tuple[str, float]]]:
+        """For each `[MASK]` or `___`, the likeliest words and their probabilities.
+
+        A text without a blank is a question, and gets one at its end.
+        """
+        self._require("words", "mlm")
+        answers = any("answer" in usage.objectives for usage in self._procedure.usages)
+        video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
+        video = video.flatten(1, 2)
+        texts = self._batch([self._tokenizer.encode_blanks(text, self._procedure.max_tokens, prompt)])
+        blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
+        fused = self._module.fusion(video, self._module.text(texts), texts.present, {"blanks": blanks})
+        probabilities = self._module.heads["words"](fused["blanks"][0]).softmax(-1)
+        best = probabilities.topk(min(top, probabilities.shape[1]))
+        return [
+            list(zip(map(self._tokenizer.word, ids), values, strict=True))
+            for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+    def _video(
+        self, media: Media, frames: int | None, size: int | None, form: str = "caption"
+    ) -> tuple[Tensor, str]:
+        """Video tokens [1, T, 1 + h*w, D], and the prompt that goes with this kind of media."""
+        if size is not None and (size <= 0 or size % PATCH):
+            raise InputError(f"size must be a positive multiple of {PATCH}, not {size}.")
+        source = Path(media) if isinstance(media, str | os.PathLike) else media
+        try:
+            usage = self._procedure.usage_for(is_image(source), form)
+            sampling = ClipSampling(
+                usage.frames if frames is None else frames, size or self._procedure.size, usage.crop
+            )
+            clip = read_media(source, sampling)
+        except BadSampleError as error:
+            raise InputError(str(error)) from None
+        return self._module.encode_video(torch.tensor(clip.frames)[None]), usage.prompt
+
+    def _captions(self, text: str | Sequence[str], prompt: str) -> list[Texts]:
+        texts = [text] if isinstance(text, str) else list(text)
+        if not texts:
+            raise InputError("Give at least one text.")
+        tokens = [self._tokenizer.encode(text, self._procedure.max_tokens, prompt) for text in texts]
+        return [self._batch(tokens[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(tokens), _TEXTS_AT_ONCE)]
+
+    def _batch(self, tokens: list[Tokens]) -> Texts:
+        return pad_texts(tokens, self._tokenizer.pad_id)
+
+    def _require(self, head: str, objective: str) -> None:
+        if head not in self._module.heads:
+            raise InputError(
+                f"This model was not trained with `{objective}`. Fine-tune it with that objective first."
+            )
+
+
+def _one_or_many(batches: list[Tensor], text: str | Sequence[str]) -> np.ndarray:
+    values = torch.cat(batches).numpy()
+    return values[0] if isinstance(text, str) else values

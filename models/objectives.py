@@ -1,0 +1,102 @@
+"""The objectives' names and settings, and what each needs of the model and the data."""
+
+from collections.abc import Collection
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from metaloom.datasets.errors import did_you_mean
+from metaloom.datasets.masking import MaskKind
+from metaloom.datasets.video_text import TextForm
+from metaloom.datasets.video_text_batch import VideoTextBatch
+from metaloom.engine.settings import AnyCase, Settings
+from metaloom.models.targets.registry import TARGETS
+
+HEAD_OF = {
+    "mlm": "words",
+    "causal_mlm": "words",
+    "vtm": "match",
+    "vtc": "contrast",
+    "choice": "match",
+    "answer": "words",
+}
+"""A visual objective's head has the objective's own name."""
+
+
+def _known(name: str) -> str:
+    names = [*HEAD_OF, *TARGETS]
+    if name not in names:
+        hint = did_you_mean(name, names) or f" Choose from {', '.join(names)}."
+        raise ValueError(f"'{name}' is not an objective.{hint}".rstrip("."))
+    return name
+
+
+def _compatible(names: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(names))
+    if len(names) > 1 and text_form(names) != "caption":
+        raise ValueError(f"`{text_form(names)}` reads questions, not captions; give it an entry of its own")
+    return names
+
+
+def _listed(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+OneOrMore = BeforeValidator(_listed)
+"""Lets a list of words be written without brackets."""
+
+Objective = Annotated[str, AnyCase, AfterValidator(_known)]
+Objectives = Annotated[tuple[Objective, ...], Field(min_length=1), OneOrMore, AfterValidator(_compatible)]
+_Rate = Annotated[float, Field(gt=0, le=1)]
+
+
+class MaskConfig(Settings):
+    kinds: Annotated[tuple[Annotated[MaskKind, AnyCase], ...], Field(min_length=1), OneOrMore] = (
+        "random",
+        "block",
+    )
+    """Each sample draws one of these: `random`, `block`, `attended`."""
+    patch_rate: _Rate = 0.15
+    """The share of patches that a random or attended mask hides."""
+    word_rate: _Rate = 0.15
+    """The share of ordinary tokens that become [MASK]."""
+
+
+class MatchingConfig(Settings):
+    negatives: PositiveInt = 3
+    """Captions that a video's own is set against in `vtm`."""
+    negative_group: Annotated[int, Field(ge=2)] = 4
+    """They come from the sample's run of this many slots of the batch."""
+    hard: bool = False
+    """Draw them in proportion to their `vtc` likelihood, in entries that have `vtc`."""
+    temperature: PositiveFloat = 0.05
+    """Divides the matching head's output."""
+
+
+def text_form(objectives: Collection[str]) -> TextForm:
+    return "choice" if "choice" in objectives else "answer" if "answer" in objectives else "caption"
+
+
+def visual_objectives(objectives: Collection[str]) -> list[str]:
+    return [name for name in objectives if name in TARGETS]
+
+
+def objective_problems(objectives: Collection[str], frames: int, masks: MaskConfig) -> list[str]:
+    problems = []
+    for name in visual_objectives(objectives):
+        if TARGETS[name].span > frames:
+            problems.append(
+                f"`{name}` compares adjacent frames. Use it on videos, with `frames` of 2 or more."
+            )
+        if TARGETS[name].span > 1 and "attended" in masks.kinds:
+            problems.append(f"`{name}` cannot count its targets under attended masks. Change `masks.kinds`.")
+    return problems
+
+
+def target_count(objective: str, batch: VideoTextBatch) -> int:
+    """What an objective's summed loss is divided by, once added up over the whole step."""
+    if objective in TARGETS:
+        return batch.counts.patch_pairs if TARGETS[objective].span == 2 else batch.counts.patches
+    samples = len(batch.visual)
+    others = {"vtm": batch.counts.with_rivals, "vtc": 2 * samples, "choice": samples}
+    return others.get(objective, batch.counts.words)

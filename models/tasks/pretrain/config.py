@@ -1,0 +1,59 @@
+"""The config of video-language pretraining and fine-tuning."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from metaloom.engine.config import RunConfig, TrainEntry
+from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+from metaloom.models.description import Crop
+from metaloom.models.evaluations.config import FrameCount, FrameSize, TokenCount, ValEntry
+from metaloom.models.objectives import MaskConfig, MatchingConfig, Objective, Objectives
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.text.config import TextConfig
+from metaloom.models.vision.config import VisionConfig
+
+
+class ModelConfig(Settings):
+    init: ConfigPath | None = None
+    """A model or run folder to start from. It supplies whatever this section leaves unsaid."""
+    allow_mismatch: bool = False
+    """Take the starting weights that fit, instead of refusing those that do not."""
+    size: FrameSize | None = None
+    """The side of a frame in pixels, a multiple of 32. By default 224."""
+    max_tokens: TokenCount | None = None
+    """The longest text, with [CLS] and [SEP]. By default 32."""
+    embedding_width: PositiveInt | None = None
+    """Of the `vtc` embeddings. By default 256."""
+    vision: VisionConfig = VisionConfig()
+    text: TextConfig = TextConfig()
+
+
+class PretrainEntry(TrainEntry):
+    data: ConfigPath
+    """The dataset yaml."""
+    frames: FrameCount | None = None
+    """Frames per sample. By default 1 for images and 4 for videos."""
+    objectives: Objectives = ("mlm", "vtm")
+    """What the model learns from this entry."""
+    captions: Annotated[Literal["all", "first", "random"], AnyCase] = "all"
+    """A sample per caption; or per image or video, with its first caption or one drawn at each visit."""
+    crop: Annotated[Crop, AnyCase] = "random"
+    """`center` and `pad` (to a square) also fix which frames are taken."""
+    prompt: str = ""
+    """Goes in front of every text, and is never masked."""
+    contrastive_pool: Annotated[int, Field(ge=2)] | None = None
+    """How many samples `vtc` sets against each other. By default the whole batch."""
+    cache: bool = False
+    """Run the frozen vision encoder once per clip and keep its output on disk."""
+
+
+class PretrainConfig(RunConfig[PretrainEntry, ValEntry]):
+    model: ModelConfig = ModelConfig()
+    masks: MaskConfig = MaskConfig()
+    matching: MatchingConfig = MatchingConfig()
+    targets: TargetsConfig = TargetsConfig()
+    loss_weights: dict[Objective, NonNegativeFloat] = Field(default_factory=dict)
+    """Multiplies each objective's loss. By default 1."""
+    cache_dir: ConfigPath | None = None
+    """Where cached encoder outputs go, shared by all ranks. By default in the user's cache folder."""

@@ -1,0 +1,201 @@
+"""Video-language pretraining and fine-tuning, as a task for the engine."""
+
+import logging
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from metaloom.datasets.clips import ClipSampling
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.feature_cache import FeatureCache
+from metaloom.datasets.lint.checks import quick_check
+from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.tsv.cache import cache_folder
+from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.problems import Problems
+from metaloom.engine.ranks import gather_held
+from metaloom.engine.task import Sums, Task
+from metaloom.models.description import Description, Procedure, Usage
+from metaloom.models.evaluations.validation_set import ValidationSet
+from metaloom.models.feature_caching import cached_features
+from metaloom.models.guesses import Guesser, Pool
+from metaloom.models.objectives import HEAD_OF, objective_problems, target_count, visual_objectives
+from metaloom.models.targets.base import VisualTarget
+from metaloom.models.targets.registry import build_target, target_problems
+from metaloom.models.tasks.pretrain.blueprint import Blueprint
+from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
+from metaloom.models.video_language import VideoLanguageModel
+
+logger = logging.getLogger("metaloom")
+
+_VIDEO_FRAMES = 4
+
+
+class PretrainTask(Task[VideoLanguageModel]):
+    parts = ("vision", "video_tokens", "text", "fusion", "heads")
+    config_class = PretrainConfig
+    config: PretrainConfig
+
+    def __init__(self, config: PretrainConfig, problems: Problems) -> None:
+        self.config = config
+        self._blueprint = blueprint = Blueprint(config.model, problems)
+        self.starts_from_weights = blueprint.has_starting_weights
+        objectives = dict.fromkeys(name for entry in config.train.values() for name in entry.objectives)
+        self.loss_weights = {name: config.loss_weights.get(name, 1.0) for name in objectives}
+        self._head_names = blueprint.inherited_heads.names() | {
+            HEAD_OF.get(name, name) for name in objectives
+        }
+        self._targets: dict[str, VisualTarget] = {}
+        self._guessers: dict[str, Guesser] = {}
+        self._caches: list[tuple[FeatureCache, Path, ClipSampling, bool]] = []
+
+        train, val = self._open("train", problems), self._open("val", problems)
+        usages = {name: _usage(entry, train.get(name)) for name, entry in config.train.items()}
+        self._procedure = Procedure(
+            size=blueprint.size,
+            max_tokens=blueprint.max_tokens,
+            usages=tuple(usages.values()),
+            masks=config.masks,
+            matching=config.matching,
+            targets=config.targets,
+            loss_weights=self.loss_weights,
+        )
+        self.entries: dict[str, Entry] = {}
+        self._validation: dict[str, ValidationSet] = {}
+        for name, usage in usages.items():
+            problems.add(self._entry_problems(config.train[name], usage), "train", name)
+        if blueprint.is_complete:
+            for name, dataset in train.items():
+                with problems.at("train", name):
+                    self._add_entry(name, dataset, usages[name])
+            for name, dataset in val.items():
+                with problems.at("val", name):
+                    self._add_validation(name, dataset)
+        for name in self._visual_objectives():
+            problems.add(target_problems(name, config.targets), "targets")
+        if config.matching.hard and "vtc" not in objectives:
+            problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
+
+    def _open(self, section: str, problems: Problems) -> dict[str, TsvDataset]:
+        datasets = {}
+        for name, entry in getattr(self.config, section).items():
+            with problems.at(section, name, "data"):
+                datasets[name] = TsvDataset(entry.data, entry.captions)
+        return datasets
+
+    def _entry_problems(self, entry: PretrainEntry, usage: Usage) -> list[str]:
+        problems = objective_problems(usage.objectives, usage.frames, self.config.masks)
+        if entry.cache and (entry.crop == "random" or visual_objectives(usage.objectives)):
+            problems.append(
+                "`cache` needs frames that never vary: `crop: center` or `pad`, and no `mvm_` objective."
+            )
+        if entry.batch == 1 and {"vtm", "vtc"} & set(usage.objectives):
+            problems.append("`vtm` and `vtc` take their negatives from the batch. Raise `batch` above 1.")
+        return problems
+
+    def _add_entry(self, name: str, dataset: TsvDataset, usage: Usage) -> None:
+        entry, procedure, tokenizer = self.config.train[name], self._procedure, self._blueprint.tokenizer
+        tokenizer.encode("", procedure.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
+        features = FeatureCache() if entry.cache else None
+        self._plan_cache(features, entry.data, procedure.sampling(usage), whole_media=False)
+        source = procedure.source(dataset, tokenizer, usage, features)
+        self._guessers[name] = Guesser.for_source(source, usage.objectives, self._targets, procedure.matching)
+        self.entries[name] = Entry(
+            source,
+            batch=entry.batch,
+            weight=entry.weight,
+            micro_batch=entry.micro_batch,
+            group=source.group if "vtm" in usage.objectives else 1,
+            pool=(entry.contrastive_pool or entry.batch) if "vtc" in usage.objectives else None,
+            partitions=entry.partitions,
+        )
+
+    def _add_validation(self, name: str, dataset: TsvDataset) -> None:
+        entry, tokenizer = self.config.val[name], self._blueprint.tokenizer
+        features = FeatureCache() if entry.cache else None
+        validation = ValidationSet(
+            name, dataset, entry, self._procedure, tokenizer, self._head_names, features
+        )
+        self._blueprint.text.check_length(validation.procedure.max_tokens)
+        self._plan_cache(
+            features, entry.data, validation.procedure.sampling(validation.usage), entry.paragraphs
+        )
+        self._validation[name] = validation
+
+    def _plan_cache(
+        self, features: FeatureCache | None, data: Path, sampling: ClipSampling, whole_media: bool
+    ) -> None:
+        if features and not self.config.model.vision.freeze:
+            raise InputError(
+                "`cache` is for an encoder that does not change. Set model.vision.freeze to true."
+            )
+        if features:
+            self._caches.append((features, data, sampling, whole_media))
+
+    def _visual_objectives(self) -> list[str]:
+        evaluated = [name for validation in self._validation.values() for name in validation.usage.objectives]
+        return visual_objectives(dict.fromkeys([*self.loss_weights, *evaluated]))
+
+    def check_files(self) -> list[str]:
+        paths = dict.fromkeys(
+            entry.data for section in (self.config.train, self.config.val) for entry in section.values()
+        )
+        found = [problem for path in paths for problem in quick_check(path)]
+        for problem in found:
+            if problem.severity == "warning":
+                logger.warning("%s", problem)
+        return [str(problem) for problem in found if problem.severity == "error"]
+
+    def identity(self) -> dict[str, Any]:
+        return {"model": self._blueprint.identity()}
+
+    def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
+        self._targets |= {name: build_target(name, self.config.targets) for name in self._visual_objectives()}
+        heads = {name: target.head for name, target in self._targets.items()}
+        frames = max(usage.frames for usage in self._procedure.usages)
+        model = self._blueprint.build(self._head_names, heads, frames, checkpoint)
+        model.set_activation_checkpointing(self.config.activation_checkpointing)
+        self._description = Description(model.architecture, self._procedure, self._blueprint.tokenizer)
+        return model
+
+    def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
+        for target in self._targets.values():
+            target.to(evaluator.machine.device)
+        for features, data, sampling, whole_media in self._caches:
+            root = self.config.cache_dir or cache_folder() / "features"
+            features.open(cached_features(model, data, sampling, whole_media, root, evaluator))
+
+    def blocks(self, model: VideoLanguageModel) -> list[nn.Module]:
+        return model.blocks()
+
+    def objectives(self, name: str) -> Collection[str]:
+        return self.config.train[name].objectives
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        return {name: target_count(name, batch.data) for name in self.objectives(batch.dataset)}
+
+    def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
+        share = batch.share
+        pool = Pool(partial(gather_held, share=share), share.offset, self.entries[batch.dataset].pool)
+        return {
+            name: guess.sums()
+            for name, guess in self._guessers[batch.dataset](model, batch.data, pool).items()
+        }
+
+    def metric_names(self, name: str) -> Collection[str] | None:
+        return self._validation[name].metric_names() if name in self._validation else None
+
+    def evaluate(self, model: VideoLanguageModel, name: str, evaluator: Evaluator) -> Scores:
+        return self._validation[name].evaluate(model, self._targets, evaluator)
+
+    def describe(self, folder: Path) -> None:
+        self._description.write(folder)
+
+
+def _usage(entry: PretrainEntry, dataset: TsvDataset | None) -> Usage:
+    frames = entry.frames or (1 if dataset is not None and dataset.is_images else _VIDEO_FRAMES)
+    return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop, prompt=entry.prompt)

@@ -1,0 +1,79 @@
+"""`metaloom.train`, `metaloom.evaluate` and `metaloom.load`, which the commands call too."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from metaloom.datasets.errors import InputError, RunError
+from metaloom.engine.launch import launch
+from metaloom.engine.logs import log_to_console
+
+if TYPE_CHECKING:
+    from metaloom.models.inference import TrainedModel
+
+FilePath = str | os.PathLike[str]
+
+
+def train(config: FilePath, overrides: Sequence[str] = (), *, nproc: int = 1) -> None:
+    """Trains, or resumes, as `metaloom train` does. `overrides` are `dotted.key=value` strings.
+
+    After saving on SIGTERM, SIGUSR1 or Ctrl-C, it raises SystemExit.
+    """
+    log_to_console()
+    if nproc > 1:
+        _run_on_ranks(["train", "--", os.fspath(config), *overrides], nproc)
+        return
+    from metaloom.engine.job import run_job
+    from metaloom.engine.ranks import world_size
+    from metaloom.tools.tasks import open_task
+
+    if stop_signal := run_job(open_task(config, overrides, world_size())):
+        raise SystemExit(128 + stop_signal)
+
+
+def evaluate(
+    model: FilePath,
+    data: FilePath | Sequence[FilePath],
+    overrides: Sequence[str] = (),
+    *,
+    predictions: FilePath | None = None,
+    nproc: int = 1,
+) -> list[dict[str, Any]]:
+    """For each dataset yaml, the object that `metaloom eval --json` prints."""
+    log_to_console()
+    paths = [Path(data)] if isinstance(data, str | os.PathLike) else [Path(path) for path in data]
+    if nproc > 1:
+        options = ["--json", *(["--predictions", os.fspath(predictions)] if predictions else [])]
+        with tempfile.TemporaryFile() as output:
+            arguments = ["eval", *options, "--", os.fspath(model), *map(str, paths), *overrides]
+            _run_on_ranks(arguments, nproc, output.fileno())
+            output.seek(0)
+            return [json.loads(line) for line in output if line.startswith(b"{")]
+    from metaloom.tools.evaluation import evaluate_model
+
+    return evaluate_model(Path(model), paths, overrides, Path(predictions) if predictions else None)
+
+
+def load(model: FilePath) -> "TrainedModel":
+    """An exported model, a checkpoint, or a run's latest weights, on the CPU."""
+    from metaloom.models.description import load_model
+    from metaloom.models.inference import TrainedModel
+
+    return TrainedModel(*load_model(Path(model)))
+
+
+def _run_on_ranks(arguments: list[str], ranks: int, stdout: int | None = None) -> None:
+    if "RANK" in os.environ:
+        raise InputError(
+            "--nproc starts ranks, and this process is one already. Under torchrun, leave it out."
+        )
+    status = launch(arguments, ranks, stdout)
+    if status > 128:
+        raise SystemExit(status)
+    if status:
+        raise (InputError if status == 2 else RunError)(
+            "The job's ranks have stopped; their message is above."
+        )

@@ -1,0 +1,108 @@
+"""Draws the demo's data: coloured shapes on textured ground, as PNG images and mp4 videos."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from metaloom.datasets.randomness import keyed_rng
+
+SIZE = 64
+FRAMES = 4
+COLOURS = {
+    "red": (230, 40, 40),
+    "yellow": (250, 225, 40),
+    "white": (245, 245, 245),
+    "purple": (170, 60, 220),
+    "cyan": (50, 230, 230),
+    "black": (10, 10, 10),
+}
+SHAPES = ("circle", "square", "triangle", "cross")
+GROUNDS = {"grass": (50, 125, 55), "water": (40, 80, 165), "sand": (175, 140, 90), "stone": (110, 110, 115)}
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+WORDS = ["a", "rests", "on", "moves", "over", *COLOURS, *SHAPES, *GROUNDS, *DIRECTIONS]
+
+_STRIPE_ANGLES = dict(zip(GROUNDS, (0, 90, 45, 135), strict=True))
+_OVERSAMPLING = 3
+
+
+@dataclass(frozen=True)
+class Scene:
+    colour: str
+    shape: str
+    ground: str
+    direction: str | None = None
+    """None for a still image."""
+
+    @property
+    def caption(self) -> str:
+        action = f"moves {self.direction} over" if self.direction else "rests on"
+        return f"a {self.colour} {self.shape} {action} {self.ground}"
+
+    def draw(self, rng: np.random.Generator) -> list[Image.Image]:
+        radius = SIZE * rng.uniform(0.2, 0.26)
+        travel = np.array(DIRECTIONS.get(self.direction or "", (0, 0))) * SIZE * rng.uniform(0.3, 0.4)
+        margin = radius + np.abs(travel) / 2
+        middle = rng.uniform(margin, SIZE - margin)
+        ground = self._ground(rng)
+        times = np.linspace(-0.5, 0.5, FRAMES) if self.direction else [0]
+        paint = Image.new("RGB", ground.size, COLOURS[self.colour])
+        return [Image.composite(paint, ground, self._stencil(middle + t * travel, radius)) for t in times]
+
+    def _ground(self, rng: np.random.Generator) -> Image.Image:
+        angle = math.radians(_STRIPE_ANGLES[self.ground])
+        rows, columns = np.indices((SIZE, SIZE))
+        stripes = np.sin((columns * math.cos(angle) + rows * math.sin(angle)) * 0.6 + rng.uniform(0, 7))
+        return Image.fromarray((np.array(GROUNDS[self.ground]) + 14 * stripes[..., None]).astype(np.uint8))
+
+    def _stencil(self, centre: np.ndarray, radius: float) -> Image.Image:
+        stencil = Image.new("L", (SIZE * _OVERSAMPLING,) * 2)
+        pen, (x, y), r = ImageDraw.Draw(stencil), centre * _OVERSAMPLING, radius * _OVERSAMPLING
+        if self.shape == "circle":
+            pen.ellipse((x - r, y - r, x + r, y + r), fill=255)
+        elif self.shape == "square":
+            pen.rectangle((x - r, y - r, x + r, y + r), fill=255)
+        elif self.shape == "triangle":
+            pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], fill=255)
+        else:
+            pen.rectangle((x - r, y - r / 4, x + r, y + r / 4), fill=255)
+            pen.rectangle((x - r / 4, y - r, x + r / 4, y + r), fill=255)
+        return stencil.reduce(_OVERSAMPLING)
+
+
+def write_shapes(folder: Path, moving: bool, train: int, val: int) -> Path:
+    """Writes the media and returns their caption file. The held-out captions differ from each other."""
+    kinds = [COLOURS, SHAPES, GROUNDS, *([DIRECTIONS] if moving else [])]
+    scenes = [Scene(*words) for words in itertools.product(*kinds)]
+    folder.mkdir(parents=True, exist_ok=True)
+    captions: dict[str, dict[str, list[str]]] = {}
+    for split, count in (("train", train), ("val", val)):
+        rng = keyed_rng("shapes", split, int(moving))
+        order = rng.permutation(len(scenes))
+        for number in range(count):
+            scene, key = scenes[order[number % len(scenes)]], f"{split}{number:04d}"
+            frames = scene.draw(rng)
+            if moving:
+                _write_video(folder / f"{key}.mp4", frames)
+            else:
+                frames[0].save(folder / f"{key}.png")
+            captions.setdefault(split, {})[key] = [scene.caption]
+    path = folder.with_suffix(".json")
+    path.write_text(json.dumps(captions, indent=1))
+    return path
+
+
+def _write_video(path: Path, frames: list[Image.Image]) -> None:
+    import av
+
+    with av.open(path, "w") as file:
+        stream = file.add_stream("mpeg4", rate=FRAMES, options={"qmin": "2", "qmax": "2"})
+        stream.width = stream.height = SIZE
+        stream.thread_count = 1
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), format="rgb24")))
+        file.mux(stream.encode())
