@@ -13,7 +13,7 @@ from metaloom.datasets.video_text_batch import VideoTextBatch
 from metaloom.models.attended_masks import moved_to_attention
 from metaloom.models.frames import normalize
 from metaloom.models.fusion import Pairing
-from metaloom.models.objectives import HEAD_OF, MatchingConfig, target_count, visual_objectives
+from metaloom.models.objectives import HEAD_OF, MatchingConfig, visual_objectives
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.video_language import VideoLanguageModel, summary_pairing
 
@@ -73,6 +73,19 @@ class Guesser:
         attended = has_masks and "attended" in source.mask_kinds
         return cls(objectives, targets, matching, source.tokenizer.mask_id, attended)
 
+    def counts(self, batch: VideoTextBatch) -> dict[str, int]:
+        """What each objective's summed loss is divided by, once added up over the whole step."""
+        counts, samples = batch.counts, len(batch.visual)
+        others = {"vtm": counts.with_rivals * (1 + self._both_ways), "vtc": 2 * samples, "choice": samples}
+        for name in visual_objectives(self.objectives):
+            others[name] = counts.patch_pairs if self.targets[name].span == 2 else counts.patches
+        return {name: others.get(name, counts.words) for name in self.objectives}
+
+    @property
+    def _both_ways(self) -> bool:
+        # One way leaves each video's scores free to shift together, which spoils re-ranking videos for a text.
+        return "vtc" in self.objectives if self.matching.both_ways is None else self.matching.both_ways
+
     def __call__(self, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool) -> dict[str, Guess]:
         if "choice" in self.objectives:
             return {"choice": self._choose(model, batch)}
@@ -114,7 +127,7 @@ class Guesser:
                 )
         if "vtm" in self.objectives:
             summaries = torch.cat([words[:, :1], fused["rivals"].view(*rivals.shape, -1)], dim=1)
-            guesses["vtm"] = self._match(model, batch, summaries, is_rival)
+            guesses["vtm"] = self._match(model, batch, summaries, rivals.masked_fill(~is_rival, len(video)))
         if visual:
             unmasked = normalize(batch.visual)
             guesses |= {name: self._patches(name, model, batch, patches, unmasked) for name in visual}
@@ -150,15 +163,16 @@ class Guesser:
         drawn = keys.topk(min(self.matching.negatives, group - 1))
         return members.gather(1, drawn.indices), drawn.values.isfinite()
 
-    def _match(
-        self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, is_rival: Tensor
-    ) -> Guess:
-        scores = model.heads["match"](summaries.flatten(0, 1)).view(len(summaries), -1)
-        logits = (scores / self.matching.temperature).masked_fill(
-            ~F.pad(is_rival, (1, 0), value=True), -torch.inf
-        )
-        rows = _first_true(is_rival.any(1), batch.counts.with_rivals)
-        return Guess(logits.index_select(0, rows), torch.zeros_like(rows), rows)
+    def _match(self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, rivals: Tensor) -> Guess:
+        """`summaries` [B, 1 + K, D] are each video with its own caption, then `rivals`, in which B means none."""
+        samples = len(summaries)
+        scores = model.heads["match"](summaries.flatten(0, 1)).view(samples, -1) / self.matching.temperature
+        captions = torch.cat([torch.arange(samples, device=rivals.device)[:, None], rivals], dim=1)
+        table = scores.new_full((samples, samples + 1), -torch.inf).scatter(1, captions, scores)[:, :samples]
+        rows = _first_true((rivals < samples).any(1), batch.counts.with_rivals)
+        ways = [table, table.T] if self._both_ways else [table]
+        logits, own = torch.cat([way.index_select(0, rows) for way in ways]), rows.repeat(len(ways))
+        return Guess(logits, own, own)
 
     def _patches(
         self, name: str, model: VideoLanguageModel, batch: VideoTextBatch, tokens: Tensor, frames: Tensor
@@ -166,7 +180,7 @@ class Guesser:
         target, mask = self.targets[name], batch.patch_mask
         if target.span == 2:
             mask, tokens = mask[:, :-1] | mask[:, 1:], torch.cat([tokens[:, :-1], tokens[:, 1:]], dim=-1)
-        places = _first_true(mask.flatten(), target_count(name, batch))
+        places = _first_true(mask.flatten(), self.counts(batch)[name])
         where = _unravel(places, mask.shape)
         with torch.no_grad():
             answers = target.targets(frames, where)

@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 from metaloom.datasets.errors import did_you_mean
 from metaloom.datasets.masking import MaskKind
 from metaloom.datasets.video_text import TextForm
-from metaloom.datasets.video_text_batch import VideoTextBatch
 from metaloom.engine.settings import AnyCase, Settings
 from metaloom.models.targets.registry import TARGETS
 
@@ -69,6 +68,8 @@ class MatchingConfig(Settings):
     """They come from the sample's run of this many slots of the batch."""
     hard: bool = False
     """Draw them in proportion to their `vtc` likelihood, in entries that have `vtc`."""
+    both_ways: bool | None = None
+    """Also set each caption's video against the others fused with it. By default in entries with `vtc`."""
     temperature: PositiveFloat = 0.05
     """Divides the matching head's output."""
 
@@ -91,12 +92,3 @@ def objective_problems(objectives: Collection[str], frames: int, masks: MaskConf
         if TARGETS[name].span > 1 and "attended" in masks.kinds:
             problems.append(f"`{name}` cannot count its targets under attended masks. Change `masks.kinds`.")
     return problems
-
-
-def target_count(objective: str, batch: VideoTextBatch) -> int:
-    """What an objective's summed loss is divided by, once added up over the whole step."""
-    if objective in TARGETS:
-        return batch.counts.patch_pairs if TARGETS[objective].span == 2 else batch.counts.patches
-    samples = len(batch.visual)
-    others = {"vtm": batch.counts.with_rivals, "vtc": 2 * samples, "choice": samples}
-    return others.get(objective, batch.counts.words)

@@ -52,7 +52,7 @@ def _add_sums(examples: list[_Example], objective: str, guess: Guess) -> None:
     prediction, target, sample = (tensor.cpu() for tensor in guess[:3])
     guess = Guess(prediction, target, sample, guess.compare)
     # A sample with nothing to be contrasted with would count as right for free.
-    counted = (prediction != -np.inf).sum(1) > 1 if objective == "vtc" else sample >= 0
+    counted = (prediction != -np.inf).sum(1) > 1 if objective in ("vtm", "vtc") else sample >= 0
     for number in sample[counted].unique().tolist():
         rows = counted & (sample == number)
         sums = {figure: value.item() for figure, value in guess.sums(rows).items()}

@@ -23,7 +23,7 @@ from metaloom.models.description import Description, Procedure, Usage
 from metaloom.models.evaluations.validation_set import ValidationSet
 from metaloom.models.feature_caching import cached_features
 from metaloom.models.guesses import Guesser, Pool
-from metaloom.models.objectives import HEAD_OF, objective_problems, target_count, visual_objectives
+from metaloom.models.objectives import HEAD_OF, objective_problems, visual_objectives
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import build_target, target_problems
 from metaloom.models.tasks.pretrain.blueprint import Blueprint
@@ -176,7 +176,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         return self.config.train[name].objectives
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        return {name: target_count(name, batch.data) for name in self.objectives(batch.dataset)}
+        return self._guessers[batch.dataset].counts(batch.data)
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
         share = batch.share
