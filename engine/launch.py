@@ -29,6 +29,7 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
     with tempfile.TemporaryDirectory(prefix="metaloom-") as folder:
         shared = {
             "OMP_NUM_THREADS": str(cores_per_rank(ranks)),
+            "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever the first step happens to use every head.
             **os.environ,
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),

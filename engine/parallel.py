@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,8 @@ class ParallelModel:
             for block in [*task.blocks(model), self._wrapped]:
                 fully_shard(block, mesh=mesh)
         elif ranks.size > 1:
+            # It compares the strides of axes of length 1 too, such as a one-head bias table's.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             self._wrapped = nn.parallel.DistributedDataParallel(
                 self._wrapped, find_unused_parameters=True, gradient_as_bucket_view=True
             )

@@ -163,7 +163,9 @@ class Guesser:
         drawn = keys.topk(min(self.matching.negatives, group - 1))
         return members.gather(1, drawn.indices), drawn.values.isfinite()
 
-    def _match(self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, rivals: Tensor) -> Guess:
+    def _match(
+        self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, rivals: Tensor
+    ) -> Guess:
         """`summaries` [B, 1 + K, D] are each video with its own caption, then `rivals`, in which B means none."""
         samples = len(summaries)
         scores = model.heads["match"](summaries.flatten(0, 1)).view(samples, -1) / self.matching.temperature
