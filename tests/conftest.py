@@ -11,3 +11,50 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the real data and reference values in ../shared")
     return SHARED
+
+
+TINY_CONFIG = """\
+output: run
+steps: 4
+eval_every: 0
+save_every: 0
+log_every: 1
+device: cpu
+threads: 1
+workers: 0
+
+train:
+  images: {data: data/images.train.yaml, frames: 1, batch: 8, weight: 1, objectives: [mlm, vtm, vtc]}
+  videos:
+    data: data/videos.train.yaml
+    frames: 2
+    batch: 8
+    weight: 1
+    objectives: [mlm, vtm, vtc, mvm_hog, mvm_vq]
+
+val:
+  images: {data: data/images.val.yaml, frames: 1}
+  videos: {data: data/videos.val.yaml, frames: 2}
+
+model:
+  size: 64
+  max_tokens: 24
+  embedding_width: 16
+  vision: {width: 8, depths: [1, 1, 1, 1], heads: [1, 1, 2, 2], drop_path: 0}
+  text: {tokenizer: data/vocab.txt, width: 16, heads: 2, fusion_layers: 2, dropout: 0}
+
+targets:
+  vq: {codebook: data/codebook.safetensors}
+optimizer: {lr: 1e-3}
+"""
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """A folder with the demo's datasets in data/, and a quick config.yaml. Override its `output`."""
+    from metaloom.tools.demo.pretrain import write_data
+
+    folder = tmp_path_factory.mktemp("tiny")
+    write_data(folder / "data", train=48, val=8)
+    (folder / "config.yaml").write_text(TINY_CONFIG)
+    return folder
