@@ -49,7 +49,7 @@ def parse_cell(cell: str) -> list[Caption]:
     """The captions in the second column of a caption TSV."""
     cell = cell.strip()
     if not is_json_cell(cell):
-        return [Caption(cell)]
+        return [Caption(_paragraph(cell))]
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError) as error:
@@ -113,9 +113,9 @@ def _paragraph(value: Any) -> str:
         raise CaptionError(f"a caption should be text, not {json.dumps(value)[:60]}")
     if value is None or value != value:  # pandas writes a missing caption as NaN
         return ""
-    text = str(value).strip()
+    text = str(value).replace("\0", "").strip()
     # Scraped text may hold half of an emoji, which no tokenizer can encode.
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text).replace("\xa0", " ")
 
 
 def _name(value: Any) -> str | None:
@@ -128,7 +128,7 @@ def _name(value: Any) -> str | None:
 
 def _seconds(value: Any) -> float | None:
     text = "" if value is None else str(value).strip()
-    if not text or value != value:
+    if text.lower() in ("", "nan", "na", "n/a", "null", "none"):
         return None
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, rest = clock.groups("0")

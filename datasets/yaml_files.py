@@ -39,7 +39,8 @@ class YamlDocument:
 
 
 def read_yaml(path: Path) -> YamlDocument:
-    return _parse(read_text(path, MAX_BYTES), str(path))
+    # Yaml pasted from a web page has no-break spaces, which look like indentation but are not.
+    return _parse(read_text(path, MAX_BYTES).replace("\xa0", " "), str(path))
 
 
 def parse_yaml_value(text: str) -> Any:
@@ -56,6 +57,8 @@ def _parse(text: str, source: str) -> YamlDocument:
         fix = "Check the indentation, quotes and brackets up to here."
         if "\t" in culprit:
             fix = "Use spaces, not tabs."
+        elif "depth" in str(error.problem):  # recent parsers have a limit of their own, far past ours
+            fix = f"The nesting is deeper than the limit of {MAX_DEPTH} levels."
         elif "\\" in culprit:
             fix = "Write paths with / or in single quotes."
         raise InputError(f"{source}, line {line}: not valid yaml ({error.problem}). {fix}") from error

@@ -13,6 +13,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.keys import same_key
 
 _USUAL_SPLITS = {"train", "val", "test", "dev", "restval"}
+_ABOUT_THE_FILE = {"info", "meta", "metadata", "licenses", "vocab"}
 
 
 def read_json_captions(text: str, name: str, columns: Columns) -> CaptionFile:
@@ -130,6 +131,8 @@ class _Reader:
 
     def _is_split(self, name: str, value: Any) -> bool:
         """A split holds keys, in a mapping or in records. The value of a key holds only captions."""
+        if name in _ABOUT_THE_FILE:
+            return False
         is_usual = split_name(name) in _USUAL_SPLITS
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return is_usual or self._names_other_media(value[0], name)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from metaloom.datasets.caption_files.caption_file import Columns
 from metaloom.datasets.caption_files.records import Fields, key_text
-from metaloom.datasets.caption_files.tables import read_rows
+from metaloom.datasets.caption_files.tables import HEADER_SEARCH_ROWS, first_rows, read_rows
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.text_files import read_text
 
@@ -30,13 +30,22 @@ def _json_keys(text: str, path: Path) -> list[str]:
 
 
 def _table_keys(text: str, path: Path) -> list[str]:
-    lines = [line for line in text.split("\n")[:200] if line.strip()]
-    # A file name may hold a comma, so a separator counts only when nearly every line has it.
-    separator = next((mark for mark in ",;|" if sum(mark in line for line in lines) > 0.9 * len(lines)), "\t")
-    rows = read_rows(text, "\t" if "\t" in text else separator, str(path))
-    column = 0
-    for place, row in enumerate(rows[:5]):
-        if header := Fields(row.cells, Columns()).key:
-            column, rows = row.cells.index(header), rows[place + 1 :]
-            break
-    return [row.cells[column] for row in rows if len(row.cells) > column and row.cells[column]]
+    samples = first_rows(text)
+    for separator, rows in samples.items():
+        for header in rows[:HEADER_SEARCH_ROWS]:
+            name = Fields(header.cells, Columns()).key
+            # Alone on a later line, a word such as "video" is more likely a key than a header.
+            if name and (len(header.cells) > 1 or (header is rows[0] and _is_one_cell(header.cells[0]))):
+                column = header.cells.index(name)
+                below = (row.cells for row in read_rows(text, separator, str(path)) if row.line > header.line)
+                return [cells[column] for cells in below if len(cells) > column and cells[column]]
+    # A file name may hold a comma, so without a header a separator counts only when every row has it.
+    separator = next(
+        (mark for mark, rows in samples.items() if all(len(row.cells) > 1 for row in rows)), "\t"
+    )
+    return [row.cells[0] for row in read_rows(text, separator, str(path)) if row.cells[0]]
+
+
+def _is_one_cell(text: str) -> bool:
+    """False of ",image" read with the wrong separator."""
+    return not any(mark in text for mark in ",;|")

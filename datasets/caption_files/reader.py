@@ -10,7 +10,8 @@ from metaloom.datasets.caption_files.tables import read_table_captions
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.text_files import read_text
 
-_JSON_START = re.compile(r"""\s*(\{\s*["'}]|\[\s*[{\["\]])""")
+# Comments and code fences are not JSON, but what follows them should be reported as JSON, not as a table.
+_JSON_START = re.compile(r"""\s*(?:(?://|#|```).*\n\s*){0,20}(\{\s*["'}]|\[\s*[{\["\]])""")
 
 
 def read_caption_files(paths: Sequence[Path], columns: Columns) -> CaptionFile:
@@ -28,5 +29,6 @@ def _read(path: Path, columns: Columns) -> CaptionFile:
     read = read_json_captions if _JSON_START.match(text) else read_table_captions
     file = read(text, str(path), columns) if text.strip() else None
     if not file or not file.entries:
-        raise InputError(f"{path} holds no captions.")
+        chosen = f" under '{columns.caption}'" if columns.caption else ""
+        raise InputError(f"{path} holds no captions{chosen}.")
     return file

@@ -11,8 +11,8 @@ from metaloom.datasets.captions import CaptionError, annotated_caption, captions
 # In order of preference, and spelled as `plain_name` leaves them.
 _KEY_FIELDS = (
     *("filename", "file", "filepath", "imagepath", "videopath", "imagefile", "videofile", "imagename"),
-    *("videoname", "image", "video", "img", "path", "key", "clipid", "videoid", "imageid", "imgid", "clip"),
-    *("photo", "vid", "id", "name"),
+    *("videoname", "image", "video", "img", "path", "clipid", "videoid", "imageid", "imgid", "clip", "photo"),
+    *("vid", "key", "id", "name"),
 )
 _CAPTION_FIELDS = (
     *("caption", "captions", "question", "text", "sentence", "sentences", "description", "desc", "comment"),
@@ -47,7 +47,9 @@ class Fields:
             if plain in self._by_plain_name:
                 self.annotations.setdefault(meaning, self._by_plain_name[plain])
         self.captions = self._caption_fields(columns.caption)
-        self._is_labels_only = "label" in self.annotations and not columns.caption
+        # A label stands in for a caption only if no field is left that might hold one under an unknown name.
+        has_other_fields = any(plain and plain not in _ANNOTATIONS for plain in self._by_plain_name)
+        self._is_labels_only = "label" in self.annotations and not has_other_fields and not columns.caption
 
     @property
     def are_known(self) -> bool:
@@ -99,6 +101,8 @@ def record_entries(
     if not isinstance(record, dict):
         raise CaptionError("expected an object with a key field and a caption field")
     fields = _fields(tuple(record), columns)
+    if fields.key and columns.caption and not fields.captions:
+        return []  # a field that the user chose, such as one language, may be in only some records
     if not fields.are_known:
         raise CaptionError(fields.unknown())
     return fields.entries(record, split, vocab)

@@ -12,12 +12,13 @@ from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, E
 from metaloom.datasets.caption_files.records import Fields, key_text, plain_name
 from metaloom.datasets.captions import CaptionError, parse_cell
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.keys import KeyParts
 
 _SEPARATORS = "\t,;|"
 _SAMPLE_CHARACTERS = 2**18
-_HEADER_SEARCH_ROWS = 20
+HEADER_SEARCH_ROWS = 20
 _MAX_CELL_CHARACTERS = 2**26
-_CAPTION_NUMBER = re.compile(r"(?<=\.\w{3})#\d+$|(?<=\.\w{4})#\d+$")  # Flickr's name.jpg#0
+_CAPTION_NUMBER = re.compile(r"#\d+$")  # Flickr's name.jpg#0
 
 
 class Row(NamedTuple):
@@ -31,6 +32,8 @@ def read_table_captions(text: str, name: str, columns: Columns) -> CaptionFile:
     rows = read_rows(text, separator, name)
     if header is None and (columns.key or columns.caption or _usual_width(rows) != 2):
         raise InputError(_no_header(rows, name, columns))
+    if header is None and _holds_file_names(rows, 1) and not _holds_file_names(rows, 0):
+        rows = [Row(row.line, row.cells[::-1]) for row in rows]
     entries = []
     fields = Fields(header.cells, columns) if header else None
     for row in rows:
@@ -42,7 +45,9 @@ def read_table_captions(text: str, name: str, columns: Columns) -> CaptionFile:
                 entries += _bare_entries(row, separator)
         except CaptionError as error:
             raise InputError(f"{name}, line {row.line}: {error}.") from error
-    return CaptionFile(name, [entry._replace(key=_CAPTION_NUMBER.sub("", entry.key)) for entry in entries])
+    if _are_numbered(entries):
+        entries = [entry._replace(key=_CAPTION_NUMBER.sub("", entry.key)) for entry in entries]
+    return CaptionFile(name, entries)
 
 
 def read_rows(text: str, separator: str, name: str) -> list[Row]:
@@ -60,6 +65,12 @@ def read_rows(text: str, separator: str, name: str) -> list[Row]:
     if separator == "\t" and any("\t" in cell and "\n" in cell for row in rows for cell in row.cells):
         return _unquoted_rows(text)
     return rows
+
+
+def first_rows(text: str) -> dict[str, list[Row]]:
+    """The top of the table as each separator would part it."""
+    top = text[:_SAMPLE_CHARACTERS]
+    return {mark: list(itertools.islice(_quoted_rows(top, mark, strict=False), 200)) for mark in _SEPARATORS}
 
 
 class _QuoteError(Exception):
@@ -93,12 +104,11 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _layout(text: str, columns: Columns) -> tuple[str, Row | None]:
     """The separator, and the header if a row near the top names a key and a caption."""
-    sample = text[:_SAMPLE_CHARACTERS]
-    samples = {mark: list(itertools.islice(_quoted_rows(sample, mark, False), 200)) for mark in _SEPARATORS}
+    samples = first_rows(text)
     headers = [
         (row, separator)
         for separator, rows in samples.items()
-        for row in rows[:_HEADER_SEARCH_ROWS]
+        for row in rows[:HEADER_SEARCH_ROWS]
         if Fields(row.cells, columns).are_known
     ]
     if headers:
@@ -117,6 +127,17 @@ def _layout(text: str, columns: Columns) -> tuple[str, Row | None]:
 def _usual_width(rows: list[Row]) -> int:
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     return max(widths, key=lambda width: (widths[width], -width), default=1)
+
+
+def _are_numbered(entries: list[Entry]) -> bool:
+    """True of `name.jpg#0`, but not of media that are themselves called `take#1`."""
+    numbered = (entry.key for entry in entries[:200] if _CAPTION_NUMBER.search(entry.key))
+    return any(KeyParts.of(_CAPTION_NUMBER.sub("", key)).extension for key in numbered)
+
+
+def _holds_file_names(rows: list[Row], column: int) -> bool:
+    cells = [_CAPTION_NUMBER.sub("", row.cells[column]) for row in rows[:200] if len(row.cells) == 2]
+    return all(KeyParts.of(cell).extension for cell in cells[1:] or cells)
 
 
 def _no_header(rows: list[Row], name: str, columns: Columns) -> str:

@@ -17,6 +17,7 @@ from metaloom.datasets.tsv.shards import KeyMismatchError
 from metaloom.datasets.tsv_dataset import TsvDataset
 
 _SAMPLED_ROWS = 16
+_ROW_FIX = "Repair the row, or leave it out with a linelist."
 
 Progress = Callable[[Iterable[RowReport], int], Iterable[RowReport]]
 
@@ -32,7 +33,7 @@ class LintReport:
 
 
 def quick_check(path: Path) -> list[Problem]:
-    """What training asks at start-up. It replaces bad samples, so those are errors only if most rows are bad."""
+    """For the start of training, which replaces bad samples: they are errors only if most rows are bad."""
     report = lint(path, quick=True, workers=1)
     tolerated = set(report.bad_rows) if report.bad_share <= 0.5 else set()
     return [replace(p, severity="warning") if p in tolerated else p for p in report.problems]
@@ -68,7 +69,7 @@ def _caption_warnings(description: DatasetYaml, dataset: TsvDataset) -> Iterator
     if description.linelist and description.caption_linelist:
         yield f"{path}: 'linelist' is ignored, because 'caption_linelist' chooses the samples."
     if census["empty_captions"]:
-        yield f"{path}: {census['empty_captions']:,} captions are empty. A caption_linelist can leave them out."
+        yield f"{path}: {census['empty_captions']:,} captions are empty. A caption_linelist can omit them."
     if census["uncaptioned_rows"] and not description.split:
         yield f"{path}: {census['uncaptioned_rows']:,} rows have no caption and are never used."
     files = dict.fromkeys(shard.join_report for shard in dataset.shards if shard.join_report)
@@ -93,12 +94,13 @@ def _tally(rows: Iterable[RowReport], dataset: TsvDataset, report: LintReport) -
     for message in dataset.table.summary["damage"]:  # found while indexing, so not only in the sample
         errors.setdefault(message, None)
     for message, error in errors.items():
-        report.problems.append(Problem("error", message))
+        has_own_fix = isinstance(error, KeyMismatchError | MissingMediaError)
+        report.problems.append(Problem("error", message if has_own_fix else f"{message} {_ROW_FIX}"))
         if not isinstance(error, KeyMismatchError):  # misaligned files would pair other rows wrongly too
             report.bad_rows.append(report.problems[-1])
     if missing := sum(isinstance(error, MissingMediaError) for error in errors.values()):
         message = (
-            f"{dataset.path}: {missing:,} of the {tally.rows:,} rows checked name media files that are missing. "
+            f"{dataset.path}: {missing:,} of the {tally.rows:,} rows checked name missing media files. "
             f"Put them at the paths shown, starting from {dataset.path.parent} or a folder above it."
         )
         report.problems.append(Problem("error", message))

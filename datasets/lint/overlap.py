@@ -5,16 +5,19 @@ from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from metaloom.datasets.clips import ClipSampling, cut_clip
 from metaloom.datasets.errors import BadSampleError
 from metaloom.datasets.keys import KeyParts
 from metaloom.datasets.lint.problems import Problem, some_of
+from metaloom.datasets.media.images import resize
+from metaloom.datasets.media.reels import spread
 from metaloom.datasets.tsv.tsv_file import MAX_KEY_BYTES, decode_key
 from metaloom.datasets.tsv_dataset import TsvDataset
 
 _TAIL_BYTES = 256
-_THUMBNAILS = ClipSampling(frames=2, size=16, crop="center")
+_THUMBNAIL_FRAMES = 8
+_THUMBNAIL_SIDE = 8
 _RECODING_NOISE = 16  # the most that resizing and JPEG move a thumbnail's pixel, out of 255
 _CANDIDATES_PER_MARK = 4
 
@@ -67,7 +70,16 @@ def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -
     if row == other_row and shard.visual.path.samefile(other_shard.visual.path):
         return True
     try:
-        one, two = (cut_clip(reel, _THUMBNAILS).frames for reel in (first.reel(media), second.reel(other)))
+        one, two = _thumbnails(first, media), _thumbnails(second, other)
     except BadSampleError:
         return False
-    return bool(np.abs(one.astype(int) - two).max() <= _RECODING_NOISE)
+    # One frame in common is enough, because two copies of a video may have kept different frames.
+    return bool(np.abs(one[:, None] - two).max(axis=-1).min() <= _RECODING_NOISE)
+
+
+def _thumbnails(dataset: TsvDataset, media: int) -> NDArray[np.int16]:
+    """[frames, values]: a few whole frames, squashed to a few pixels."""
+    reel = dataset.reel(media)
+    frames = reel.take(spread(len(reel), min(len(reel), _THUMBNAIL_FRAMES)))
+    side = _THUMBNAIL_SIDE
+    return np.array([resize(frame.pixels(4 * side), side, side).ravel() for frame in frames], np.int16)

@@ -28,7 +28,7 @@ def decode_image(data: bytes, min_side: int | None = None) -> Pixels:
     shape = plain_jpeg_shape(data)
     if shape is not None:
         height, width = shape
-        shrink = next((n for n in (8, 4, 2) if min_side and min(shape) // n >= min_side), 1)
+        shrink = _shrink_factor(height, width, min_side) if min_side else 1
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(
                 data, min_height=-(-height // shrink), min_width=-(-width // shrink)
@@ -104,6 +104,15 @@ def scaled_shape(pixels: Pixels, short_side: int) -> tuple[int, int]:
 def resize(pixels: Pixels, height: int, width: int, box: Box | None = None) -> Pixels:
     """Antialiased bilinear. Resizing a `box` equals resizing everything and then cropping, for less work."""
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR, box))
+
+
+def _shrink_factor(height: int, width: int, min_side: int) -> int:
+    """A side that does not divide is rounded up, which shifts the picture unless it is reduced much more."""
+    for factor in (8, 4, 2):
+        divides = height % factor == width % factor == 0
+        if min(height, width) // factor >= (min_side if divides else 3 * min_side):
+            return factor
+    return 1
 
 
 def _open(source: Path | io.BytesIO) -> Image.Image:

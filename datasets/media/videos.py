@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class VideoReel:
 
     def take(self, positions: Sequence[int]) -> Iterator[Frame]:
         try:
-            with _Player(self.path) as player:
+            with closing(_Player(self.path)) as player:
                 start, end = self._bounds(player.duration)
                 step = (end - start) / self.count
                 for position in positions:
@@ -63,14 +64,13 @@ class _Player:
         self._container: av.container.InputContainer | None = None
         self._shown: av.VideoFrame | None = None
         self._shown_at = 0.0
-
-    def __enter__(self) -> "_Player":
         self._open()
         self._origin = float((self._stream.start_time or 0) * self._tick)
         self.duration = self._stated_duration() or self._measure_duration()
-        return self
+        if self._is_avi:  # its stamps run late by as many frames as the decoder holds back
+            self._origin += next(self._timed_frames(from_start=True), (None, 0.0))[1]
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         assert self._container
         self._container.close()
 
@@ -105,6 +105,7 @@ class _Player:
         check_pixel_count(self._stream.width, self._stream.height)
         self._stream.codec_context.thread_count = 1  # workers already fill the cores
         self._tick = float(streams[0].time_base)
+        self._is_avi = self._container.format.name == "avi"
         self._can_seek = self._container.format.name.split(",")[0] in _INDEXED_FORMATS
         self._frames: Iterator[tuple[av.VideoFrame, float]] | None = None
 
@@ -142,15 +143,15 @@ class _Player:
                 self._container.seek(self._timestamp(max(0.0, time - lead)), stream=self._stream)
             except av.FFmpegError:
                 break
-            self._play()
+            self._play(from_start=False)
             if self._next and self._next_at <= time + _ROUNDING_SECONDS:
                 return
         if self._can_seek:
             self._open()
-        self._play()
+        self._play(from_start=True)
 
-    def _play(self) -> None:
-        self._frames = self._timed_frames()
+    def _play(self, from_start: bool) -> None:
+        self._frames = self._timed_frames(from_start)
         self._next: av.VideoFrame | None = None
         self._next_at = 0.0
         self._advance()
@@ -160,12 +161,16 @@ class _Player:
         self._shown, self._shown_at = self._next, self._next_at
         self._next, self._next_at = next(self._frames, (None, math.inf))
 
-    def _timed_frames(self) -> Iterator[tuple[av.VideoFrame, float]]:
+    def _timed_frames(self, from_start: bool) -> Iterator[tuple[av.VideoFrame, float]]:
         assert self._container
+        due = 0.0 if from_start else None
         for frame in self._container.decode(self._stream):
-            stamp = frame.pts if frame.pts is not None else frame.dts
-            if stamp is not None:
-                yield frame, stamp * self._tick - self._origin
+            # AVI stores no presentation times, and those guessed for it are out of order around B-frames.
+            stamp = frame.dts if self._is_avi or frame.pts is None else frame.pts
+            time = due if stamp is None else stamp * self._tick - self._origin
+            if time is not None:
+                yield frame, time
+                due = time + (frame.duration or 1) * self._tick
 
     def _timestamp(self, time: float) -> int:
         return math.floor((time + self._origin + _ROUNDING_SECONDS) / self._tick)

@@ -67,7 +67,7 @@ class _Reader:
             raise InputError(f"{path} is not a dataset yaml, which has lines such as 'img: train.img.tsv'.")
         for written, value in document.data.items():
             self._add(written, value, document.lines[written,])
-        if self._values.get("format") not in (None, DATASET_FORMAT):
+        if self.text("format") not in (None, str(DATASET_FORMAT)):
             raise InputError(
                 f"{self._place('format')}: only format {DATASET_FORMAT} is known. Upgrade metaloom."
             )

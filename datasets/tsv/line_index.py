@@ -7,12 +7,12 @@ Rows are always read through the second kind, so the first is converted once int
 import codecs
 import os
 import struct
-from array import array
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.tsv.cache import cached, written_whole
@@ -20,6 +20,7 @@ from metaloom.datasets.tsv.number_files import read_number_table
 
 MAX_ROW_BYTES = 256 * 2**20
 
+_Offsets = NDArray[np.int64]
 _PROBES = 4
 _CHUNK_ROWS = 2**16
 
@@ -52,34 +53,51 @@ def stale_index_fix(tsv: Path) -> str:
 
 
 def write_indexes(tsv: Path) -> None:
-    text, binary = index_paths(tsv)
-    # The binary one is renamed first, so that another process never finds only the text one and converts it.
-    with written_whole(text) as text_file, written_whole(binary) as binary_file:
-        for offsets in _row_starts(tsv):
-            binary_file.write(np.asarray(offsets, "<i8").tobytes())
-            text_file.write("".join(f"{offset}\n" for offset in offsets).encode())
+    _write_both(tsv, _row_starts(tsv))
+
+
+def add_missing_indexes(tsv: Path, index: Path) -> None:
+    """Copies the offsets in the binary `index` beside `tsv`. Never touches an index that is there already."""
+    present = [path for path in index_paths(tsv) if path.exists()]
+    with suppress(OSError):  # the cache serves just as well
+        if len(present) < 2 and _is_writable(tsv.parent):
+            offsets = np.fromfile(index, "<i8")
+            _write_both(tsv, np.array_split(offsets, len(offsets) // _CHUNK_ROWS + 1), keep=present)
+
+
+def _is_writable(folder: Path) -> bool:
+    """Root may write anywhere, but should still leave alone a folder that is marked read-only."""
+    return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & 0o222)
+
+
+def _write_both(tsv: Path, chunks: Iterable[_Offsets], keep: Container[Path] = ()) -> None:
+    with ExitStack() as files:
+        # The binary one is renamed first, so that no other process finds only the text one and converts it.
+        text, binary = (
+            None if path in keep else files.enter_context(written_whole(path)) for path in index_paths(tsv)
+        )
+        for offsets in chunks:
+            if binary:
+                binary.write(offsets.tobytes())
+            if text:
+                text.write("".join(f"{offset}\n" for offset in offsets.tolist()).encode())
 
 
 def _build(tsv: Path) -> Path:
-    def build(folder: Path) -> None:
+    def scan(folder: Path) -> None:
         with (folder / "8b").open("wb") as file:
-            for offsets in _row_starts(tsv):
-                file.write(np.asarray(offsets, "<i8").tobytes())
+            file.writelines(offsets.tobytes() for offsets in _row_starts(tsv))
 
     # Through the cache even when the folder is writable: its lock lets one rank scan while the others wait.
-    index = cached("offsets", [tsv], None, build) / "8b"
-    with suppress(OSError):
-        text, binary = index_paths(tsv)
-        offsets = np.fromfile(index, "<i8")
-        with written_whole(text) as text_file, written_whole(binary) as binary_file:
-            binary_file.write(offsets.tobytes())
-            np.savetxt(text_file, offsets, "%d")
-    return index
+    in_cache, beside = cached("offsets", [tsv], None, scan) / "8b", index_paths(tsv)[1]
+    add_missing_indexes(tsv, in_cache)
+    return beside if beside.is_file() else in_cache
 
 
-def _row_starts(tsv: Path) -> Iterator["array[int]"]:
+def _row_starts(tsv: Path) -> Iterator[_Offsets]:
     """Offsets in chunks. Empty lines are not rows."""
-    offsets, position = array("q"), 0
+    offsets: list[int] = []
+    position = 0
     with tsv.open("rb", buffering=2**20) as file:
         if file.read(4).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{tsv} is UTF-16, which cannot be read row by row. Save it as UTF-8.")
@@ -94,9 +112,9 @@ def _row_starts(tsv: Path) -> Iterator["array[int]"]:
                 offsets.append(position)
             position += len(line)
             if len(offsets) == _CHUNK_ROWS:
-                yield offsets
-                offsets = array("q")
-    yield offsets
+                yield np.array(offsets, "<i8")
+                offsets.clear()
+    yield np.array(offsets, "<i8")
 
 
 def _convert(text: Path, binary: Path) -> None:
@@ -120,7 +138,9 @@ def _misfit(tsv: Path, index: Path) -> str | None:
             if not 0 <= start < size:
                 return f"row {row} should start at byte {start:,}, but the file has {size:,} bytes"
             if row == count - 1:
-                tail = os.pread(rows.fileno(), min(size - start, MAX_ROW_BYTES), start)
+                if size - start > MAX_ROW_BYTES:
+                    return f"its last row would be over the limit of {MAX_ROW_BYTES >> 20} MiB"
+                tail = os.pread(rows.fileno(), size - start, start)
             if (
                 row == 0
                 and os.pread(rows.fileno(), min(start, 4096), 0).removeprefix(codecs.BOM_UTF8).strip()

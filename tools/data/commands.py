@@ -1,6 +1,8 @@
 """`metaloom data ...`. Heavy imports stay inside the commands, so that help appears at once."""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +21,12 @@ _KeyColumn = Annotated[str | None, Option(metavar="NAME", help="The column or fi
 _CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="The column or field with the captions.")]
 _Workers = Annotated[int | None, Option(min=0, help="Decoding threads.", show_default="one per core")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+
+
+@app.callback()
+def _print_any_caption() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may be ASCII
 
 
 @app.command()

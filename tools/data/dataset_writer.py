@@ -17,7 +17,8 @@ def check_yaml_name(out: Path) -> None:
 
 
 def linelist_path(out: Path) -> Path:
-    return out.with_name(f"{out.stem}.caption.linelist.tsv")
+    """Not NAME.caption.linelist.tsv, which datasets from elsewhere already have beside their TSVs."""
+    return out.with_name(f"{out.stem}.samples.tsv")
 
 
 def write_dataset(

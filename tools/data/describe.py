@@ -11,11 +11,12 @@ from metaloom.datasets.keys import same_key
 from metaloom.datasets.media.reels import spread
 from metaloom.datasets.text_files import missing_file
 from metaloom.datasets.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
-from metaloom.datasets.tsv.line_index import index_paths, write_indexes
+from metaloom.datasets.tsv.line_index import add_missing_indexes
 from metaloom.datasets.tsv.path_rows import MissingMediaError
 from metaloom.datasets.tsv.shards import CaptionCensus, Shard, collected, placed
 from metaloom.datasets.tsv.tsv_file import TsvFile
 from metaloom.datasets.tsv.visual_rows import open_row
+from metaloom.datasets.yaml_files import read_yaml
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
 from metaloom.tools.data.terminal import say, warn, with_progress
 
@@ -27,6 +28,7 @@ def describe_existing(
 ) -> None:
     """Writes `out`, a linelist and any missing index. Captions that are not row-aligned are joined by key."""
     check_yaml_name(out)
+    _refuse_to_replace_other_files(out)
     problems = [missing_file(path) for path in (*img, *caption) if not path.is_file()]
     visuals = []
     for path in with_progress([path for path in img if path.is_file()], "Indexing", len(img)):
@@ -58,6 +60,16 @@ def describe_existing(
     say(f"Wrote {out}: {rows:,} media, {sum(map(sum, counts)):,} samples")
 
 
+def _refuse_to_replace_other_files(out: Path) -> None:
+    """Only what this command or `pack` wrote can be written again without loss."""
+    if out.exists():
+        earlier = read_yaml(out).data
+        if not isinstance(earlier, dict) or not {"format", "img"} <= set(earlier):
+            raise InputError(
+                f"{out} exists and is not from metaloom data. Choose another --out, or remove it."
+            )
+
+
 def _open_visual(path: Path, out: Path) -> TsvFile:
     """Refuses a file in which none of a few rows is media, such as a caption TSV given by mistake."""
     file = _open_with_both_indexes(path)
@@ -77,8 +89,7 @@ def _open_visual(path: Path, out: Path) -> TsvFile:
 
 def _open_with_both_indexes(path: Path) -> TsvFile:
     file = TsvFile.open(path.absolute())
-    if not all(index.exists() for index in index_paths(path)) and os.access(path.parent, os.W_OK):
-        write_indexes(path)
+    add_missing_indexes(file.path, file.index)
     return file
 
 
@@ -113,4 +124,4 @@ def _name_from(out: Path, path: Path) -> str:
     """Relative where the two are near each other, so that the folder can be moved as a whole."""
     folder, target = out.parent.resolve(), path.parent.resolve() / path.name
     relative = Path(os.path.relpath(target, folder))
-    return str(relative if relative.parts.count("..") <= 2 else target)
+    return str(relative if relative.parts.count("..") <= min(2, len(folder.parts) - 2) else target)

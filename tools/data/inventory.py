@@ -51,6 +51,8 @@ def take_inventory(folder: Path, captions: Path | None, columns: Columns, split:
         file = _read_sidecars(folder, [text for text in listing.texts if _owner(text) in stems])
     elif captions.is_dir():
         file = _read_sidecars(captions, _list(captions).texts)
+        if not file.entries:
+            raise InputError(f"{captions} is a folder with no .txt files. Name the caption file itself.")
     else:
         file = read_caption_files([captions], columns)
     chosen = file.only(split)
@@ -64,12 +66,12 @@ def take_inventory(folder: Path, captions: Path | None, columns: Columns, split:
     for entry in chosen.entries:
         if entry.key in join.matches and (entry.caption.text or entry.caption.label):
             captioned[join.matches[entry.key]].append(entry)
+    chosen_keys = set(chosen.keys())
     if not captioned:
-        if any(key in join.matches for key in chosen.keys()):  # noqa: SIM118 (not a dict)
+        if not chosen_keys.isdisjoint(join.matches):
             raise InputError(f"Nothing to pack: every caption in {file.name} is empty. Try --caption-column.")
         raise InputError(chosen.nothing_matches(str(folder), _units(listing, set()), join.ambiguous))
-    in_other_splits = {join.matches.get(key) for key in set(file.keys()) - set(chosen.keys())}
-    chosen_keys = set(chosen.keys())
+    in_other_splits = {join.matches.get(key) for key in set(file.keys()) - chosen_keys}
     return Inventory(
         captioned={name: captioned[name] for name in in_number_order(captioned)},
         uncaptioned=[

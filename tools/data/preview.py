@@ -90,7 +90,7 @@ def _wording(caption: Caption) -> str:
 
 
 def _card(strips: list[NDArray[np.uint8]], title: str, caption: str) -> Image.Image:
-    """An image's three views stand side by side. A clip's lie one above the other, with time running across."""
+    """An image's three views stand side by side. A clip's are stacked, with time running across."""
     zoom = -(-_MIN_SHOWN_SIZE // strips[0].shape[1])
     grid = np.stack(strips).repeat(zoom, axis=2).repeat(zoom, axis=3)
     if grid.shape[1] == 1:

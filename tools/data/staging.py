@@ -56,6 +56,8 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         self._close_shard()
+        if not self.outcomes:  # nothing to resume
+            self.discard()
         self._open_files.close()
 
     def add_row(self, split: str, row: bytes) -> None:
