@@ -29,13 +29,13 @@ class Entry:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.batch, self.micro_batch, self.group, self.pool)
+        return Layout(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
 
     def problems(self, world_size: int) -> list[str]:
         if not len(self.source):
             return ["it has no samples."]
-        if self.batch % self.partitions or len(self.source) < self.partitions:
-            return [f"partitions is {self.partitions}; it must divide batch and not exceed the sample count."]
+        if len(self.source) < self.partitions:
+            return [f"partitions is {self.partitions}; lower it to the {len(self.source)} samples there are."]
         return self.layout.problems(world_size)
 
 
@@ -86,6 +86,10 @@ class MetaLoader:
         }
         self.plan = StepPlan(streams, seed, order, temperature, origin)
         self._shares = {name: entry.layout.shares(rank, world_size) for name, entry in entries.items()}
+        self._slots = {
+            name: [entry.layout.planned_slots(share) for share in self._shares[name]]
+            for name, entry in entries.items()
+        }
         self._workers = Workers(workers) if isinstance(workers, int) else workers
 
     def steps(self, start: int = 0, stop: int | None = None) -> Generator[Step, None, None]:
@@ -110,12 +114,11 @@ class MetaLoader:
 
     def _jobs(self, draws: Iterator[Draw]) -> Iterator[Job]:
         for draw in draws:
-            for share in self._shares[draw.dataset]:
-                slots = share.slots or share.held[: self.entries[draw.dataset].group]
+            for slots in self._slots[draw.dataset]:
                 yield Job(
                     draw.dataset,
                     indices=self.plan.indices(draw, slots).tolist(),
-                    positions=range(draw.first + slots.start, draw.first + slots.stop),
+                    positions=[draw.first + slot for slot in slots],
                     keys=(self.plan.seed, "sample", draw.dataset),
                     replace_bad=True,
                 )

@@ -1,7 +1,7 @@
 """The step plan: for any step, the dataset and the samples of its global batch. It knows nothing of ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
@@ -68,12 +68,12 @@ class StepPlan:
         name = self._names[number]
         return Draw(step, name, self._position(name, steps_before), self.streams[name].batch)
 
-    def indices(self, draw: Draw, slots: range | None = None) -> NDArray[np.int64]:
+    def indices(self, draw: Draw, slots: Sequence[int] | None = None) -> NDArray[np.int64]:
         """The dataset's sample in each of `slots`, by default in the whole batch."""
         stream = self.streams[draw.dataset]
         slots = range(draw.size) if slots is None else slots
         # Partition k of the batch walks through its own k-th part of the dataset.
-        partitions, offsets = np.divmod(np.arange(slots.start, slots.stop), draw.size // stream.partitions)
+        partitions, offsets = np.divmod(np.asarray(slots, np.int64), draw.size // stream.partitions)
         indices = np.empty(len(slots), dtype=np.int64)
         for partition in np.unique(partitions).tolist():
             start, stop = (stream.length * k // stream.partitions for k in (partition, partition + 1))

@@ -13,9 +13,8 @@ def cores_per_rank(local_ranks: int) -> int:
     return max(1, cores // local_ranks)
 
 
-def exit_with_parent(parent: int | None = None) -> None:
+def exit_with_parent(parent: int) -> None:
     """Ends this process when its parent is gone, whatever it is doing then."""
-    parent = parent or os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -2,16 +2,21 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from metaloom.datasets.errors import InputError, RunError
+from metaloom.datasets.parcels import Parcel
 from metaloom.datasets.processes import STOP_SIGNALS, exit_with_parent
 from metaloom.datasets.source import Job, Loaded, Source
 
@@ -34,6 +39,7 @@ class Workers:
             yield from (job.read(sources[job.dataset], lambda index: None) for job in jobs)
             return
         reader = _Reader(sources, self.count)
+        multiprocessing.util.get_temp_dir()  # Or each worker makes its own, and is killed before removing it.
         loader = DataLoader(
             reader,
             batch_size=None,
@@ -43,7 +49,8 @@ class Workers:
             prefetch_factor=max(2, -(-ahead // self.count)),
             pin_memory=self.pin_memory,
             timeout=_POLL_SECONDS,
-            worker_init_fn=_start_worker,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
             generator=torch.Generator(),  # Otherwise DataLoader advances the global one.
         )
         with _shielded_workers():
@@ -53,7 +60,7 @@ class Workers:
             while (result := self._wait(results, reader, processes)) is not None:
                 if isinstance(result, Exception):
                     raise result
-                yield result
+                yield result.open()
         finally:
             # They ignore the SIGTERM with which DataLoader would end a busy one.
             for process in processes:
@@ -62,16 +69,16 @@ class Workers:
 
     def _wait(
         self,
-        results: Iterator[Loaded | Exception],
+        results: Iterator[Parcel | Exception],
         reader: "_Reader",
         processes: list[multiprocessing.Process],
-    ) -> Loaded | Exception | None:
+    ) -> Parcel | Exception | None:
         while True:
             try:
                 return next(results, None)
             except (RuntimeError, OSError, EOFError) as error:
                 for number, process in enumerate(processes):
-                    if process.exitcode:
+                    if process.exitcode is not None:
                         raise RunError(
                             f"A loader worker died with status {process.exitcode} {reader.activity(number)}. "
                             "If memory ran out, lower `workers`; otherwise run `metaloom data lint --full`."
@@ -85,7 +92,7 @@ class Workers:
                     raise
 
 
-class _Reader(Dataset[Loaded | Exception]):
+class _Reader(Dataset[Parcel | Exception]):
     """Runs jobs in a worker, and shows the main process which sample each worker is on."""
 
     def __init__(self, sources: Mapping[str, Source], workers: int) -> None:
@@ -94,7 +101,7 @@ class _Reader(Dataset[Loaded | Exception]):
         self._index = multiprocessing.RawArray("q", workers)
         self._busy_since = multiprocessing.RawArray("d", workers)
 
-    def __getitem__(self, job: Job) -> Loaded | Exception:
+    def __getitem__(self, job: Job) -> Parcel | Exception:
         info = get_worker_info()
         assert info is not None
 
@@ -103,8 +110,8 @@ class _Reader(Dataset[Loaded | Exception]):
 
         self._dataset[info.id] = self._names.index(job.dataset)
         try:
-            return job.read(self._sources[job.dataset], announce)
-        except (InputError, RunError) as error:
+            return Parcel.of(job.read(self._sources[job.dataset], announce))
+        except (InputError, RunError, OSError) as error:
             return error  # Raised here, DataLoader would paste a traceback into its message.
         finally:
             self._busy_since[info.id] = 0
@@ -120,8 +127,8 @@ class _Reader(Dataset[Loaded | Exception]):
         return f"reading sample {index} of {name}, key {self._sources[name].key(index)}"
 
 
-def _start_worker(number: int) -> None:
-    exit_with_parent()
+def _start_worker(parent: int, number: int) -> None:
+    exit_with_parent(parent)
 
 
 def _unchanged(result: object) -> object:

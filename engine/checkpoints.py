@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint.api import CheckpointException
 
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.engine import durable, tensor_store
@@ -24,7 +24,7 @@ from metaloom.engine.checkpoint_format import (
     verify,
 )
 from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import Ranks
+from metaloom.engine.ranks import Ranks, shared
 
 logger = logging.getLogger("metaloom")
 
@@ -66,34 +66,36 @@ class Checkpoints:
         draft = self.folder / f".{checkpoint.name}.partial"
         finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
 
-        def complete() -> None:
-            self._complete(finish, draft, progress, self._ranks)
-            self._ranks.on_first(lambda: self._publish(draft, checkpoint, progress))
-
+        arguments = finish, draft, progress, self._ranks
         if background:
-            self._pending = self._thread.submit(complete)
+            self._pending = self._thread.submit(self._complete, *arguments)
         else:
-            complete()
+            self._complete(*arguments)
 
-    def save_alone(self, tensors: dict[str, Tensor], progress: Progress) -> None:
-        """For a rank that holds the whole state and cannot reach the others. Several may try at once."""
-        with contextlib.suppress(Exception):
-            self.wait()
+    def save_alone(self, tensors: dict[str, Tensor], progress: Progress) -> bool:
+        """For ranks that each hold the whole state and have lost each other. True for the one that saves."""
         checkpoint = self.folder / checkpoint_name(progress.step)
-        if checkpoint.exists():
-            return
-        draft, alone = self.folder / f".{checkpoint.name}.rank{self._ranks.rank}.partial", Ranks()
-        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, progress, alone)
+        draft, alone = self.folder / f".{checkpoint.name}.alone.partial", Ranks()
         try:
-            draft.rename(checkpoint)
-        except OSError:  # Another rank was first.
-            shutil.rmtree(draft)
+            draft.mkdir()
+        except FileExistsError:
+            return False
+        if checkpoint.exists():
+            draft.rmdir()
+            return False
+        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, progress, alone)
+        return True
 
     def wait(self) -> None:
         """Waits for the save under way, and raises its error."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def settle(self) -> None:
+        """Lets the save under way end, however it does."""
+        with contextlib.suppress(Exception):
+            self.wait()
 
     def check(self) -> None:
         """Raises the error of a save that has failed in the background."""
@@ -105,41 +107,46 @@ class Checkpoints:
             self._describe(draft)
             return sorted(path.name for path in draft.iterdir())
 
+        def publish(manifest: Manifest) -> None:
+            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+            durable.publish_folder(draft, self.folder / checkpoint_name(progress.step))
+            self._prune(progress)
+
         try:
             finish()
-            manifest = Manifest(
-                progress=progress, checksums=checksums(draft, ranks.on_first(describe), ranks)
-            )
-            ranks.on_first(lambda: durable.replace_text(draft / MANIFEST, manifest.model_dump_json(indent=1)))
+            found = checksums(draft, ranks.on_first(describe), ranks)
+            ranks.on_first(lambda: publish(Manifest(progress=progress, checksums=found)))
         except (CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(
+            failure = RunError(
                 f"Could not save step {progress.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
-                "are untouched. Make room on that disk, then run the same command again."
-            ) from None
-
-    def _publish(self, draft: Path, checkpoint: Path, progress: Progress) -> None:
-        durable.publish_folder(draft, checkpoint)
-        self._link_best(progress)
-        for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
-            if step != progress.best_step:
-                durable.remove_folder(old)
+                "are untouched. Mend that, then run the same command again."
+            )
+            raise shared(failure) from None
 
     def _amend(self, checkpoint: Path, progress: Progress) -> None:
         """The tensors of this step are on disk already, and an evaluation has been added since."""
         manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
         durable.replace_text(checkpoint / MANIFEST, manifest.model_dump_json(indent=1))
+        self._prune(progress)
+
+    def _prune(self, progress: Progress) -> None:
         self._link_best(progress)
+        for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
+            if step != progress.best_step and old.resolve() != (self.folder / "best").resolve():
+                durable.remove_folder(old)
 
     def _link_best(self, progress: Progress) -> None:
-        if progress.best_step is None:
-            return
+        """If the best step could not be saved, the link stays with the best that was."""
+        best, draft = self.folder / "best", self.folder / ".best.link"
         # Some mounted stores have no links; the manifest names the best step all the same.
         with contextlib.suppress(OSError):
-            link = self.folder / ".best.link"
-            link.unlink(missing_ok=True)
-            link.symlink_to(checkpoint_name(progress.best_step))
-            link.replace(self.folder / "best")
+            if progress.best_step in checkpoints_in(self.folder):
+                draft.unlink(missing_ok=True)
+                draft.symlink_to(checkpoint_name(progress.best_step))
+                draft.replace(best)
+            elif not best.exists():
+                best.unlink()
 
     def _tidy_and_list(self) -> list[Path]:
         self.folder.mkdir(exist_ok=True)
@@ -160,4 +167,6 @@ def _cause(error: BaseException) -> str:
     # torch.save reports a failed write as an error of its own, raised while handling the real one.
     while not isinstance(error, OSError) and error.__context__:
         error = error.__context__
-    return getattr(error, "strerror", None) or str(error).splitlines()[0]
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror} ({error.filename})" if error.filename else error.strerror
+    return str(error).partition("\n")[0]

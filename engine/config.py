@@ -116,6 +116,8 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
             raise ValueError("give the length of the run as either `steps` or `epochs`")
         if self.order == "sequential" and any(entry.weight is not None for entry in self.train.values()):
             raise ValueError("`order: sequential` has no use for weights; remove them or set them to null")
+        if self.order == "sequential" and self.temperature != 1:
+            raise ValueError("`order: sequential` has no use for a temperature; remove it")
         return self
 
     def total_steps(self, plan: StepPlan) -> int:

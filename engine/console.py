@@ -42,7 +42,7 @@ class ConsoleReporter:
             name: _listed({key: value for key, value in figures.items() if not key.endswith("_accuracy")})
             for name, figures in _by_set(values, "train").items()
         }
-        self._losses |= losses
+        self._losses = self._losses | losses  # Not in place: the bar reads it in another thread.
         self._status = (
             f"{values['time/samples_per_s']:.1f} samples/s  data wait {values['time/data_wait']:.0%}  "
             f"memory {values['memory/peak_gb']:.1f} GB  eta {timedelta(seconds=round(values['time/eta_s']))}"

@@ -1,8 +1,23 @@
 """Writes that either happen whole or leave the old contents, even if the power fails."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+
+from metaloom.datasets.errors import RunError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a failed write does not name its file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror}. Run the same command again once it can be."
+        ) from error
 
 
 def flush(path: Path) -> None:
@@ -15,9 +30,10 @@ def flush(path: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    flush(draft)
-    draft.replace(path)
+    with writing(path):
+        draft.write_text(text, encoding="utf-8")
+        flush(draft)
+        draft.replace(path)
 
 
 def publish_folder(draft: Path, folder: Path) -> None:

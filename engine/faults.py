@@ -8,7 +8,7 @@ from metaloom.datasets.loader import MetaLoader, Step
 from metaloom.engine.config import AnyRunConfig
 from metaloom.engine.meter import Outcome
 from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import Ranks
+from metaloom.engine.ranks import Ranks, shared
 from metaloom.engine.run_folder import RunFolder
 
 logger = logging.getLogger("metaloom")
@@ -39,10 +39,11 @@ class Faults:
                 logger.warning("%s: further bad samples are listed only in %s.", name, ledger.path)
         drawn = step.draw.first + step.draw.size
         if total > max(budget.count, budget.fraction * drawn):
-            raise RunError(
+            error = RunError(
                 f"{name}: {total} reads have failed for {drawn} samples drawn; {ledger.path} lists them. "
                 "Mend the data, or raise bad_samples.count or bad_samples.fraction, and run again."
             )
+            raise shared(error)
         self.progress.bad_samples[name] = total
 
     def note_updates(self, outcomes: list[Outcome]) -> None:
@@ -55,11 +56,12 @@ class Faults:
                 longest = max(longest, self.progress.skipped_in_a_row)
                 self._record_skip(outcome)
         if longest >= self.config.max_skipped:
-            raise RunError(
+            error = RunError(
                 f"{longest} steps in a row had a non-finite loss or gradient; "
                 f"{self.folder.skipped_steps.path} lists them. Lower optimizer.lr, use precision=bf16 or "
                 "fp32, or go back to an earlier checkpoint."
             )
+            raise shared(error)
 
     def _record_skip(self, outcome: Outcome) -> None:
         if not self.ranks.is_first:

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import signal
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,20 +34,24 @@ logger = logging.getLogger("metaloom")
 def run_job(task: Task[Any]) -> int:
     """Starts or resumes the task's run. Returns the signal that stopped it, or 0."""
     config, folder, stop = task.config, RunFolder(task.config.output), StopRequest()
-    machine = Machine(config)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(handling(stop.receive))
-        ranks = stack.enter_context(joined_ranks(machine.device, config.rank_timeout))
+    machine, started = Machine(config), time.monotonic()
+    # The log outlasts the ranks, so that it gets the error which says why they parted.
+    with (
+        contextlib.ExitStack() as files,
+        joined_ranks(machine.device, config.rank_timeout) as ranks,
+        handling(stop.receive),
+    ):
 
         def take_folder() -> None:
             if problems := task.check_files():
                 raise InputError(*problems)
-            stack.enter_context(folder.locked())
-            stack.enter_context(log_to_file(folder.log))
+            files.enter_context(folder.locked())
+            files.enter_context(log_to_file(folder.log))
 
         ranks.on_first(take_folder)
+        ranks.collect(folder.check_visible)
         with contextlib.suppress(EvaluationStoppedError):  # Stopped while preparing, with nothing to save.
-            if _train(task, folder, Evaluator(machine, ranks, stop), stack):
+            if _train(task, folder, Evaluator(machine, ranks, stop), started):
                 return 0
         number = max(ranks.gather(stop.signal))
         reason = signal.Signals(number).name if number else "stop_after"
@@ -53,7 +59,7 @@ def run_job(task: Task[Any]) -> int:
         return number
 
 
-def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, stack: contextlib.ExitStack) -> bool:
+def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: float) -> bool:
     config, machine, ranks = task.config, evaluator.machine, evaluator.ranks
     checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, task.describe)
     checkpoint, stored = checkpoints.newest() or (None, None)
@@ -80,25 +86,31 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, stack: cont
         tensor_store.read_into(trainer.updater.tensors(), checkpoint)
 
     ranks.on_first(lambda: folder.begin(config, progress))
-    if ranks.is_first:
-        console = ConsoleReporter(total, lambda: progress.step)
-        stack.enter_context(console.showing())
-        trainer.reporters += [folder.metrics, console]
-        if config.wandb:
-            wandb = WandbReporter(config.wandb, folder.path, config.model_dump(mode="json"))
-            trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))
     _announce(trainer)
-    if checkpoint:
-        logger.info("Resuming from step %d.", progress.step)
-        trainer.report({"resumed_from": progress.step})
-
-    finished = trainer.run()
+    with _reporting(trainer, folder):
+        if checkpoint:
+            logger.info("Resuming from step %d.", progress.step)
+            trainer.report({"resumed_from": progress.step})
+        finished = trainer.run(started)
     if finished:
         early = f", after {config.patience} evaluations without a new best" if progress.step < total else ""
         logger.info("Finished at step %d%s. The model is in %s.", progress.step, early, folder.model)
     else:
         logger.info("Saved step %d.", progress.step)
     return finished
+
+
+@contextlib.contextmanager
+def _reporting(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if trainer.ranks.is_first:
+            config, console = trainer.config, ConsoleReporter(trainer.total, lambda: trainer.progress.step)
+            trainer.reporters += [folder.metrics, console]
+            if config.wandb:
+                wandb = WandbReporter(config.wandb, folder.path, config.model_dump(mode="json"))
+                trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))
+            stack.enter_context(console.showing())
+        yield
 
 
 def _announce(trainer: Trainer) -> None:

@@ -12,13 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metaloom.datasets.processes import STOP_SIGNALS, cores_per_rank, exit_with_parent
-from metaloom.engine.signals import handling
+from metaloom.engine.signals import StopRequest, handling
 
 logger = logging.getLogger("metaloom")
 
 _FOLDER_VARIABLE, _LAUNCHER_VARIABLE = "METALOOM_LAUNCH_FOLDER", "METALOOM_LAUNCHER"
 _GRACE_SECONDS = 60
 """How long the other ranks get to save, once one has failed."""
+_EARLY_GRACE_SECONDS = 2
+"""Before they have met there is nothing to save, and they would wait for the failed one in vain."""
 
 
 def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> int:
@@ -45,13 +47,16 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
             for rank in range(ranks)
         ]
 
+        stop = StopRequest()
+
         def forward(number: int) -> None:
+            stop.receive(number)
             for process in processes:
                 process.send_signal(number)
 
         try:
             with handling(forward):
-                return _wait(processes)
+                return _wait(processes, Path(folder))
         finally:
             for process in processes:
                 process.kill()
@@ -69,6 +74,11 @@ def rendezvous_address() -> str:
     return f"file://{folder}/rendezvous" if folder else "env://"
 
 
+def note_joined() -> None:
+    if folder := os.environ.get(_FOLDER_VARIABLE):
+        Path(folder, "joined").touch()
+
+
 def is_first_to_say(message: str) -> bool:
     """Most errors happen on every rank alike, and a user wants to read them once."""
     try:
@@ -79,7 +89,7 @@ def is_first_to_say(message: str) -> bool:
     return True
 
 
-def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
+def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> int:
     status, deadline = 0, float("inf")
     running = dict(enumerate(processes))
     while running and time.monotonic() < deadline:
@@ -90,5 +100,6 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
                 logger.error("Rank %d was ended by %s.", rank, signal.Signals(-code).name)
                 code = 128 - code if -code in STOP_SIGNALS else 1
             if code and not status:
-                status, deadline = code, time.monotonic() + _GRACE_SECONDS
+                grace = _GRACE_SECONDS if (folder / "joined").exists() else _EARLY_GRACE_SECONDS
+                status, deadline = code, time.monotonic() + grace
     return status

@@ -30,6 +30,11 @@ class _StandardError(logging.Handler):
                 print(self.format(record), file=sys.stderr, flush=True)
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk the console still has the line, and needs no traceback beside it."""
+
+
 def log_to_console() -> None:
     """All ranks do the same things, so only the first speaks, except of errors."""
     if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
@@ -43,7 +48,7 @@ def log_to_console() -> None:
 @contextlib.contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """Also records the error, if any, that ends the block."""
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _File(path, encoding="utf-8")
     handler.setFormatter(_Lines(datefmt="%Y-%m-%d %H:%M:%S"))
     logger.addHandler(handler)
     try:

@@ -20,7 +20,7 @@ _MOST_UNREAD_STEPS = 100
 class StepRecord:
     draw: Draw
     counts: Mapping[str, float]
-    """Each objective's targets, over all ranks."""
+    """Each objective's targets, and tallies such as bad samples, over all ranks."""
     sums: Mapping[tuple[str, str], Tensor]
     """This rank's sum for each objective and figure."""
     rate: float
@@ -46,6 +46,7 @@ class Meter:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
         self._steps: Counter[str] = Counter()
+        self._tallies: Counter[str] = Counter()
         self._samples, self._skipped, self._rate = 0, 0, 0.0
         self._seconds: dict[str, float] = defaultdict(float)
         self._since = time.perf_counter()
@@ -84,6 +85,8 @@ class Meter:
         self._steps[name] += 1
         self._samples += record.draw.size
         self._rate = record.rate
+        for tally in record.counts.keys() - self._loss_weights.keys():
+            self._tallies[f"data/{name}/{tally}"] += int(record.counts[tally])
         if not math.isfinite(norm):
             self._skipped += 1
             finite_loss = all(map(math.isfinite, sums.values()))
@@ -108,6 +111,7 @@ class Meter:
         step_seconds = seconds / self._steps.total()
         values = {key: total / self._counts[key] for key, total in self._sums.items() if self._counts[key]}
         values |= {f"mix/{name}": steps for name, steps in self._steps.items()}
+        values |= sorted(self._tallies.items())
         values |= {
             "train/lr": self._rate,
             "train/skipped": self._skipped,

@@ -54,7 +54,7 @@ class ParallelModel:
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         """DDP reduces once per step. FSDP reduces every time, which keeps its gradients sharded."""
         if more_to_come and isinstance(self._wrapped, nn.parallel.DistributedDataParallel):
-            return self._wrapped.no_sync()  # type: ignore[no-any-return]
+            return self._wrapped.no_sync()
         return contextlib.nullcontext()
 
     @contextlib.contextmanager

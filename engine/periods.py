@@ -37,8 +37,8 @@ class Cadence:
                 self._seconds = amount * _SECONDS[unit]
         self.restart()
 
-    def restart(self) -> None:
-        self._since = time.monotonic()
+    def restart(self, since: float | None = None) -> None:
+        self._since = time.monotonic() if since is None else since
 
     def is_due(self, step: int) -> bool:
         """Clocks differ between ranks, so they must agree on the answer before acting on it."""

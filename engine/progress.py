@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -23,6 +24,8 @@ class Progress(BaseModel):
     fixed: dict[str, Any]
     """What may never change, by dotted name. A dataset's entries stay after it is dropped."""
 
+    scoring: list[Any] = Field(default_factory=list)
+    """The settings that decide a score. Scores from before they changed cannot be compared with."""
     evaluated_step: int | None = None
     best_step: int | None = None
     best_score: float | None = None
@@ -40,8 +43,11 @@ class Progress(BaseModel):
             for name, entry in entries
         }
         fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
-        # Through JSON, so that it compares equal to a stored one.
-        return cls.model_validate_json(cls(mix=mix, fixed=dict(flattened(fixed))).model_dump_json())
+        scoring = [config.best_metric, {name: _without_paths(entry) for name, entry in config.val.items()}]
+        progress = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
+        return cls.model_validate_json(
+            progress.model_dump_json()
+        )  # So that it compares equal to a stored one.
 
     def continued_by(self, task: Task[Any]) -> "Progress":
         """This progress under the task's config. A changed mix takes each dataset up where it stopped."""
@@ -59,9 +65,12 @@ class Progress(BaseModel):
                 "Undo the change, or set another `output` to start a new run.",
             )
         origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
-        return self.model_copy(
-            update={"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
-        )
+        changes = {"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
+        if wanted.scoring != self.scoring:
+            changes |= wanted.model_dump(
+                include={"scoring", "best_step", "best_score", "evaluations_since_best"}
+            )
+        return self.model_copy(update=changes)
 
     def note_evaluation(self, score: float) -> None:
         self.evaluated_step = self.step
@@ -82,6 +91,12 @@ def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _without_paths(entry: BaseModel) -> dict[str, Any]:
+    """A run that is moved with its data is still the same run."""
+    values = entry.model_dump(exclude_defaults=True)
+    return {key: value for key, value in values.items() if not isinstance(value, Path)}
 
 
 def _difference(key: str, was: Any, now: Any) -> str:

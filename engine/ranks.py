@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.datasets.layout import Share
-from metaloom.engine.launch import rendezvous_address
+from metaloom.engine.rendezvous import join
 
 Result = TypeVar("Result")
 
@@ -24,6 +24,16 @@ def own_rank() -> int:
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def shared(error: Exception) -> Exception:
+    """Marks an error that all ranks raise at the same point, after which they can still work together."""
+    vars(error)["is_shared"] = True
+    return error
+
+
+def is_shared(error: Exception) -> bool:
+    return "is_shared" in vars(error)
 
 
 class Ranks:
@@ -64,7 +74,7 @@ class Ranks:
         results = []
         for gathered in self.gather(outcome):
             if isinstance(gathered, Exception):
-                raise gathered
+                raise shared(gathered)
             results.append(gathered)
         return results
 
@@ -88,10 +98,12 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
     ours = not dist.is_initialized()
     try:
         if ours:
-            _join(device, timeout)
+            join(own_rank(), world_size(), device, timeout)
         yield Ranks(timeout)
-    except RuntimeError as error:
-        if isinstance(error, dist.DistError) or any(sign in str(error) for sign in _LOST_PEER_SIGNS):
+    except Exception as error:
+        if ours and is_shared(error):
+            dist.destroy_process_group()
+        elif _is_lost_contact(error):
             raise RunError(
                 f"Rank {own_rank()} lost contact with another rank, which died or did not answer within "
                 f"rank_timeout ({timeout_seconds:g} s). Run the same command again to resume."
@@ -101,12 +113,10 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
         dist.destroy_process_group()
 
 
-def _join(device: torch.device, timeout: timedelta) -> None:
-    store, rank, size = next(dist.rendezvous(rendezvous_address(), own_rank(), world_size(), timeout=timeout))
-    # torchrun keeps one store across restarts, and the last attempt's addresses are still in it.
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+def _is_lost_contact(error: Exception) -> bool:
+    """gloo raises plain RuntimeErrors."""
+    is_from_gloo = type(error) is RuntimeError and any(sign in str(error) for sign in _LOST_PEER_SIGNS)
+    return is_from_gloo or isinstance(error, dist.DistError)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -117,7 +127,7 @@ class _SumOverRanks(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         return _SumOverRanks.forward(context, gradient)
 
 
@@ -127,4 +137,4 @@ def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
         return rows
     after = len(share.held) - share.offset - len(share.slots)
     spread = torch.nn.functional.pad(rows[: len(share.slots)], (0, 0, share.offset, after))
-    return _SumOverRanks.apply(spread)  # type: ignore[no-any-return]
+    return _SumOverRanks.apply(spread)  # type: ignore[no-any-return, no-untyped-call]

@@ -1,10 +1,15 @@
 """Where a run's numbers go. A reporter takes a step and named numbers."""
 
 import contextlib
+import json
 import logging
-import secrets
-from collections.abc import Iterator, Mapping
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import PositiveFloat
@@ -28,51 +33,61 @@ class WandbConfig(Settings):
     mode: Annotated[Literal["online", "offline"], AnyCase] | None = None
     """By default as `WANDB_MODE` says."""
     timeout: PositiveFloat = 30
-    """Seconds to wait for the service at the start and at the end."""
+    """Seconds that the service gets to answer at first, and to take the last figures at the end."""
 
 
 class WandbReporter:
-    """Continues one wandb run across restarts. Whatever goes wrong with it, training goes on."""
+    """Continues one wandb run across restarts, from a process of its own. Only `close` ever waits for it."""
 
     def __init__(self, config: WandbConfig, folder: Path, run_config: dict[str, Any]) -> None:
-        self._run: Any = None
-        self._timeout = config.timeout
-        with self._tolerantly():
-            import wandb
-
-            id_file = folder / ".wandb-id"
-            if not id_file.exists():
-                id_file.write_text(secrets.token_hex(6))
-            self._run = wandb.init(
-                project=config.project,
-                entity=config.entity,
-                name=config.name or folder.name,
-                mode=config.mode,
-                id=id_file.read_text(),
-                resume="allow",
-                dir=folder,
-                config=run_config,
-                settings=wandb.Settings(
-                    console="off", quiet=True, init_timeout=config.timeout, login_timeout=config.timeout
-                ),
-            )
-            # wandb's own step cannot go back, as ours does after a crash.
-            self._run.define_metric("*", step_metric="step")
+        self._timeout, self._folder = config.timeout, folder
+        self._relay = subprocess.Popen(
+            [sys.executable, "-m", "metaloom.engine.wandb_relay", str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Out of reach of Ctrl-C, and of a terminal to ask for a login on.
+        )
+        self._unsent: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
+        self._unsent.put(
+            config.model_dump(exclude={"timeout"})
+            | {"name": config.name or folder.name, "dir": str(folder), "config": run_config}
+            | {"settings": {"init_timeout": config.timeout, "x_stats_pid": os.getpid()}}
+        )
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._send, self._listen)]
+        for thread in self._threads:
+            thread.start()
 
     def report(self, step: int, values: Mapping[str, float]) -> None:
-        if self._run is not None:
-            with self._tolerantly():
-                self._run.log({"step": step, **values})
+        if self._relay.poll() is None:
+            self._unsent.put({"step": step, **values})
 
     def close(self) -> None:
-        if self._run is not None:
-            with self._tolerantly():
-                self._run.finish()
-
-    @contextlib.contextmanager
-    def _tolerantly(self) -> Iterator[None]:
+        self._unsent.put(None)
         try:
-            yield
-        except Exception as error:
-            self._run = None
-            logger.warning("wandb failed, and the run goes on without it: %s", error)
+            self._relay.wait(self._timeout)
+        except subprocess.TimeoutExpired:
+            self._relay.kill()
+            self._relay.wait()
+            logger.warning(
+                "wandb: gave up waiting after %g s. All figures are in %s.",
+                self._timeout,
+                self._folder / "metrics.jsonl",
+            )
+        for thread in self._threads:
+            thread.join(1)
+
+    def _send(self) -> None:
+        assert self._relay.stdin
+        with contextlib.suppress(OSError), self._relay.stdin as pipe:
+            for message in iter(self._unsent.get, None):
+                print(json.dumps(message), file=pipe, flush=True)
+            print("null", file=pipe)  # Loader workers inherit the pipe, so closing it would not be noticed.
+
+    def _listen(self) -> None:
+        assert self._relay.stdout
+        with self._relay.stdout as pipe:
+            for line in pipe:
+                level = logging.WARNING if line.startswith("failed") else logging.INFO
+                logger.log(level, "wandb: %s", line.strip())

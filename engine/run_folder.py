@@ -27,7 +27,7 @@ class JsonLines:
         self.path = path
 
     def report(self, step: int, values: Mapping[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with durable.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
@@ -70,7 +70,7 @@ class RunFolder:
             )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a+")
+            file = (self.path / ".lock").open("a+b", buffering=0)
         except OSError as error:
             raise InputError(
                 f"output: cannot write to {self.path} ({error.strerror}). Set another."
@@ -82,13 +82,22 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     file.seek(0)
                     raise InputError(
-                        f"output: {self.path} is in use by another job ({file.read().strip()}). "
+                        f"output: {self.path} is in use by another job ({file.read().decode()}). "
                         "Stop that one, or set another `output`."
                     ) from None
                 logger.warning("%s has no file locks, so a second job there would go unnoticed.", self.path)
-            file.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+            with contextlib.suppress(OSError):  # Only the message above needs it.
+                file.truncate(0)
+                file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield
+
+    def check_visible(self) -> None:
+        """Every rank writes a part of each checkpoint."""
+        if not self.log.exists():
+            raise InputError(
+                f"output: {socket.gethostname()} does not see the {self.path} that the first rank made. "
+                "Put the run folder on storage that all nodes share."
+            )
 
     def begin(self, config: AnyRunConfig, progress: Progress) -> None:
         """Readies the folder for training from `progress`, and says which settings have changed."""

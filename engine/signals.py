@@ -1,6 +1,7 @@
 """Turns SIGTERM, SIGUSR1 and Ctrl-C into a request that the trainer answers at a step boundary."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -18,9 +19,12 @@ class StopRequest:
         self._received_at = 0.0
 
     def receive(self, number: int) -> None:
+        """A second Ctrl-C does not wait for the save."""
         if not self.signal:
             self.signal, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        # A rank may be deep in a computation when the echo comes, so its launcher decides for it.
+        is_echo = time.monotonic() - self._received_at < _ECHO_SECONDS or "RANK" in os.environ
+        if number == signal.SIGINT and not is_echo:
             raise KeyboardInterrupt
 
 

@@ -28,6 +28,9 @@ class Task(ABC, Generic[Model]):
     parts: ClassVar[Collection[str]]
     """The model's top-level modules, which optimiser groups may name."""
 
+    tallies: ClassVar[Collection[str]] = ()
+    """What `counts` gives beside targets. The metrics have each one's total as `data/ENTRY/NAME`."""
+
     config_class: ClassVar[type[AnyRunConfig]]
 
     config: AnyRunConfig
@@ -106,7 +109,7 @@ class Task(ABC, Generic[Model]):
 
     @abstractmethod
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        """How many targets each objective has in a batch that is still on the CPU."""
+        """Each objective's targets, and the `tallies`, in a batch that is still on the CPU."""
 
     @abstractmethod
     def losses(self, model: Model, batch: MicroBatch) -> Sums:

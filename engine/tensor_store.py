@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from metaloom.datasets.errors import InputError
 from metaloom.engine.ranks import Ranks
@@ -40,14 +43,14 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
+class _Reader(FileSystemReader):
     """The library's own reader would unpickle whatever the index asks for."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = Path(self.path) / ".metadata"
         try:
             with path.open("rb") as file:
-                metadata: dcp.Metadata = _MetadataUnpickler(file).load()
+                metadata: Metadata = _MetadataUnpickler(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise InputError(
                 f"{path} is not a checkpoint's index: {error}. Use another checkpoint."
@@ -63,15 +66,15 @@ def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: 
         "no_dist": ranks.size == 1,
     }
     if not copy:
-        return lambda: dcp.save(tensors, **options)
-    return dcp.async_save(tensors, **options).result  # type: ignore[union-attr]
+        return lambda: save(tensors, **options)
+    return async_save(tensors, **options).result  # type: ignore[union-attr]
 
 
 def read_into(tensors: dict[str, Tensor], folder: Path) -> list[str]:
     """Each rank reads the parts that it holds, whichever ranks wrote them. Returns the names not stored."""
     reader = _Reader(folder)
     stored = reader.read_metadata().state_dict_metadata
-    dcp.load({name: tensors[name] for name in tensors if name in stored}, storage_reader=reader, no_dist=True)
+    load({name: tensors[name] for name in tensors if name in stored}, storage_reader=reader, no_dist=True)
     return [name for name in tensors if name not in stored]
 
 
@@ -80,7 +83,7 @@ def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:
     tensors = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
         for name, entry in _Reader(folder).read_metadata().state_dict_metadata.items()
-        if name.startswith(prefix) and isinstance(entry, dcp.TensorStorageMetadata)
+        if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
     }
     read_into(tensors, folder)
     return {name.removeprefix(prefix): value for name, value in tensors.items()}

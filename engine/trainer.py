@@ -23,6 +23,7 @@ from metaloom.engine.meter import Meter, StepRecord
 from metaloom.engine.parallel import ParallelModel
 from metaloom.engine.periods import Cadence
 from metaloom.engine.progress import Progress
+from metaloom.engine.ranks import is_shared, shared
 from metaloom.engine.reporters import Reporter
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
@@ -42,7 +43,6 @@ class _Boundary:
     evaluate: bool
     save: bool
     stop: bool
-    has_bad_samples: bool
 
 
 class Trainer:
@@ -73,8 +73,9 @@ class Trainer:
         self._first_step = progress.step
         self._state_is_whole = True
 
-    def run(self) -> bool:
+    def run(self, job_started: float) -> bool:
         """Trains until the run is finished (True) or is asked to stop (False)."""
+        self._time_limit.restart(job_started)
         with contextlib.closing(self.loader.steps(self.progress.step, self.total)) as steps, self._rescue():
             while True:
                 boundary = self._meet(steps)
@@ -92,7 +93,7 @@ class Trainer:
                 if stop or finished:
                     break
                 assert boundary.step is not None
-                if boundary.has_bad_samples:
+                if boundary.counts["bad_samples"]:
                     self._faults.note_bad_samples(boundary.step)
                 self._train(boundary.step, boundary.counts)
         if finished:
@@ -110,9 +111,9 @@ class Trainer:
             self.checkpoints.check()
             with self._meter.timing("data"):
                 step = next(steps, None)
-        except (InputError, RunError) as error:
+        except (InputError, RunError, OSError) as error:
             failure = error
-        counts: Counter[str] = Counter()
+        counts = Counter(bad_samples=len(step.bad) if step else 0)
         for batch in step.micro_batches if step else []:
             counts.update({} if batch.is_filler else self.task.counts(batch))
 
@@ -123,18 +124,16 @@ class Trainer:
             "evaluate": self._evaluation_is_due(),
             "save": done_here > 0 and self._saving.is_due(done),
             "stop": bool(self.evaluator.stop.signal)
-            or (done < self.total and self._time_limit.is_due(done_here)),
-            "has_bad_samples": bool(step and step.bad),
+            or (self._first_step < done < self.total and self._time_limit.is_due(done_here)),
         }
-        objectives = list(self.task.loss_weights)
+        counted = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
         failed, *totals = self.ranks.sum(
-            [failure is not None, *flags.values(), *(counts[o] for o in objectives)]
+            [failure is not None, *flags.values(), *(counts[c] for c in counted)]
         )
         if failed:
-            self._report_training()
-            raise next(error for error in self.ranks.gather(failure) if error)
+            raise shared(next(error for error in self.ranks.gather(failure) if error))
         agreed = {flag: total > 0 for flag, total in zip(flags, totals, strict=False)}
-        return _Boundary(step, dict(zip(objectives, totals[len(flags) :], strict=True)), **agreed)
+        return _Boundary(step, dict(zip(counted, totals[len(flags) :], strict=True)), **agreed)
 
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step
@@ -219,23 +218,24 @@ class Trainer:
 
     @contextlib.contextmanager
     def _rescue(self) -> Iterator[None]:
-        """On an error, saves the last whole step if this rank can."""
+        """On an error, saves the last whole step if that can be done, and lets the error go on."""
         try:
             yield
         except Exception as error:
+            self.checkpoints.settle()
             if self._state_is_whole and self.progress.step > self._first_step:
                 try:
-                    self._save_after(error)
-                except (RunError, OSError) as save_error:
+                    if self._save_after(error):
+                        logger.info("Saved step %d, the last whole one.", self.progress.step)
+                except Exception as save_error:
                     if str(save_error) != str(error):
                         logger.warning("%s", save_error)
             raise
 
-    def _save_after(self, error: Exception) -> None:
-        if isinstance(error, InputError | RunError):  # The engine raises these on all ranks at once.
-            self._save(background=False)
-        elif not self.model.is_sharded:
-            self.checkpoints.save_alone(*self._state())
-        else:
-            return
-        logger.info("Saved step %d, the last whole one.", self.progress.step)
+    def _save_after(self, error: Exception) -> bool:
+        if self.ranks.size > 1 and not is_shared(error):
+            return not self.model.is_sharded and self.checkpoints.save_alone(*self._state())
+        with contextlib.suppress(RunError):
+            self._report_training()
+        self._save(background=False)
+        return True

@@ -37,6 +37,7 @@ _VIDEO_FRAMES = 4
 
 class PretrainTask(Task[VideoLanguageModel]):
     parts = ("vision", "video_tokens", "text", "fusion", "heads")
+    tallies = ("stretched",)
     config_class = PretrainConfig
     config: PretrainConfig
 
@@ -176,7 +177,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         return self.config.train[name].objectives
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        return self._guessers[batch.dataset].counts(batch.data)
+        return self._guessers[batch.dataset].counts(batch.data) | {"stretched": batch.data.counts.stretched}
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
         share = batch.share
