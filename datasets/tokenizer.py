@@ -40,8 +40,9 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True
         for names in _SPECIAL_TOKENS:
-            self._special = [self._backend.token_to_id(name) for name in names]
-            if None not in self._special:
+            found = [self._backend.token_to_id(name) for name in names]
+            self._special: list[int] = [number for number in found if number is not None]
+            if len(self._special) == len(names):
                 break
         else:
             raise InputError(f"{origin}: the vocabulary needs the tokens {', '.join(_SPECIAL_TOKENS[0])}.")
@@ -80,8 +81,10 @@ class Tokenizer:
 
     def encode(self, text: str, max_tokens: int, prompt: str = "", ending: str = "") -> Tokens:
         """[CLS] prompt text [SEP], then `ending` and another [SEP] if given. The text is cut to fit."""
-        tail = [self.sep_id, *self._pieces(ending)[: max_tokens // 2]] if ending else []
+        if not text:
+            text, ending = ending, ""
         head = self._pieces(prompt)
+        tail = [self.sep_id, *self._pieces(ending)[: (max_tokens - len(head) - 2) * 2 // 3]] if ending else []
         body = self._pieces(f" {text}" if prompt else text)
         return self._frame(head, body[: max(0, max_tokens - 2 - len(head) - len(tail))] + tail, max_tokens)
 

@@ -46,7 +46,7 @@ class ConfigSource:
             keys = dotted.strip().split(".")
             if not equals or not all(keys):
                 raise InputError(f"'{override}' is not a setting. Write key=value, as in optimizer.lr=1e-4.")
-            value = parse_yaml_value(text)
+            value = text if keys == ["output"] and text else parse_yaml_value(text)  # It may be 2024 or 1e3.
             for key in reversed(keys):
                 value = {key: value}
             self._add(value)

@@ -29,21 +29,21 @@ class Problems:
 
     def validate(self, config_class: type[Config]) -> Config:
         """The config. Wrong settings are noted and then left out, so that the files get checked too."""
-        values = copy.deepcopy(self._source.values)
-        try:
-            return config_class.model_validate(values)
-        except ValidationError as error:
-            wrong: dict[tuple[str | int, ...], str] = {}
-            for details in error.errors():
-                keys, known = _follow(config_class, details["loc"])
-                wrong.setdefault(keys, _explain(details, known))
-        for keys, explanation in wrong.items():
-            self.add([explanation], *map(str, keys))
-            _remove(values, keys)
-        try:
-            return config_class.model_validate(values)
-        except ValidationError:
-            raise InputError(*self._found) from None
+        values, is_first_try = copy.deepcopy(self._source.values), True
+        while True:
+            try:
+                return config_class.model_validate(values)
+            except ValidationError as error:
+                wrong: dict[tuple[str | int, ...], str] = {}
+                for details in error.errors():
+                    keys, known = _follow(config_class, details["loc"])
+                    wrong.setdefault(keys, _explain(details, known))
+            # Later errors only follow from what was left out.
+            for keys, explanation in wrong.items() if is_first_try else ():
+                self.add([explanation], *map(str, keys))
+            if not sum(_remove(values, keys) for keys in wrong):
+                raise InputError(*self._found)
+            is_first_try = False
 
     def add(self, problems: Iterable[str], *keys: str) -> None:
         """Each problem is put under the setting `keys`, with the place where that was written."""
@@ -65,11 +65,13 @@ class Problems:
             raise InputError(*dict.fromkeys(self._found))
 
 
-def _remove(values: Any, keys: tuple[str | int, ...]) -> None:
-    if keys and isinstance(values, dict) and (key := spelling(keys[0], values)) in values:
-        if len(keys) == 1:
-            del values[key]
-        _remove(values.get(key), keys[1:])
+def _remove(values: Any, keys: tuple[str | int, ...]) -> bool:
+    """Removes the setting, or if it is missing the section that lacks it."""
+    if not keys or not isinstance(values, dict) or (key := spelling(keys[0], values)) not in values:
+        return False
+    if not _remove(values[key], keys[1:]):
+        del values[key]
+    return True
 
 
 def _follow(annotation: Any, location: tuple[str | int, ...]) -> tuple[tuple[str | int, ...], list[str]]:

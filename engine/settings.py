@@ -4,7 +4,14 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -20,6 +27,14 @@ class Settings(BaseModel):
         if not isinstance(values, dict):
             return values
         return {str(key).lower(): value for key, value in values.items()}
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        checked = validate(value)
+        if isinstance(value, bool) and not isinstance(checked, bool):
+            raise ValueError(f"expected a number, not {str(value).lower()}")
+        return checked
 
 
 class TextFromFile(str):

@@ -18,6 +18,7 @@ from metaloom.datasets.source import Loaded
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.engine import durable
 from metaloom.engine.evaluation import Evaluator
+from metaloom.engine.periods import Cadence
 from metaloom.models.frames import PATCH, normalize
 from metaloom.models.video_language import VideoLanguageModel
 
@@ -64,6 +65,8 @@ def cached_features(
     )
     draft = root / f".{ranks.on_first(lambda: uuid.uuid4().hex)}.partial"
 
+    progress = Cadence("30s", int)
+
     def begin() -> int:
         draft.mkdir(parents=True)
         np.save(draft / feature_cache.CLIP_IDS, clip_ids)
@@ -77,6 +80,9 @@ def cached_features(
                 row = int(clip_ids.searchsorted(feature_cache.clip_id(source.items[index].sample)))
                 file.seek(header_bytes + row * row_bytes)
                 file.write(values.tobytes())
+        if progress.is_due(0):
+            progress.restart()
+            logger.info("Encoded %d of %d.", list(source.items).index(loaded.indices[-1]) + 1, len(items))
 
     def finish(reasons: dict[int, str]) -> None:
         (draft / feature_cache.UNREADABLE).write_text(json.dumps(reasons))

@@ -71,7 +71,7 @@ class VideoLanguageModel(nn.Module):
         if heads.contrast:
             self.heads["contrast"] = ContrastHead(shape, heads.contrast)
         for part in (self.text, self.fusion, self.heads):
-            part.apply(_initialise_like_bert)
+            part.apply(_initialise)
         self.heads.update(
             {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
         )
@@ -119,8 +119,9 @@ def summary_pairing(video: Tensor, videos: Tensor, texts: Tensor) -> Pairing:
     return Pairing(videos, texts, read=torch.full_like(videos, video.shape[1])[:, None])
 
 
-def _initialise_like_bert(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear | nn.Embedding):
+def _initialise(module: nn.Module) -> None:
+    """Linear weights keep torch's scaling by width, which is BERT's 0.02 at a width of 768."""
+    if isinstance(module, nn.Embedding):
         nn.init.normal_(module.weight, std=0.02)
     if isinstance(module, nn.Linear):
         nn.init.zeros_(module.bias)

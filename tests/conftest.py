@@ -58,3 +58,11 @@ def tiny_data(tmp_path_factory):
     write_data(folder / "data", train=48, val=8)
     (folder / "config.yaml").write_text(TINY_CONFIG)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps derived indexes and features out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("METALOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

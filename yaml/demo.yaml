@@ -35,4 +35,4 @@ model:
 masks: {kinds: [random, block], patch_rate: 0.15, word_rate: 0.15}
 targets:
   vq: {codebook: data/codebook.safetensors}
-optimizer: {lr: 2e-3, warmup: 0.1}
+optimizer: {lr: 1.5e-3, warmup: 0.1}

@@ -90,7 +90,7 @@ def classify(
     texts = [encode(template.replace("{}", name)) for name in classes.names for template in templates]
 
     def by_class(scores: torch.Tensor) -> torch.Tensor:
-        return scores.unflatten(0, (-1, len(templates))).mean(1).T
+        return scores.view(-1, len(templates), scores.shape[1]).mean(1).T
 
     logits = by_class(scorer.encode_texts(texts, tokenizer))
     shortlist = scorer.shortlists(logits, matches)

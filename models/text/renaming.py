@@ -48,7 +48,7 @@ def embeddings(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def layers(tensors: Mapping[str, Tensor], numbers: range, prefix: str) -> dict[str, Tensor]:
     """`tensors` are named from the layer's number on. The chosen layers are numbered anew from 0."""
-    ours = {}
+    ours: dict[str, Tensor] = {}
     for new, old in enumerate(numbers):
         layer = under(tensors, f"{old}.")
         for kind in ("weight", "bias"):

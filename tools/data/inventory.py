@@ -64,7 +64,7 @@ def take_inventory(folder: Path, captions: Path | None, columns: Columns, split:
     join = join_keys(file.keys(), names, file.aliases)
     captioned: dict[str, list[Entry]] = defaultdict(list)
     for entry in chosen.entries:
-        if entry.key in join.matches and (entry.caption.text or entry.caption.label):
+        if entry.key in join.matches and (entry.caption.text or entry.caption.label or entry.caption.options):
             captioned[join.matches[entry.key]].append(entry)
     chosen_keys = set(chosen.keys())
     if not captioned:

@@ -20,7 +20,7 @@ from metaloom.tools.tasks import open_task
 
 logger = logging.getLogger("metaloom")
 
-_TRAIN_SAMPLES, _VAL_SAMPLES = 1152, 96
+_TRAIN_SAMPLES, _VAL_SAMPLES = 1152, 72
 _CODES = 64
 
 
@@ -39,7 +39,7 @@ def run_demo(folder: Path, task: str, train: bool) -> list[str]:
     api.train(config)
     run = RunFolder(open_task(config, (), ranks=None).config.output)
     caption = json.loads((data / "videos.json").read_text())["val"]["val0000"][0]
-    texts = ["--text", caption, "--text", shapes.Scene("red", "circle", "grass", "left").caption]
+    texts = ["--text", caption, "--text", shapes.Scene("red", "circle", "grass", "grows").caption]
     command = ["metaloom", "score", str(run.path), str(data / "videos" / "val0000.mp4"), *texts]
     return ["", *_score_table(run), "", "Try the model on a held-out video:", f"  {shlex.join(command)}"]
 

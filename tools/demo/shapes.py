@@ -21,10 +21,10 @@ COLOURS = {
     "cyan": (50, 230, 230),
     "black": (10, 10, 10),
 }
-SHAPES = ("circle", "square", "triangle", "cross")
+SHAPES = ("circle", "ring", "cross")
 GROUNDS = {"grass": (50, 125, 55), "water": (40, 80, 165), "sand": (175, 140, 90), "stone": (110, 110, 115)}
-DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
-WORDS = ["a", "rests", "on", "moves", "over", *COLOURS, *SHAPES, *GROUNDS, *DIRECTIONS]
+ACTIONS = ("moves", "grows", "shrinks", "fades")
+WORDS = ["a", "rests", "on", *COLOURS, *SHAPES, *GROUNDS, *ACTIONS]
 
 _STRIPE_ANGLES = dict(zip(GROUNDS, (0, 90, 45, 135), strict=True))
 _OVERSAMPLING = 3
@@ -35,23 +35,25 @@ class Scene:
     colour: str
     shape: str
     ground: str
-    direction: str | None = None
-    """None for a still image."""
+    action: str = "rests"
 
     @property
     def caption(self) -> str:
-        action = f"moves {self.direction} over" if self.direction else "rests on"
-        return f"a {self.colour} {self.shape} {action} {self.ground}"
+        return f"a {self.colour} {self.shape} {self.action} on {self.ground}"
 
     def draw(self, rng: np.random.Generator) -> list[Image.Image]:
-        radius = SIZE * rng.uniform(0.2, 0.26)
-        travel = np.array(DIRECTIONS.get(self.direction or "", (0, 0))) * SIZE * rng.uniform(0.3, 0.4)
+        radius, heading = SIZE * rng.uniform(0.26, 0.32), rng.uniform(0, 2 * math.pi)
+        travel = np.array([math.cos(heading), math.sin(heading)]) * SIZE * 0.35 * (self.action == "moves")
         margin = radius + np.abs(travel) / 2
         middle = rng.uniform(margin, SIZE - margin)
-        ground = self._ground(rng)
-        times = np.linspace(-0.5, 0.5, FRAMES) if self.direction else [0]
+        ground, frames = self._ground(rng), []
         paint = Image.new("RGB", ground.size, COLOURS[self.colour])
-        return [Image.composite(paint, ground, self._stencil(middle + t * travel, radius)) for t in times]
+        for time in np.linspace(0, 1, 1 if self.action == "rests" else FRAMES):
+            scale = {"grows": 0.3 + 0.7 * time, "shrinks": 1 - 0.7 * time}.get(self.action, 1)
+            opacity = round(255 * (1 - 0.75 * time)) if self.action == "fades" else 255
+            stencil = self._stencil(middle + (time - 0.5) * travel, radius * scale, opacity)
+            frames.append(Image.composite(paint, ground, stencil))
+        return frames
 
     def _ground(self, rng: np.random.Generator) -> Image.Image:
         angle = math.radians(_STRIPE_ANGLES[self.ground])
@@ -59,24 +61,22 @@ class Scene:
         stripes = np.sin((columns * math.cos(angle) + rows * math.sin(angle)) * 0.6 + rng.uniform(0, 7))
         return Image.fromarray((np.array(GROUNDS[self.ground]) + 14 * stripes[..., None]).astype(np.uint8))
 
-    def _stencil(self, centre: np.ndarray, radius: float) -> Image.Image:
+    def _stencil(self, centre: np.ndarray, radius: float, opacity: int) -> Image.Image:
         stencil = Image.new("L", (SIZE * _OVERSAMPLING,) * 2)
         pen, (x, y), r = ImageDraw.Draw(stencil), centre * _OVERSAMPLING, radius * _OVERSAMPLING
         if self.shape == "circle":
-            pen.ellipse((x - r, y - r, x + r, y + r), fill=255)
-        elif self.shape == "square":
-            pen.rectangle((x - r, y - r, x + r, y + r), fill=255)
-        elif self.shape == "triangle":
-            pen.polygon([(x, y - r), (x + r, y + r), (x - r, y + r)], fill=255)
+            pen.ellipse((x - r, y - r, x + r, y + r), fill=opacity)
+        elif self.shape == "ring":
+            pen.ellipse((x - r, y - r, x + r, y + r), outline=opacity, width=round(r / 7))
         else:
-            pen.rectangle((x - r, y - r / 4, x + r, y + r / 4), fill=255)
-            pen.rectangle((x - r / 4, y - r, x + r / 4, y + r), fill=255)
+            pen.rectangle((x - r, y - r / 4, x + r, y + r / 4), fill=opacity)
+            pen.rectangle((x - r / 4, y - r, x + r / 4, y + r), fill=opacity)
         return stencil.reduce(_OVERSAMPLING)
 
 
 def write_shapes(folder: Path, moving: bool, train: int, val: int) -> Path:
     """Writes the media and returns their caption file. The held-out captions differ from each other."""
-    kinds = [COLOURS, SHAPES, GROUNDS, *([DIRECTIONS] if moving else [])]
+    kinds = [COLOURS, SHAPES, GROUNDS, *([ACTIONS] if moving else [])]
     scenes = [Scene(*words) for words in itertools.product(*kinds)]
     folder.mkdir(parents=True, exist_ok=True)
     captions: dict[str, dict[str, list[str]]] = {}

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.engine.exports import find_model, read_weights
@@ -110,10 +112,10 @@ class Blueprint:
         if config.text.pretrained:
             tensors = load_pretrained_tensors(config.text.pretrained, "AutoModelForMaskedLM")
             take_weights(
-                model,
+                nn.ModuleDict({"text": model.text, "fusion": model.fusion, "heads": model.heads}),
                 renaming.from_masked_lm(tensors, self.text),
                 source=config.text.pretrained,
-                new=("vision.", "video_tokens.", "heads."),
+                new=("heads.",),
                 unused=("heads.words.",),
                 allow_mismatch=config.allow_mismatch,
             )

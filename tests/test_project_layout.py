@@ -1,0 +1,31 @@
+import ast
+from pathlib import Path
+
+import metaloom
+
+ROOT = Path(__file__).resolve().parents[1]
+LAYERS = ["datasets", "engine", "models", "tools"]
+
+
+def imports(layer):
+    for path in (ROOT / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path.name, prefix + alias.name) for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for level, layer in enumerate(LAYERS):
+        banned = [f"metaloom.{higher}" for higher in LAYERS[level + 1 :]] + ["transformers"] * (level < 2)
+        found = list(imports(layer))
+        assert found
+        assert [(file, name) for file, name in found if name.startswith(tuple(banned))] == []
+
+
+def test_no_folder_shadows_a_library():
+    assert [path for folder in ("datasets", "yaml") for path in (ROOT / folder).glob("__init__.py")] == []
+
+
+def test_every_public_name_resolves():
+    assert [getattr(metaloom, name).__name__ for name in metaloom.__all__] == metaloom.__all__
