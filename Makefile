@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint drill
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2
+
+drill: install
+	$(BIN)/python benchmarks/drill
 
 lint: install
 	$(BIN)/ruff check .

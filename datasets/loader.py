@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.layout import Layout, Share
@@ -32,6 +33,11 @@ class Entry:
         return Layout(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
 
     def problems(self, world_size: int) -> list[str]:
+        for name in ("batch", "micro_batch", "group", "pool", "partitions"):
+            if (size := getattr(self, name)) is not None and size < 1:
+                return [f"{name} is {size}; make it 1 or more."]
+        if self.weight is not None and not _is_schedule(self.weight):
+            return [f"weight is {self.weight}; give a number of 0 or more, or such numbers by step from 0."]
         if not len(self.source):
             return ["it has no samples."]
         if len(self.source) < self.partitions:
@@ -74,7 +80,17 @@ class MetaLoader:
         workers: int | Workers = 0,
         origin: Origin | None = None,
     ) -> None:
-        problems = [
+        rules = {
+            "A MetaLoader needs at least one entry.": entries,
+            f"rank is {rank}; with world_size {world_size}, give 0 to {world_size - 1}.": 0
+            <= rank
+            < world_size,
+            f"order is {order!r}; choose from {', '.join(get_args(Order))}.": order in get_args(Order),
+            "temperature must be above 0, or such numbers by step from 0.": _is_schedule(
+                temperature, above=0
+            ),
+        }
+        problems = [problem for problem, holds in rules.items() if not holds] or [
             f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)
         ]
         if problems:
@@ -122,3 +138,8 @@ class MetaLoader:
                     keys=(self.plan.seed, "sample", draw.dataset),
                     replace_bad=True,
                 )
+
+
+def _is_schedule(schedule: Schedule, above: float = -1) -> bool:
+    by_step = schedule if isinstance(schedule, Mapping) else {0: schedule}
+    return 0 in by_step and all(0 <= value < math.inf and value > above for value in by_step.values())

@@ -23,6 +23,10 @@ class Manifest(BaseModel):
     checksums: dict[str, int]
     """The CRC-32 of every other file in the folder."""
 
+    def text(self) -> str:
+        values = self.model_dump(mode="json")
+        return json.dumps(values | {"own_checksum": _checksum_of(values)}, indent=1)
+
 
 class DamagedCheckpointError(InputError):
     pass
@@ -48,6 +52,8 @@ def read_manifest(checkpoint: Path) -> Manifest:
     try:
         values = json.loads(path.read_bytes())
         if values["format_version"] <= FORMAT_VERSION:
+            if values.pop("own_checksum", None) not in (None, _checksum_of(values)):
+                raise ValueError("its numbers have changed")
             return Manifest.model_validate(values)
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         raise DamagedCheckpointError(f"{path} is missing or damaged.") from None
@@ -68,6 +74,10 @@ def checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, int]:
     own = [folder / name for name in names[ranks.rank :: ranks.size]]
     by_rank = ranks.collect(lambda: {path.name: _crc32(path) for path in own if path.is_file()})
     return {name: checksum for part in by_rank for name, checksum in part.items()}
+
+
+def _checksum_of(values: object) -> int:
+    return zlib.crc32(json.dumps(values).encode())
 
 
 def _crc32(path: Path) -> int:

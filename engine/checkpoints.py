@@ -108,7 +108,7 @@ class Checkpoints:
             return sorted(path.name for path in draft.iterdir())
 
         def publish(manifest: Manifest) -> None:
-            (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+            (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
             durable.publish_folder(draft, self.folder / checkpoint_name(progress.step))
             self._prune(progress)
 
@@ -127,7 +127,7 @@ class Checkpoints:
     def _amend(self, checkpoint: Path, progress: Progress) -> None:
         """The tensors of this step are on disk already, and an evaluation has been added since."""
         manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
-        durable.replace_text(checkpoint / MANIFEST, manifest.model_dump_json(indent=1))
+        durable.replace_text(checkpoint / MANIFEST, manifest.text())
         self._prune(progress)
 
     def _prune(self, progress: Progress) -> None:

@@ -34,6 +34,16 @@ class Scores:
         self.predictions += other.predictions
         self.unreadable = list({bad.index: bad for bad in self.unreadable + other.unreadable}.values())
 
+    def as_json(self) -> dict[str, Any]:
+        """All but the predictions. JSON has no NaN, so a figure that is not finite is null."""
+
+        def number(value: float) -> float | None:
+            return value if math.isfinite(value) else None
+
+        intervals = {key: list(map(number, ends)) for key, ends in self.intervals.items()}
+        values = {key: number(value) for key, value in self.values.items()}
+        return {**values, "intervals": intervals, "protocol": self.protocol}
+
 
 class EvaluationStoppedError(RunError):
     """A stop signal came; the trainer saves, and evaluates again when resumed."""

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import logging
+import mmap
 import os
 import socket
 from collections.abc import Iterator, Mapping
@@ -39,15 +40,27 @@ class JsonLines:
         return records
 
     def rewind(self, progress: Progress) -> None:
-        """Drops the records of work that is about to be done again."""
+        """Drops the records of work that is about to be done again. They come last, so it reads no others."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n") + 1
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                if _is_covered(text[start:end], progress):
+                    break
+                end = start
+        with durable.writing(self.path):
+            os.truncate(self.path, end)
 
-        def stays(record: dict[str, Any]) -> bool:
-            is_evaluation = any(key.startswith("val/") for key in record)
-            last = progress.evaluated_step if is_evaluation else progress.step
-            return last is not None and record["step"] <= last
 
-        if self.path.exists():
-            durable.replace_text(self.path, "".join(json.dumps(r) + "\n" for r in self.read() if stays(r)))
+def _is_covered(line: bytes, progress: Progress) -> bool:
+    try:
+        record = json.loads(line)
+        last = progress.evaluated_step if any(key.startswith("val/") for key in record) else progress.step
+        return last is not None and record["step"] <= last
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 class RunFolder:
@@ -56,6 +69,7 @@ class RunFolder:
         self.config, self.log = path / "config.yaml", path / "log.txt"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
         self.metrics = JsonLines(path / "metrics.jsonl")
+        self.evaluations = JsonLines(path / "evaluations.jsonl")
         self.bad_samples = JsonLines(path / "bad_samples.jsonl")
         self.skipped_steps = JsonLines(path / "skipped_steps.jsonl")
 
@@ -107,7 +121,7 @@ class RunFolder:
         durable.replace_text(
             self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         )
-        for records in (self.metrics, self.bad_samples, self.skipped_steps):
+        for records in (self.metrics, self.evaluations, self.bad_samples, self.skipped_steps):
             records.rewind(progress)
 
     def _log_changes(self, resolved: dict[str, Any]) -> None:

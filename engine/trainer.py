@@ -197,6 +197,8 @@ class Trainer:
         if broken := [key for key, value in values.items() if not math.isfinite(value)]:
             logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
         self.report({key: value for key, value in values.items() if key not in broken})
+        whole = {f"val/{name}": scores.as_json() for name, scores in results.items()}
+        self.ranks.on_first(lambda: self._folder.evaluations.report(self.progress.step, whole))
         self.progress.note_evaluation(score)
         self._evaluation.restart()
         return True

@@ -66,3 +66,8 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("METALOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_configure(config):
+    # The engine filters this out on import, and pytest resets the filters for each test.
+    config.addinivalue_line("filterwarnings", "ignore:torch.distributed is disabled")

@@ -1,0 +1,21 @@
+"""The `metaloom` command with the test tasks registered. `jobs.Job` runs it, and supplies `launch`."""
+
+import os
+import sys
+from pathlib import Path
+
+from metaloom.tools.cli import main
+from metaloom.tools.tasks import TASKS
+
+arguments, environment, console = globals()["launch"]
+os.setsid()
+os.environ.clear()
+os.environ.update(environment)
+descriptor = os.open(console, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
+for stream in (1, 2):
+    os.dup2(descriptor, stream)
+
+sys.path.append(str(Path(__file__).parent))
+TASKS.update(toy="toy:ToyTask", pretrain="toy:WatchedPretrainTask")
+sys.argv = ["metaloom", *(argument.replace("{rank}", os.environ.get("RANK", "0")) for argument in arguments)]
+main()

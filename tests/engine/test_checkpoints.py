@@ -1,0 +1,193 @@
+"""What is saved and kept, and what happens when the run folder or its disk is not as it should be."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from tests.engine.jobs import Run, assert_identical, wait_until
+from tests.engine.toy import fault
+
+
+def best(run):
+    return int((run.folder / "checkpoints" / "best").resolve(strict=True).name.removeprefix("step-"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def scores(*values):
+    return f"scores={dict(enumerate(values, 1))}"
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_the_last_k_and_the_best_are_kept(toy, unbroken, background):
+    run = toy("save_every=1", "eval_every=1", "keep=3", scores(1, 5, 2, 5, 3, 4, 1, 0))
+    run.train(f"async_save={background}", "stop_after=5", ranks=2).train(ranks=2)
+    assert (run.saved_steps(), best(run)) == ([2, 6, 7, 8], 2)
+    assert len(list((run.folder / "checkpoints").iterdir())) == 5
+
+
+def test_a_background_save_holds_the_state_of_its_own_step(toy, unbroken):
+    run = toy("save_every=1", "keep=8").train(ranks=2)
+    for step in (8, 7, 6, 5, 4):
+        shutil.rmtree(run.checkpoint(step))
+    assert_identical(run.train(ranks=2), unbroken[2])
+    assert list(run.series("resumed_from")) == [3]
+
+
+def test_a_loss_is_best_when_lowest_and_another_metric_starts_afresh(toy):
+    run = toy("eval_every=1", "keep=1", scores(900, *[0] * 7)).train("stop_after=3")
+    assert best(run) == 1
+    run.train("best_metric=held/toy_loss")
+    losses = {step: loss for step, loss in run.series("val/held/toy_loss").items() if step >= 3}
+    assert best(run) == min(losses, key=losses.get)
+    assert run.series("val/score")[8] == -losses[8]
+    assert 1 not in run.saved_steps()
+
+
+def test_saving_by_epochs_and_by_wall_time(toy):
+    assert toy("save_every=0.5ep", "keep=9", "steps=11").train().saved_steps() == [5, 10, 11]
+    assert toy("save_every=0.000001s", "keep=9", "steps=3").train(ranks=2).saved_steps() == [1, 2, 3]
+    assert toy("save_every=1h", "keep=9").train().saved_steps() == [8]
+
+
+def test_a_time_limit_still_lets_each_invocation_take_a_step(toy):
+    run = toy("stop_after=0.000001s").train(ranks=2).train()
+    assert run.saved_steps() == [1, 2]
+
+
+def test_early_stopping_counts_across_restarts_and_is_final(toy):
+    run = toy("eval_every=1", "patience=2", scores(1, 0, 3, 2, 3, 9, 9, 9))
+    run.train("stop_after=4", ranks=2).train(ranks=2)
+    assert "Finished at step 5, after 2 evaluations without a new best" in run.output
+    assert best(run) == 3
+    assert "This run finished at step 5" in run.train().output
+    assert run.train("patience=5").saved_steps()[-1] == 8
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def change_a_number(path):
+    path.write_text(path.read_text().replace('"step": 4', '"step": 5'))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__1_0.distcp", flip_a_bit),
+        ("__0_0.distcp", os.unlink),
+        (".metadata", lambda path: os.truncate(path, 100)),
+        ("checkpoint.json", lambda path: os.truncate(path, 100)),
+        ("checkpoint.json", change_a_number),
+    ],
+)
+def test_a_damaged_newest_checkpoint_falls_back_loudly(toy, unbroken, name, damage):
+    run = toy("save_every=2").train("stop_after=4", ranks=2)
+    path = run.checkpoint(4) / name
+    damage(path)
+    assert_identical(run.train(ranks=2), unbroken[2])
+    assert f"warning: {path} is missing or damaged. Falling back to {run.folder}" in run.output
+    assert list(run.series("resumed_from")) == [2]
+    assert len(list((run.folder / "checkpoints").glob("damaged-step-00000004-*"))) == 1
+
+
+def test_a_run_without_a_whole_checkpoint_is_refused_untouched(toy):
+    run = toy().train("stop_after=2")
+    flip_a_bit(run.checkpoint(2) / "__0_0.distcp")
+    before = contents(run.folder / "checkpoints"), run.records()
+    assert "No checkpoint in" in run.train(ranks=2, status=2).output
+    assert (contents(run.folder / "checkpoints"), run.records()) == before
+
+
+def test_a_newer_format_is_refused(toy):
+    run = toy().train("stop_after=2")
+    path = run.checkpoint(2) / "checkpoint.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert "format version 99. Upgrade metaloom" in run.train(status=2).output
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(1, ["async_save=false"]), (2, []), (2, ["parallel=fsdp", "async_save=false"])]
+)
+def test_a_save_that_one_rank_cannot_write_harms_nothing(toy, ranks, settings):
+    run = toy("save_every=2", "keep=1", "width=128", *settings).train("stop_after=2", ranks=ranks)
+    before = contents(run.folder / "checkpoints")
+    run.train(fault("limit_files", 3, rank=ranks - 1), ranks=ranks, status=1)
+    assert f"error: Could not save step 4 in {run.folder / 'checkpoints'}: File too large" in run.output
+    assert "lost contact" not in run.output
+    assert contents(run.folder / "checkpoints") == before
+    assert_identical(run.train(ranks=ranks), toy("width=128", *settings).train(ranks=ranks))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    command = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]
+    if subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_harms_nothing(toy, unbroken, small_disk):
+    run = Run(toy().config, small_disk / "run", "save_every=2", "keep=1").train("stop_after=2", ranks=2)
+    before = contents(run.folder / "checkpoints")
+    assert "No space left on device" in run.train(fault("fill_disk", 3), ranks=2, status=1).output
+    assert f"error: Could not write {run.folder}" in run.train(ranks=2, status=1).output
+    assert contents(run.folder / "checkpoints") == before
+    (run.folder / "ballast").unlink()
+    assert_identical(run.train(ranks=2), unbroken[2])
+
+
+def test_a_second_job_on_a_live_run_is_refused(toy, unbroken):
+    run = toy("workers=1")
+    with run.start(fault("pause", 2)) as first:
+        wait_until((run.folder / "paused").exists)
+        before = contents(run.folder)
+        run.train(ranks=2, status=2)
+        assert run.output.count(f"in use by another job (process {first.processes[0].pid} on") == 1
+        assert contents(run.folder) == before
+        (run.folder / "paused").unlink()
+        first.finish()
+    assert_identical(run, unbroken[1])
+
+
+def test_rerunning_a_finished_job_changes_only_its_log(toy):
+    run = toy().train()
+    before = contents(run.folder)
+    assert "This run finished at step 8" in run.train(ranks=2).output
+    changed = {path.name for path, data in contents(run.folder).items() if before.get(path) != data}
+    assert changed == {"log.txt", ".lock"}
+
+
+def test_lines_that_a_crash_left_behind_are_dropped(toy, unbroken):
+    run = toy().train("stop_after=3")
+    with (run.folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "val/score": 1}\n{"step": 4, "train/loss": 1}\n\0\0\n{"step": 5, "tr')
+    assert_identical(run.train(), unbroken[1])
+    assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == len(run.records())
+
+
+def test_a_lost_export_is_made_again(toy, unbroken):
+    run = toy().train()
+    shutil.rmtree(run.folder / "model")
+    assert_identical(run.train(), unbroken[1])
+
+
+def test_a_model_without_checkpoints_is_never_overwritten(toy):
+    run = toy().train()
+    shutil.rmtree(run.folder / "checkpoints")
+    assert "would overwrite" in run.train(status=2).output
+    (run.folder / "checkpoints").mkdir()
+    assert "would overwrite" in run.train(status=2).output
+
+
+def test_ranks_must_share_the_run_folder(toy, tmp_path):
+    with toy(f"output={tmp_path}/disk{{rank}}").start(ranks=2) as job:
+        assert "storage that all nodes share" in job.finish(2)

@@ -1,0 +1,210 @@
+"""Tasks for testing the engine: a quick one that fails on request, and the real one under watch."""
+
+import contextlib
+import hashlib
+import json
+import os
+import resource
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from metaloom.datasets.errors import BadSampleError, RunError
+from metaloom.datasets.loader import Entry
+from metaloom.engine.config import RunConfig, TrainEntry
+from metaloom.engine.evaluation import Scores
+from metaloom.engine.ranks import own_rank
+from metaloom.engine.settings import Settings
+from metaloom.engine.task import Task
+from metaloom.models.tasks.pretrain.task import PretrainTask
+
+
+class Rows(Settings):
+    length: int = 20
+    version: str = "1"
+    bad: tuple[int, ...] = ()
+    hang: tuple[int, ...] = ()
+    die: tuple[int, ...] = ()
+
+
+class ToyEntry(TrainEntry, Rows):
+    head: str = "left"
+
+
+class Fault(Settings):
+    do: str
+    steps: tuple[int, ...]
+    rank: int = 0
+    during: str = "training"
+
+
+def fault(do, *steps, rank=0, during="training"):
+    """The setting that makes one rank do something at these steps, counted from 1."""
+    return f"fault={{do: {do}, steps: {list(steps)}, rank: {rank}, during: {during}}}"
+
+
+class ToyConfig(RunConfig[ToyEntry, Rows]):
+    width: int = 48
+    fault: Fault | None = None
+    scores: dict[int, float] | None = None
+    """Dictates the score of each step's evaluation."""
+
+
+@dataclass(frozen=True)
+class ToySource:
+    rows: Rows
+
+    @property
+    def fingerprint(self):
+        return f"{self.rows.length} {self.rows.version}"
+
+    def __len__(self):
+        return self.rows.length
+
+    def key(self, index):
+        return f"row{index}"
+
+    def example(self, index, rng):
+        if index in self.rows.bad:
+            raise BadSampleError("it is torn")
+        if index in self.rows.hang:
+            time.sleep(3600)
+        if index in self.rows.die:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [index, *rng.normal(size=3)]
+
+    def collate(self, examples):
+        return torch.tensor(examples, dtype=torch.float32)
+
+
+class Watching:
+    """Knows how many steps are done, and lists in the run folder the samples that reach the model."""
+
+    def loader(self, *arguments, **options):
+        loader = super().loader(*arguments, **options)
+        steps = loader.steps
+
+        def counted(start, stop):
+            with contextlib.closing(steps(start, stop)) as inner:
+                for step in inner:
+                    self.done = step.draw.step
+                    yield step
+            self.done = stop
+
+        loader.steps = counted
+        return loader
+
+    def note(self, batch, samples):
+        with (self.config.output / f"seen-{own_rank()}.jsonl").open("a") as file:
+            for slot, sample in zip(batch.share.slots, samples, strict=False):
+                print(json.dumps([self.done, slot, batch.dataset, sample]), file=file)
+
+
+class WatchedPretrainTask(Watching, PretrainTask):
+    def losses(self, model, batch):
+        data = batch.data
+        words = [mask.nonzero() for mask in data.word_mask]
+        parts = zip(data.visual, data.identity, data.patch_mask, words, data.rival_noise, strict=True)
+        self.note(
+            batch, [hashlib.md5(b"".join(t.cpu().numpy().tobytes() for t in p)).hexdigest() for p in parts]
+        )
+        return super().losses(model, batch)
+
+
+class ToyModel(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh())
+        self.heads = nn.ModuleDict({name: nn.Linear(width, 1) for name in heads})
+
+    def forward(self, rows, head):
+        return (self.heads[head](self.body(rows[:, 1:]))[:, 0].float() - rows[:, 1:].sum(1)) ** 2
+
+
+class ToyTask(Watching, Task):
+    parts = ("body", "heads")
+    config_class = ToyConfig
+    starts_from_weights = False
+
+    def __init__(self, config, problems):
+        self.config = config
+        self.entries = {
+            name: Entry(ToySource(entry), entry.batch, entry.weight, entry.micro_batch)
+            for name, entry in config.train.items()
+        }
+        self.loss_weights = {entry.head: 1.0 for entry in config.train.values()}
+
+    def check_files(self):
+        return []
+
+    def identity(self):
+        return {"width": self.config.width}
+
+    def build_model(self, checkpoint):
+        return ToyModel(self.config.width, ["left", "right"])
+
+    def prepare(self, model, evaluator):
+        pass
+
+    def blocks(self, model):
+        return [model.body]
+
+    def objectives(self, name):
+        return [self.config.train[name].head]
+
+    def counts(self, batch):
+        return {self.config.train[batch.dataset].head: len(batch.data)}
+
+    def losses(self, model, batch):
+        self.note(batch, batch.data[:, 0].int().tolist())
+        head = self.config.train[batch.dataset].head
+        loss = model(batch.data, head).sum()
+        return {head: {"loss": self._upset("training", self.done + 1, loss)}}
+
+    def metric_names(self, name):
+        return ["score", "toy_loss"]
+
+    def evaluate(self, model, name, evaluator):
+        def work(loaded):
+            self._upset("evaluation", self.done, None)
+            return model(loaded.data, "left").tolist()
+
+        source = ToySource(self.config.val[name])
+        batches, bad = evaluator.map_source(name, source, range(len(source)), 2, work)
+        losses = [loss for batch in batches for loss in batch]
+        loss = sum(losses) / len(losses)
+        score = self.config.scores[self.done] if self.config.scores else -loss
+        return Scores({"score": score, "toy_loss": loss, "samples": len(losses), "unreadable": len(bad)})
+
+    def describe(self, folder):
+        (folder / "model.json").write_text("{}")
+
+    def _upset(self, during, step, loss):
+        fault, folder = self.config.fault, self.config.output
+        if not fault or (fault.during, fault.rank) != (during, own_rank()) or step not in fault.steps:
+            return loss
+        match fault.do:
+            case "nan_loss":
+                return loss + torch.nan
+            case "nan_gradient":
+                return loss + (loss * 0).sqrt()
+            case "raise":
+                raise ZeroDivisionError("a bug in the task")
+            case "refuse":
+                raise RunError("The task gives up.")
+            case "limit_files":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+            case "fill_disk":
+                with contextlib.suppress(OSError):
+                    (folder / "ballast").write_bytes(bytes(1 << 23))
+            case "pause":
+                (folder / "paused").touch()
+                while Path(folder, "paused").exists():
+                    time.sleep(0.01)
+            case name:
+                os.kill(os.getpid(), signal.Signals[name])
+        return loss
