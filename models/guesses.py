@@ -83,7 +83,7 @@ class Guesser:
 
     @property
     def _both_ways(self) -> bool:
-        # One way leaves each video's scores free to shift together, which spoils re-ranking videos for a text.
+        # One way leaves a video's scores free to shift together, which spoils re-ranking videos for a text.
         return "vtc" in self.objectives if self.matching.both_ways is None else self.matching.both_ways
 
     def __call__(self, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool) -> dict[str, Guess]:
@@ -166,7 +166,7 @@ class Guesser:
     def _match(
         self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, rivals: Tensor
     ) -> Guess:
-        """`summaries` [B, 1 + K, D] are each video with its own caption, then `rivals`, in which B means none."""
+        """`summaries` [B, 1 + K, D] are each video with its caption, then with `rivals` (B for none)."""
         samples = len(summaries)
         scores = model.heads["match"](summaries.flatten(0, 1)).view(samples, -1) / self.matching.temperature
         captions = torch.cat([torch.arange(samples, device=rivals.device)[:, None], rivals], dim=1)

@@ -1,7 +1,6 @@
 """`metaloom eval`: a saved model on any datasets, with the code that validates during training."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.engine import durable
 from metaloom.engine.config_files import ConfigSource
-from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.evaluation import Evaluator
 from metaloom.engine.exports import find_model
 from metaloom.engine.machine import Machine, MachineConfig
 from metaloom.engine.problems import Problems
@@ -48,7 +47,7 @@ def evaluate_model(
                 json.dumps({"dataset": name, **row}) + "\n" for name, s in results for row in s.predictions
             )
             ranks.on_first(lambda: durable.replace_text(predictions, "".join(lines)))
-    return [_as_json(name, scores) for name, scores in results]
+    return [{"dataset": name, **scores.as_json()} for name, scores in results]
 
 
 def _check(
@@ -72,15 +71,3 @@ def _check(
                 problems.add(f"{text} {fix}" for text in target_problems(name, procedure.targets))
     problems.raise_if_any()
     return config, sets
-
-
-def _as_json(name: str, scores: Scores) -> dict[str, Any]:
-    def number(value: float) -> float | None:
-        return value if math.isfinite(value) else None
-
-    return {
-        "dataset": name,
-        **{key: number(value) for key, value in scores.values.items()},
-        "intervals": {key: list(map(number, ends)) for key, ends in scores.intervals.items()},
-        "protocol": scores.protocol,
-    }

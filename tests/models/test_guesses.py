@@ -94,7 +94,7 @@ def plain_losses(model, batch, pool, both_ways):
         others = [
             j for j, e in enumerate(batch) if j // run == i // run and all(np.not_equal(e.identity, mine))
         ]
-        return -torch.stack([logit(j) for j in [i, *others]]).log_softmax(0)[0], len(others)
+        return -torch.stack([logit(i, j) for j in [i, *others]]).log_softmax(0)[0], len(others)
 
     def match(i, j):
         return model.heads["match"](plain_fusion(model, videos[i], texts[j])[1][:1])[0] / 0.05
@@ -111,11 +111,9 @@ def plain_losses(model, batch, pool, both_ways):
                 model.heads["words"](words), torch.tensor(example.texts[0].ids), reduction="none"
             )
             terms[name] += list(losses[example.word_mask])
-        ways = [against(i, 4, lambda j: match(i, j)), against(i, 4, lambda j: match(j, i))]  # noqa: B023
+        ways = [against(i, 4, match), against(i, 4, lambda i, j: match(j, i))]
         terms["vtm"] += [loss for loss, rivals in ways[: 1 + both_ways] if rivals]
-        terms["vtc"] += [
-            against(i, pool, logit)[0] for logit in (lambda j: likeness(i, j), lambda j: likeness(j, i))
-        ]
+        terms["vtc"] += [against(i, pool, likeness)[0], against(i, pool, lambda i, j: likeness(j, i))[0]]
         frames = normalize(torch.from_numpy(example.visual)[None])
         for (name, target), (t, y, x) in itertools.product(TARGETS.items(), np.ndindex(3, 2, 2)):
             if t + target.span <= 3 and example.patch_mask[t : t + target.span, y, x].any():

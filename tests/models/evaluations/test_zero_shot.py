@@ -235,6 +235,9 @@ def test_the_command_repeats_the_last_validation_of_training(tiny_run, tiny_data
         logged = {key.split("/")[2]: value for key, value in last.items() if key.startswith(f"val/{name}/")}
         assert {"mlm_accuracy", "vtm_accuracy", "t2v_r1"} < set(logged)
         assert {key: result[key] for key in logged} == pytest.approx(logged)
+        whole = json.loads((tiny_run / "evaluations.jsonl").read_text())[f"val/{name}"]
+        assert whole["protocol"] == result["protocol"]
+        assert whole["intervals"]["t2v_r1"] == result["intervals"]["t2v_r1"]
 
 
 def test_every_problem_is_listed(tiny_run, gallery):

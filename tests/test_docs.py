@@ -1,0 +1,48 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from metaloom.engine.config_files import ConfigSource
+from metaloom.models.tasks.pretrain.config import PretrainConfig
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def keys(value, prefix=""):
+    if isinstance(value, BaseModel):
+        for name, item in value:
+            yield from keys(item, f"{prefix}{name}.")
+    elif isinstance(value, dict) and "NAME" in value:
+        yield from keys(value["NAME"], f"{prefix}NAME.")
+    else:
+        yield prefix.rstrip(".")
+
+
+def test_the_configuration_page_lists_exactly_the_settings():
+    named = {"train": {"NAME": {"data": "a", "batch": 1}}, "val": {"NAME": {"data": "a"}}}
+    config = PretrainConfig(output="a", steps=1, wandb={}, optimizer={"groups": {"NAME": {}}}, **named)
+    expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
+    rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert sorted(rows) == sorted(expected)
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "yaml").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_recipe_is_a_valid_config(recipe):
+    source = ConfigSource(recipe.name)
+    source.add_file(recipe)
+    assert PretrainConfig.model_validate(source.values).train
+
+
+def test_the_python_examples_run(tiny_data, tmp_path):
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "demo/data").symlink_to(tiny_data / "data")
+    (tmp_path / "demo/config.yaml").write_text((tiny_data / "config.yaml").read_text())
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    script = "\n".join(["import metaloom", "metaloom.train('demo/config.yaml')", *blocks])
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("torch.Size") == 6
