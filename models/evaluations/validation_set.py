@@ -107,7 +107,9 @@ class ValidationSet:
             | self._settings.model_dump(include={"captions", "limit", "batch"})
         )
         if usage.objectives:
-            features = None if visual_objectives(usage.objectives) else self.features
+            # The cache holds unmasked frames, and for paragraphs whole videos instead of each caption's span.
+            uses_cache = not (visual_objectives(usage.objectives) or self._settings.paragraphs)
+            features = self.features if uses_cache else None
             source = procedure.source(self.dataset, self._tokenizer, usage, features)
             guesser = Guesser.for_source(source, usage.objectives, targets, procedure.matching)
             scores.add(
