@@ -164,9 +164,6 @@ class Checkpoints:
 def _cause(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    # torch.save reports a failed write as an error of its own, raised while handling the real one.
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror} ({error.filename})" if error.filename else error.strerror
     return str(error).partition("\n")[0]

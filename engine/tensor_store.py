@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
@@ -58,10 +58,22 @@ class _Reader(FileSystemReader):
         return metadata
 
 
+class _Writer(FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a failed write behind an error of its own, and only that reaches other ranks.
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause or error from None
+
+
 def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool) -> Callable[[], object]:
     """Returns the call that finishes the write. With `copy`, the tensors may change meanwhile."""
     options: dict[str, Any] = {
-        "checkpoint_id": folder,
+        "storage_writer": _Writer(folder),
         "process_group": ranks.group,
         "no_dist": ranks.size == 1,
     }

@@ -48,7 +48,7 @@ class _Life:
         self._earlier_output = run.console.stat().st_size if run.console.exists() else 0
 
     def wait_for_a_moment(self, rng: random.Random) -> None:
-        aim, steps = rng.choices(["start", "step", "save"], weights=[1, 3, 2])[0], rng.randint(1, 4)
+        aim, steps = rng.choices(["start", "step", "save"], weights=[1, 3, 2])[0], rng.randint(1, 9)
         if aim == "step":
             wait_until(lambda: self.steps_done() >= steps or self.is_over(), "a step")
         elif aim == "save":

@@ -105,7 +105,7 @@ def test_evaluation_is_the_same_on_any_number_of_ranks(pretrain, tiny_data):
     assert pretrain(*settings).train(ranks=3).figures() == [alone]
 
     with Job(["eval", model, data, "batch=2", "limit=7", "threads=1", "device=cpu", "--json"], 3) as job:
-        result = json.loads(job.finish())
+        result = json.loads(job.finish().splitlines()[-1])
     expected = {key.removeprefix("val/of7/"): value for key, value in alone.items() if "/of7/" in key}
     assert {key: result[key] for key in expected} == expected
 

@@ -108,7 +108,8 @@ class WatchedPretrainTask(Watching, PretrainTask):
     def losses(self, model, batch):
         data = batch.data
         words = [mask.nonzero() for mask in data.word_mask]
-        parts = zip(data.visual, data.identity, data.patch_mask, words, data.rival_noise, strict=True)
+        negatives = [data.rival_noise] if "vtm" in self.objectives(batch.dataset) else []
+        parts = zip(data.visual, data.identity, data.patch_mask, words, *negatives, strict=True)
         self.note(
             batch, [hashlib.md5(b"".join(t.cpu().numpy().tobytes() for t in p)).hexdigest() for p in parts]
         )
