@@ -126,6 +126,8 @@ def _frames_in_memory(source: _Still | Sequence[_Still]) -> Sequence[_Still]:
 def _as_pixels(frame: _Still) -> Pixels:
     if isinstance(frame, Image.Image):
         return to_rgb(frame)
+    if isinstance(frame, str | Path):
+        raise InputError("A list is the frames of one clip, as pictures or arrays. Give files one at a time.")
     array = np.asarray(frame)
     if (
         array.dtype != np.uint8

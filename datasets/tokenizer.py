@@ -25,6 +25,7 @@ class Tokens:
     ids: NDArray[np.int64]
     ordinary: NDArray[np.bool_]
     """The tokens that may be masked: not special ones, and not the prompt."""
+    is_cut: bool = False
 
 
 class Tokenizer:
@@ -50,10 +51,11 @@ class Tokenizer:
 
     @classmethod
     def from_vocabulary(cls, vocabulary: list[str], origin: str = "vocabulary") -> "Tokenizer":
-        """An uncased WordPiece tokenizer over the lines of a BERT vocab.txt."""
+        """A WordPiece tokenizer over the lines of a BERT vocab.txt. It is cased if any word has a capital."""
         ids = {token: number for number, token in enumerate(vocabulary)}
         backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
-        backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=True)
+        cased = any(token[:1].isascii() and token[:1].isupper() for token in vocabulary)
+        backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not cased)
         backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         return cls(backend.to_str(), origin)
 
@@ -86,7 +88,8 @@ class Tokenizer:
         head = self._pieces(prompt)
         tail = [self.sep_id, *self._pieces(ending)[: (max_tokens - len(head) - 2) * 2 // 3]] if ending else []
         body = self._pieces(f" {text}" if prompt else text)
-        return self._frame(head, body[: max(0, max_tokens - 2 - len(head) - len(tail))] + tail, max_tokens)
+        room = max(0, max_tokens - 2 - len(head) - len(tail))
+        return self._frame(head, body[:room] + tail, max_tokens, len(body) > room)
 
     def encode_blanks(self, text: str, max_tokens: int, prompt: str = "") -> Tokens:
         """Turns each `[MASK]` or `___` into the mask token, or appends one. The first is never cut off."""
@@ -97,14 +100,14 @@ class Tokenizer:
         body = body[max(0, len(body) - room + 1) :]
         for part in rest or [""]:
             body += [self.mask_id, *self._pieces(part)]
-        return self._frame(head, body[:room], max_tokens)
+        return self._frame(head, body[:room], max_tokens, len(body) > room)
 
-    def _frame(self, prompt: list[int], body: list[int], max_tokens: int) -> Tokens:
+    def _frame(self, prompt: list[int], body: list[int], max_tokens: int, is_cut: bool) -> Tokens:
         ids = [self.cls_id, *prompt, *body, self.sep_id]
         if len(ids) > max_tokens or (prompt and len(prompt) + 2 >= max_tokens):
             raise InputError(f"The prompt leaves no room for text in {max_tokens} tokens. Raise max_tokens.")
         ordinary = [place > len(prompt) and token not in self._special for place, token in enumerate(ids)]
-        return Tokens(np.array(ids, dtype=np.int64), np.array(ordinary))
+        return Tokens(np.array(ids, dtype=np.int64), np.array(ordinary), is_cut)
 
     def _pieces(self, text: str) -> list[int]:
         if not text:

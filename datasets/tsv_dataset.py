@@ -16,10 +16,11 @@ from metaloom.datasets.captions import WHOLE, Caption, Span
 from metaloom.datasets.clips import Clip, ClipSampling, cut_clip
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.reels import Reel, spread
+from metaloom.datasets.tsv.cache import media_stamps
 from metaloom.datasets.tsv.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.tsv.sample_table import open_sample_table
 from metaloom.datasets.tsv.shards import Shard, open_shards, placed
-from metaloom.datasets.tsv.visual_rows import open_row
+from metaloom.datasets.tsv.visual_rows import named_media, open_row
 
 CaptionMode = Literal["all", "first", "random"]
 
@@ -139,6 +140,17 @@ class TsvDataset:
         shard, row = self.locate(media)
         with placed(shard.visual, row):
             return open_row(shard.visual, row, self._folder, 1, span)
+
+    def pixel_stamp(self) -> str:
+        """Changes with any file that holds pixels, those that path rows name too. Looks at every row."""
+        digest = hashlib.sha256()
+        for visual in (shard.visual for shard in self.shards):
+            digest.update(repr(media_stamps(visual.path)).encode())
+            for row in range(visual.rows):
+                with suppress(BadSampleError, OSError):
+                    if path := named_media(visual, row, self._folder):
+                        digest.update(repr(media_stamps(path)).encode())
+        return digest.hexdigest()
 
     def locate(self, media: int) -> tuple[Shard, int]:
         """The shard that holds a media number, and its row there."""

@@ -1,5 +1,7 @@
 """Reads a config: its file, the files that one extends, then `dotted.key=value` overrides."""
 
+import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +48,9 @@ class ConfigSource:
             keys = dotted.strip().split(".")
             if not equals or not all(keys):
                 raise InputError(f"'{override}' is not a setting. Write key=value, as in optimizer.lr=1e-4.")
-            value = text if keys == ["output"] and text else parse_yaml_value(text)  # It may be 2024 or 1e3.
+            if keys[:2] == ["optimizer", "groups"] and len(keys) > 4:  # A group's name may hold dots.
+                keys[2:-1] = [".".join(keys[2:-1])]
+            value = _command_line_value(keys[-1], text)
             for key in reversed(keys):
                 value = {key: value}
             self._add(value)
@@ -72,6 +76,22 @@ class ConfigSource:
             if values.get(spelling(key, values)) is not None:
                 self.values.pop(spelling(rival, self.values), None)
         _merge(self.values, values)
+
+
+def _command_line_value(key: str, text: str) -> Any:
+    """Lists and maps need their brackets, so that `prompt=answer this:` stays text."""
+    if text.lstrip().startswith(("[", "{")) and not re.match(r"\s*\{\}.", text):
+        return parse_yaml_value(text)
+    with contextlib.suppress(InputError):
+        value = parse_yaml_value(text)
+        is_text_key = key.lower() in ("output", "prompt", "name")
+        if (
+            value is None
+            or (isinstance(value, int | float) and not is_text_key)
+            or text.startswith(("'", '"'))
+        ):
+            return value
+    return text
 
 
 def _merge(base: dict[Any, Any], changes: dict[Any, Any]) -> None:

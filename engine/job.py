@@ -95,6 +95,8 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     if finished:
         early = f", after {config.patience} evaluations without a new best" if progress.step < total else ""
         logger.info("Finished at step %d%s. The model is in %s.", progress.step, early, folder.model)
+        if progress.best_step not in (None, progress.step):
+            logger.info("Step %d scored best, and is in %s.", progress.best_step, folder.checkpoints / "best")
     else:
         logger.info("Saved step %d.", progress.step)
     return finished

@@ -12,6 +12,8 @@ _WITH_UNIT = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ep|s|min|h)")
 
 
 def _checked(value: Any) -> int | str:
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
     if isinstance(value, str) and _WITH_UNIT.fullmatch(value.strip().lower()):
         return value.strip().lower()
     if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0 and value % 1 == 0:

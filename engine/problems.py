@@ -16,6 +16,9 @@ from metaloom.engine.config_files import ConfigSource, spelling
 
 Config = TypeVar("Config", bound=BaseModel)
 
+_STAND_INS: dict[str | int, Any] = {"output": "run", "steps": 1, "batch": 2}
+"""For required settings, whose whole section would otherwise go unchecked."""
+
 
 @dataclass
 class Attempt:
@@ -40,10 +43,18 @@ class Problems:
                     wrong.setdefault(keys, _explain(details, known))
             # Later errors only follow from what was left out.
             for keys, explanation in wrong.items() if is_first_try else ():
-                self.add([explanation], *map(str, keys))
-            if not sum(_remove(values, keys) for keys in wrong):
+                self.add([explanation + self._sibling_hint(keys)], *map(str, keys))
+            if not sum(_mend(values, keys) for keys in wrong):
                 raise InputError(*self._found)
             is_first_try = False
+
+    def _sibling_hint(self, keys: tuple[str | int, ...]) -> str:
+        """An entry that lacks a required key is often a misspelling of another."""
+        entries = self._source.get(str(keys[0])) if len(keys) == 3 else None
+        if not isinstance(entries, dict) or not isinstance(entry := entries.get(keys[1]), dict):
+            return ""
+        others = [str(name) for name in entries if name != keys[1]]
+        return "" if spelling(keys[2], entry) in entry else did_you_mean(str(keys[1]), others)
 
     def add(self, problems: Iterable[str], *keys: str) -> None:
         """Each problem is put under the setting `keys`, with the place where that was written."""
@@ -63,6 +74,23 @@ class Problems:
     def raise_if_any(self) -> None:
         if self._found:
             raise InputError(*dict.fromkeys(self._found))
+
+
+def _mend(values: dict[Any, Any], keys: tuple[str | int, ...]) -> bool:
+    """Changes a wrong setting to one that lets checking go on. False when there is nothing left to try."""
+    if not keys:  # The config as a whole: usually the run has no length, or two.
+        return values.pop(spelling("epochs", values), None) is not None or _mend(values, ("steps",))
+    section: Any = values
+    for key in keys[:-1]:
+        section = section.get(spelling(key, section)) if isinstance(section, dict) else None
+    if (
+        keys[-1] in _STAND_INS
+        and isinstance(section, dict)
+        and section.get(key := spelling(keys[-1], section)) != _STAND_INS[keys[-1]]
+    ):
+        section[key] = _STAND_INS[keys[-1]]
+        return True
+    return _remove(values, keys)
 
 
 def _remove(values: Any, keys: tuple[str | int, ...]) -> bool:
@@ -113,6 +141,8 @@ def _explain(details: ErrorDetails, known: list[str]) -> str:
     if kind == "string_pattern_mismatch":
         return "a name cannot hold spaces or slashes. Rename it."
     message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
+    if message.endswith("?"):
+        return message
     if kind == "literal_error":
         choices = details["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         return f"{message}, not {given!r}.{did_you_mean(str(given), choices)}"

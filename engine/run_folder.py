@@ -17,7 +17,9 @@ import yaml
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.yaml_files import read_yaml
 from metaloom.engine import durable
+from metaloom.engine.checkpoint_format import MANIFEST
 from metaloom.engine.config import AnyRunConfig
+from metaloom.engine.exports import DESCRIPTION, WEIGHTS
 from metaloom.engine.progress import Progress, flattened
 
 logger = logging.getLogger("metaloom")
@@ -76,12 +78,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """A POSIX lock: it ends with this process, and loader workers do not inherit it."""
-        ours = (self.config, self.model, self.metrics.path)
-        if not self.checkpoints.is_dir() and (taken := next((path for path in ours if path.exists()), None)):
-            raise InputError(
-                f"output: {self.path} has no checkpoints to resume from, and a new run would overwrite "
-                f"{taken.name} there. Set another `output`."
-            )
+        self._refuse_other_files()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+b", buffering=0)
@@ -104,6 +101,23 @@ class RunFolder:
                 file.truncate(0)
                 file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield
+
+    def _refuse_other_files(self) -> None:
+        is_a_run = self.checkpoints.is_dir() and (
+            (self.path / ".lock").exists() or any(self.checkpoints.glob(f"*/{MANIFEST}"))
+        )
+        taken = [self.path / DESCRIPTION] + ([] if is_a_run else [self.config, self.model, self.metrics.path])
+        if (
+            self.model.exists()
+            and not (self.model / DESCRIPTION).exists()
+            and not (self.model / WEIGHTS).exists()
+        ):
+            taken.append(self.model)
+        if path := next(filter(Path.exists, taken), None):
+            raise InputError(
+                f"output: {self.path} holds a {path.name} that is not a resumable run's, and training would "
+                "overwrite or hide it. Set another `output`."
+            )
 
     def check_visible(self) -> None:
         """Every rank writes a part of each checkpoint."""

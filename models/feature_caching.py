@@ -40,6 +40,7 @@ def cached_features(
     settings = (
         feature_cache.FORMAT_VERSION,
         dataset.fingerprint,
+        ranks.on_first(dataset.pixel_stamp),
         sampling,
         whole_media,
         evaluator.machine.dtype,

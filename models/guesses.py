@@ -160,7 +160,7 @@ class Guesser:
         members = (starts[:, None] + torch.arange(group, device=noise.device)).clamp(max=samples - 1)
         # The top K of logits plus Gumbel noise is a draw without replacement from their softmax.
         keys = noise if likeness is None else noise + likeness.gather(1, members).nan_to_num()
-        drawn = keys.topk(min(self.matching.negatives, group - 1))
+        drawn = keys.topk(self.matching.negatives)
         return members.gather(1, drawn.indices), drawn.values.isfinite()
 
     def _match(

@@ -65,10 +65,17 @@ class TrainedModel:
         A text without a blank is a question, and gets one at its end.
         """
         self._require("words", "mlm")
+        if top < 1:
+            raise InputError(f"top must be 1 or more, not {top}.")
         answers = any("answer" in usage.objectives for usage in self._procedure.usages)
         video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
         video = video.flatten(1, 2)
-        texts = self._batch([self._tokenizer.encode_blanks(text, self._procedure.max_tokens, prompt)])
+        tokens = self._tokenizer.encode_blanks(text, self._procedure.max_tokens, prompt)
+        if tokens.is_cut:
+            raise InputError(
+                f"The text goes on past the model's {self._procedure.max_tokens} tokens. Shorten it."
+            )
+        texts = self._batch([tokens])
         blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
         fused = self._module.fusion(video, self._module.text(texts), texts.present, {"blanks": blanks})
         probabilities = self._module.heads["words"](fused["blanks"][0]).softmax(-1)

@@ -1,9 +1,9 @@
 """The objectives' names and settings, and what each needs of the model and the data."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from metaloom.datasets.errors import did_you_mean
 from metaloom.datasets.masking import MaskKind
@@ -63,7 +63,7 @@ class MaskConfig(Settings):
 
 class MatchingConfig(Settings):
     negatives: PositiveInt = 3
-    """Captions that a video's own is set against in `vtm`."""
+    """Captions that a video's own is set against in `vtm`. Fewer than `negative_group`."""
     negative_group: Annotated[int, Field(ge=2)] = 4
     """They come from the sample's run of this many slots of the batch."""
     hard: bool = False
@@ -72,6 +72,14 @@ class MatchingConfig(Settings):
     """Also set each caption's video against the others fused with it. By default in entries with `vtc`."""
     temperature: PositiveFloat = 0.05
     """Divides the matching head's output."""
+
+    @model_validator(mode="after")
+    def _group_has_enough(self) -> Self:
+        if self.negatives >= self.negative_group:
+            raise ValueError(
+                f"{self.negatives} `negatives` need a `negative_group` of {self.negatives + 1} or more"
+            )
+        return self
 
 
 def text_form(objectives: Collection[str]) -> TextForm:

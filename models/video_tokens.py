@@ -23,7 +23,7 @@ class VideoTokens(nn.Module):
         summary = self.summary + tokens[:, :, :1] * has_summary
         tokens = torch.cat([summary, tokens[:, :, 1:]], dim=2)
         frames, length = tokens.shape[1:3]
-        times = self.times[:frames] if frames <= len(self.times) else _resampled(self.times, frames)
+        times = self.times[:frames] if frames <= len(self.times) else resampled(self.times, frames)
         return self.norm(tokens + self._positions(length) + times[:, None])  # type: ignore[no-any-return]
 
     def _positions(self, length: int) -> Tensor:
@@ -32,11 +32,11 @@ class VideoTokens(nn.Module):
         if side == self._grid or (self._has_spares and length <= len(self.positions)):
             return self.positions[:length]
         grid = self.positions[1 : 1 + self._grid**2].unflatten(0, (self._grid, self._grid))
-        grid = _resampled(_resampled(grid, side).transpose(0, 1), side).transpose(0, 1)
+        grid = resampled(resampled(grid, side).transpose(0, 1), side).transpose(0, 1)
         return torch.cat([self.positions[:1], grid.flatten(0, 1)])
 
 
-def _resampled(table: Tensor, rows: int) -> Tensor:
+def resampled(table: Tensor, rows: int) -> Tensor:
     """Linear interpolation along the first axis, as a product, whose backward pass is deterministic."""
     identity = torch.eye(len(table), device=table.device)
     weights = F.interpolate(identity[None], size=rows, mode="linear")[0]

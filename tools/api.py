@@ -23,6 +23,7 @@ def train(config: FilePath, overrides: Sequence[str] = (), *, nproc: int = 1) ->
     After saving on SIGTERM, SIGUSR1 or Ctrl-C, it raises SystemExit.
     """
     log_to_console()
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     if nproc > 1:
         _run_on_ranks(["train", "--", os.fspath(config), *overrides], nproc)
         return
@@ -44,6 +45,7 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """For each dataset yaml, the object that `metaloom eval --json` prints."""
     log_to_console()
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     paths = [Path(data)] if isinstance(data, str | os.PathLike) else [Path(path) for path in data]
     if nproc > 1:
         options = ["--json", *(["--predictions", os.fspath(predictions)] if predictions else [])]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.engine import durable
 from metaloom.engine.config_files import ConfigSource
@@ -36,6 +37,8 @@ def evaluate_model(
 
     machine = Machine(config)
     with joined_ranks(machine.device, config.rank_timeout) as ranks:
+        if errors := ranks.on_first(lambda: start_up_errors(data)):
+            raise InputError(*errors)
         model = load_model(folder)[0].to(machine.device)
         names = visual_objectives({name for each in sets for name in each.usage.objectives})
         targets = {

@@ -1,6 +1,7 @@
 """Checks a dataset: its files, indexes and joins always, and then a sample of its rows or all of them."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -37,6 +38,15 @@ def quick_check(path: Path) -> list[Problem]:
     report = lint(path, quick=True, workers=1)
     tolerated = set(report.bad_rows) if report.bad_share <= 0.5 else set()
     return [replace(p, severity="warning") if p in tolerated else p for p in report.problems]
+
+
+def start_up_errors(paths: Iterable[Path]) -> list[str]:
+    """Runs the quick check on each dataset, and logs its warnings."""
+    found = [problem for path in dict.fromkeys(paths) for problem in quick_check(path)]
+    for problem in found:
+        if problem.severity == "warning":
+            logging.getLogger("metaloom").warning("%s", problem)
+    return [str(problem) for problem in found if problem.severity == "error"]
 
 
 def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress | None = None) -> LintReport:

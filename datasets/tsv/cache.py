@@ -56,6 +56,11 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def media_stamps(path: Path) -> list[tuple[str, int, int, int]]:
+    """Changes whenever a media file, or a folder of frames, does."""
+    return sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))
+
+
 @contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
     """A file that takes its name only once it is complete."""

@@ -57,6 +57,14 @@ def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WH
     return StillReel(lambda number: decode_base64(frames[number]), numbers, metadata.get("times"))
 
 
+def named_media(file: TsvFile, row: int, folder: Path) -> Path | None:
+    """The file or folder that a path row names. None for a row that holds its own frames."""
+    fields = _split(file.head(row, _HEAD_BYTES))
+    if fields[-1].nbytes > _HEAD_BYTES // 2 or any(_IMAGE_FIELD.match(field) for field in fields[1:]):
+        return None
+    return locate(_path_in(fields), [folder, file.path.parent])[0]
+
+
 def decode_base64(field: bytes | memoryview) -> bytes:
     """Also takes URL-safe, unpadded and b'...' forms, which a lenient decoder would turn into wrong bytes."""
     try:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from metaloom.engine.settings import AnyCase, ConfigPath, Settings
 from metaloom.models.frames import PATCH
@@ -11,6 +11,7 @@ from metaloom.models.objectives import Objectives, OneOrMore
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
 FrameSize = Annotated[int, Field(gt=0, le=4096, multiple_of=PATCH)]
 TokenCount = Annotated[int, Field(ge=4)]
+_OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
 
 
@@ -48,7 +49,7 @@ class EvaluationSettings(Settings):
     """Count a caption as a match for every video that has the same text."""
     classes: ConfigPath | None = None
     """A file of class names, one per line, each optionally beside the label that the data uses for it."""
-    templates: Annotated[tuple[str, ...], Field(min_length=1)] = ("{}",)
+    templates: Annotated[tuple[str, ...], Field(min_length=1), _OrJustOne] = ("{}",)
     """Texts for classification, in which `{}` stands for the class name. Their scores are averaged."""
 
 

@@ -45,7 +45,8 @@ def retrieve(
         for row, text in enumerate(plain):
             matches[row, list(owners_of[text])] = True
 
-    logits = scorer.encode_texts([encode(text) for text in texts], tokenizer)
+    tokens = [encode(text) for text in texts]
+    logits = scorer.encode_texts(tokens, tokenizer)
     for_texts, for_videos = scorer.shortlists(logits, matches), scorer.shortlists(logits.T, matches.T)
     fused = scorer.fuse(for_texts | for_videos.T)
 
@@ -65,6 +66,7 @@ def retrieve(
     ]
     scores.protocol |= {
         "paragraphs": settings.paragraphs,
+        "queries_cut_short": sum(text.is_cut for text in tokens),
         "recurring_captions": sum(len(owners_of[text]) > 1 for text in plain),
         "identical_text_matches": settings.identical_text_matches,
     }

@@ -1,13 +1,15 @@
 """One dataset with the evaluations chosen for it, used alike by training and by `metaloom eval`."""
 
-import contextlib
 import logging
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 
+from metaloom.datasets import annotations
 from metaloom.datasets.captions import Caption
-from metaloom.datasets.errors import BadSampleError, InputError, RunError
+from metaloom.datasets.class_names import ClassNames
+from metaloom.datasets.errors import InputError, RunError
 from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.gallery import GallerySource, gallery_items
 from metaloom.datasets.tokenizer import Tokenizer, Tokens
@@ -26,8 +28,7 @@ from metaloom.models.video_language import VideoLanguageModel
 
 logger = logging.getLogger("metaloom")
 
-_FIRST_SAMPLES = 20
-"""How many samples are looked at to tell what kind of annotation a dataset has."""
+_FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
 
 
 class ValidationSet:
@@ -47,7 +48,7 @@ class ValidationSet:
         self.procedure = procedure.model_copy(
             update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
         )
-        captions = _first_captions(dataset)
+        captions = annotations.some_captions(dataset)
         self._kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
         form = next((kind for kind in ("choice", "answer") if kind in self._kinds), "caption")
         usage = procedure.usage_for(dataset.is_images, form)
@@ -57,39 +58,32 @@ class ValidationSet:
         fitting = [o for o in usage.objectives if o not in TARGETS or TARGETS[o].span <= usage.frames]
         objectives = settings.objectives or tuple(fitting) if "objectives" in self._kinds else ()
         self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
-        self._classes = classification.Classes.read(settings.classes) if settings.classes else None
-        if problems := self._problems(captions, heads):
+        self._classes = ClassNames.read(settings.classes) if settings.classes else None
+        if problems := list(self._problems(captions, heads)):
             raise InputError(*problems)
 
-    def _problems(self, captions: list[Caption], heads: Collection[str]) -> list[str]:
-        kinds, settings, path = self._kinds, self._settings, self.dataset.path
-        rules = {
-            f"{path} has no samples.": not len(self.dataset),
-            "`choice` and `answer` each need a validation set of their own.": len(kinds) > 1
-            and kinds & {"choice", "answer"},
-            "retrieval and classification need a model trained with `vtm` or `vtc`.": kinds
-            & {"retrieval", "classification"}
-            and not {"match", "contrast"} & set(heads),
-            "classification needs `classes`, a file of class names.": "classification" in kinds
-            and not self._classes,
-            "every template needs `{}` where the class name goes.": any(
-                "{}" not in t for t in settings.templates
-            ),
-            f"{path} has no `label`s to classify by.": "classification" in kinds
-            and all(caption.label is None for caption in captions),
-            f"{path} has no questions with options.": "choice" in kinds
-            and all(caption.choice is None for caption in captions),
-            f"{path} has no questions with answers.": "answer" in kinds
-            and all(caption.answer is None for caption in captions),
-            "`cache` holds one clip of each video; turn it off to use `clips`.": self.features
-            and settings.clips > 1,
-        }
-        lacking = [name for name in self.usage.objectives if HEAD_OF.get(name, name) not in heads]
-        return [
-            *(problem for problem, applies in rules.items() if applies),
-            *(f"the model has no head for `{name}`. Leave it out, or train with it." for name in lacking),
-            *objective_problems(self.usage.objectives, self.usage.frames, self.procedure.masks),
-        ]
+    def _problems(self, captions: list[Caption], heads: Collection[str]) -> Iterator[str]:
+        kinds, settings, objectives = self._kinds, self._settings, self.usage.objectives
+        if not len(self.dataset):
+            yield f"{self.dataset.path} has no samples."
+        for kind in sorted(kinds & _FIELD_FOR.keys()):
+            yield from annotations.lacking(self.dataset, captions, _FIELD_FOR[kind], kind)
+        if len(kinds) > 1 and kinds & {"choice", "answer"}:
+            yield "`choice` and `answer` each need a validation set of their own."
+        if kinds & {"retrieval", "classification"} and not {"match", "contrast"} & set(heads):
+            yield "retrieval and classification need a model trained with `vtm` or `vtc`."
+        if kinds == {"objectives"} and not objectives:
+            yield "the model was not last trained on captions, so name the ones to measure in `objectives`."
+        if "classification" in kinds and not self._classes:
+            yield "classification needs `classes`, a file of class names."
+        if any("{}" not in template for template in settings.templates):
+            yield "every template needs `{}` where the class name goes."
+        if self.features and settings.clips > 1:
+            yield "`cache` holds one clip of each video; turn it off to use `clips`."
+        for name in objectives:
+            if HEAD_OF.get(name, name) not in heads:
+                yield f"the model has no head for `{name}`. Leave it out, or train with it."
+        yield from objective_problems(objectives, self.usage.frames, self.procedure.masks)
 
     def metric_names(self) -> list[str]:
         names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
@@ -181,26 +175,18 @@ class ValidationSet:
         for key in ("class_accuracy", "choice_accuracy", "answer_accuracy"):
             if key in values:
                 return 100 * values[key]
-        weights = self.procedure.loss_weights
-        return -sum(weights.get(name, 1) * values.get(f"{name}_loss", 0) for name in self.usage.objectives)
-
-
-def _first_captions(dataset: TsvDataset) -> list[Caption]:
-    captions = []
-    for index in range(min(len(dataset), _FIRST_SAMPLES)):
-        with contextlib.suppress(BadSampleError):
-            captions.append(dataset.sample(index).caption)
-    return captions
+        weights = {f"{name}_loss": self.procedure.loss_weights.get(name, 1) for name in self.usage.objectives}
+        losses = [weight * values[key] for key, weight in weights.items() if key in values]
+        return -sum(losses) if losses else math.nan
 
 
 def _suitable_kinds(
     captions: list[Caption], settings: EvaluationSettings, heads: Collection[str]
 ) -> list[str]:
-    if any(caption.choice is not None for caption in captions):
-        return ["choice"]
-    if any(caption.answer is not None for caption in captions):
-        return ["answer"]
+    for kind in ("choice", "answer"):
+        if annotations.has(captions, kind):
+            return [kind]
     kinds = ["classification"] if settings.classes else []
-    if any(caption.text for caption in captions) or not kinds:
+    if annotations.has(captions, "text") or not kinds:
         kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
     return kinds

@@ -1,10 +1,10 @@
 """BERT's embeddings and layers, written so that a caller can leave out work that nothing reads."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from einops import rearrange
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -29,6 +29,12 @@ class TextShape(Settings):
     eps: float = 1e-12
     dropout: float = 0.1
     attention_dropout: float = 0.1
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("the heads must divide the width")
+        return self
 
     def check_length(self, max_tokens: int) -> None:
         if max_tokens > (room := self.positions - self.first_position):

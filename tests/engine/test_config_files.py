@@ -49,6 +49,17 @@ def test_overrides(write):
     )
 
 
+def test_text_on_the_command_line_stays_text(write):
+    texts = (
+        "train.images.prompt=say this: #1",
+        "val.images.templates={} moves",
+        "optimizer.groups.text.norm.lr_scale=2",
+    )
+    merged = config(write(""), *texts)
+    assert (merged.train["images"].prompt, merged.val["images"].templates) == ("say this: #1", ("{} moves",))
+    assert merged.optimizer.groups["text.norm"].lr_scale == 2
+
+
 def test_letter_case_and_encoding_make_no_difference(write):
     clean = config(write("train: {images: {objectives: [mlm]}}\nprecision: bf16"))
     assert config(write("TRAIN: {Images: {Objectives: [MLM]}}\r\nPrecision: BF16", "utf-16")) == clean
@@ -88,7 +99,12 @@ def test_all_problems_come_at_once_with_their_places(write):
         ("optimizer=3", "expected `key: value` settings"),
         ("optimizer.groups.visoin.lr_scale=2", "Did you mean 'vision'"),
         ("train.images.batch=-1", "train.images.batch: expected greater than 0"),
-        ("train.images.batch=-1 train.videos.data=gone.yaml", "gone.yaml"),
+        ("train.images.batch=x train.images.data=gone.yaml", "gone.yaml"),
+        ("steps=null output=null train.images.data=gone.yaml", "gone.yaml"),
+        ("train.vidoes.weight=3", "Did you mean 'videos'"),
+        ("train.images.objectives=answer", "has no open answers"),
+        ("train.images.objectives=choice", "has no questions with options"),
+        ("matching.negatives=7", "`negative_group` of 8"),
         ("train.images.weight={5:1}", "weight"),
         ("train.images.micro_batch=4", "Set contrastive_pool to 4"),
         ("train.images.objectives=mvm_flow", "compares adjacent frames"),

@@ -10,7 +10,7 @@ from metaloom.datasets.caption_files.caption_file import Columns
 from metaloom.datasets.errors import BadSampleError, InputError, RunError
 from metaloom.datasets.media.reels import MAX_FRAMES, PACKED_FRAMES
 from metaloom.datasets.threads import map_in_order
-from metaloom.datasets.tsv.cache import file_stamp
+from metaloom.datasets.tsv.cache import media_stamps
 from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
 from metaloom.datasets.tsv.joined_captions import write_caption_tsv
 from metaloom.datasets.tsv.line_index import write_indexes
@@ -131,9 +131,8 @@ def _plan_digest(media: Path, rows: list[PlannedRow], encoding: Encoding, shard_
     digest = hashlib.sha256(repr((DATASET_FORMAT, encoding, shard_mb)).encode())
     for row in rows:
         digest.update(repr((row.key, row.span, row.split)).encode())
-        path = media / row.name
         with suppress(OSError):  # encoding will report it
-            digest.update(repr(sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))).encode())
+            digest.update(repr(media_stamps(media / row.name)).encode())
     return digest.hexdigest()
 
 

@@ -22,6 +22,7 @@ logger = logging.getLogger("metaloom")
 
 _TRAIN_SAMPLES, _VAL_SAMPLES = 1152, 72
 _CODES = 64
+_MARK = ".demo"
 
 
 def run_demo(folder: Path, task: str, train: bool) -> list[str]:
@@ -30,6 +31,12 @@ def run_demo(folder: Path, task: str, train: bool) -> list[str]:
         raise InputError(f"--task: there is no demo of '{task}'. Choose pretrain.")
     config, data = folder / "config.yaml", folder / "data"
     if not config.exists():
+        if data.exists() and any(data.iterdir()) and not (data / _MARK).exists():
+            raise InputError(
+                f"{data} holds other files, which the demo might overwrite. Choose another folder."
+            )
+        data.mkdir(parents=True, exist_ok=True)
+        (data / _MARK).touch()
         write_data(data, _TRAIN_SAMPLES, _VAL_SAMPLES)
         config.write_bytes((files("metaloom") / "yaml" / "demo.yaml").read_bytes())
     elif not (data / "videos.json").exists():

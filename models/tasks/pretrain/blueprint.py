@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from torch import nn
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.engine.exports import find_model, read_weights
 from metaloom.engine.problems import Problems
+from metaloom.engine.settings import Settings
 from metaloom.models.description import Description
 from metaloom.models.frames import PATCH
 from metaloom.models.hub import load_pretrained_tensors
@@ -17,11 +19,13 @@ from metaloom.models.targets.base import HeadShape
 from metaloom.models.tasks.pretrain.config import ModelConfig
 from metaloom.models.text import renaming
 from metaloom.models.text.bert import TextShape
-from metaloom.models.text.config import TextConfig
 from metaloom.models.video_language import Architecture, Heads, VideoLanguageModel
+from metaloom.models.video_tokens import resampled
 from metaloom.models.vision.build import load_start_weights
-from metaloom.models.vision.config import VisionConfig, VisionShape
+from metaloom.models.vision.config import VisionShape
 from metaloom.models.weights import take_weights
+
+Shape = TypeVar("Shape", bound=Settings)
 
 
 class Blueprint:
@@ -48,18 +52,23 @@ class Blueprint:
 
     def _vision_shape(self) -> VisionShape:
         vision = self._config.vision
-        if self._init and vision.model_copy(update={"freeze": False}) == VisionConfig():
-            return self._init.architecture.vision
-        return vision.shape()
+        changes = vision.model_dump(exclude_defaults=True, exclude={"freeze"})
+        if not self._init or changes.keys() & {"swin", "pretrained"}:
+            return vision.shape()
+        return _changed(self._init.architecture.vision, changes)
 
     def _text_side(self) -> tuple[Tokenizer, TextShape]:
         text = self._config.text
-        if self._init and text.model_copy(update={"dropout": None}) == TextConfig():
-            tokenizer, shape = self._init.tokenizer, self._init.architecture.text
-        else:
-            inherits = self._init and not (text.tokenizer or text.pretrained)
-            tokenizer = self._init.tokenizer if self._init and inherits else text.load_tokenizer()
+        if not self._init or text.pretrained:
+            tokenizer = text.load_tokenizer()
             shape = text.shape(tokenizer)
+        else:
+            tokenizer = text.load_tokenizer() if text.tokenizer else self._init.tokenizer
+            shape = _changed(
+                self._init.architecture.text, text.model_dump(exclude_defaults=True, exclude={"tokenizer"})
+            )
+            if tokenizer.fingerprint != self._init.tokenizer.fingerprint:
+                raise InputError("`tokenizer` is not the one that `model.init` was trained with. Remove it.")
         shape.check_length(self.max_tokens)
         if text.dropout is not None:
             shape = shape.model_copy(update={"dropout": text.dropout, "attention_dropout": text.dropout})
@@ -94,8 +103,9 @@ class Blueprint:
         )
         if earlier := Description.read(checkpoint) if checkpoint else self._init:
             heads = earlier.architecture.heads.joined_with(wanted)
+            frames = max(0 if checkpoint else frames, earlier.architecture.frames)
             architecture = earlier.architecture.model_copy(
-                update={"vision": self.vision, "text": self.text, "heads": heads}
+                update={"vision": self.vision, "text": self.text, "heads": heads, "frames": frames}
             )
             if checkpoint:
                 _check_same_heads(earlier.architecture.heads, heads, checkpoint)
@@ -120,14 +130,29 @@ class Blueprint:
                 allow_mismatch=config.allow_mismatch,
             )
         if self._init:
+            tensors = read_weights(self._init_folder)
+            # Each frame needs a row of its own to learn order with, which a model of images lacks.
+            tensors["video_tokens.times"] = resampled(
+                tensors["video_tokens.times"], model.architecture.frames
+            )
             added = model.architecture.heads.names() - self.inherited_heads.names()
             take_weights(
                 model,
-                read_weights(self._init_folder),
+                tensors,
                 source=str(self._init_folder),
                 new=[f"heads.{name}." for name in added],
                 allow_mismatch=config.allow_mismatch,
             )
+
+
+def _changed(shape: Shape, changes: dict[str, Any]) -> Shape:
+    """The starting model's shape, with the settings that the config gives laid over it."""
+    try:
+        return shape.model_validate(shape.model_dump() | changes)
+    except ValidationError:
+        raise InputError(
+            f"{', '.join(changes)} cannot be set so for the model in `model.init`. Remove it."
+        ) from None
 
 
 def _check_same_heads(stored: Heads, wanted: Heads, checkpoint: Path) -> None:

@@ -16,7 +16,7 @@ from metaloom.models.vision.config import VisionConfig
 
 class ModelConfig(Settings):
     init: ConfigPath | None = None
-    """A model or run folder to start from. It supplies whatever this section leaves unsaid."""
+    """A model or run folder to start from. It supplies the shape, tokenizer, `size` and `max_tokens`."""
     allow_mismatch: bool = False
     """Take the starting weights that fit, instead of refusing those that do not."""
     size: FrameSize | None = None

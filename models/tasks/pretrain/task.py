@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from metaloom.datasets import annotations
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
-from metaloom.datasets.lint.checks import quick_check
+from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.datasets.tsv.cache import cache_folder
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.engine.evaluation import Evaluator, Scores
@@ -23,7 +25,7 @@ from metaloom.models.description import Description, Procedure, Usage
 from metaloom.models.evaluations.validation_set import ValidationSet
 from metaloom.models.feature_caching import cached_features
 from metaloom.models.guesses import Guesser, Pool
-from metaloom.models.objectives import HEAD_OF, objective_problems, visual_objectives
+from metaloom.models.objectives import HEAD_OF, objective_problems, text_form, visual_objectives
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import build_target, target_problems
 from metaloom.models.tasks.pretrain.blueprint import Blueprint
@@ -101,6 +103,7 @@ class PretrainTask(Task[VideoLanguageModel]):
     def _add_entry(self, name: str, dataset: TsvDataset, usage: Usage) -> None:
         entry, procedure, tokenizer = self.config.train[name], self._procedure, self._blueprint.tokenizer
         tokenizer.encode("", procedure.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
+        _check_annotations(dataset, usage, tokenizer)
         features = FeatureCache() if entry.cache else None
         self._plan_cache(features, entry.data, procedure.sampling(usage), whole_media=False)
         source = procedure.source(dataset, tokenizer, usage, features)
@@ -142,14 +145,8 @@ class PretrainTask(Task[VideoLanguageModel]):
         return visual_objectives(dict.fromkeys([*self.loss_weights, *evaluated]))
 
     def check_files(self) -> list[str]:
-        paths = dict.fromkeys(
-            entry.data for section in (self.config.train, self.config.val) for entry in section.values()
-        )
-        found = [problem for path in paths for problem in quick_check(path)]
-        for problem in found:
-            if problem.severity == "warning":
-                logger.warning("%s", problem)
-        return [str(problem) for problem in found if problem.severity == "error"]
+        train, val = self.config.train.values(), self.config.val.values()
+        return start_up_errors([*(entry.data for entry in train), *(entry.data for entry in val)])
 
     def identity(self) -> dict[str, Any]:
         return {"model": self._blueprint.identity()}
@@ -195,6 +192,23 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def describe(self, folder: Path) -> None:
         self._description.write(folder)
+
+
+def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) -> None:
+    """Without its kind of text an objective has no targets, and would train on nothing in silence."""
+    captions, form = annotations.some_captions(dataset), text_form(usage.objectives)
+    for name in (name for name in usage.objectives if name in HEAD_OF):
+        if problems := annotations.lacking(dataset, captions, "text" if form == "caption" else form, name):
+            raise InputError(*problems)
+    if form == "answer" and (lost := sum(tokenizer.single_token(c.answer or "") is None for c in captions)):
+        finding = (
+            f"{lost} of {len(captions)} sampled answers in {dataset.path} are not one token of the vocabulary"
+        )
+        if lost == len(captions):
+            raise InputError(
+                f"{finding}, so there is nothing to learn. Use single words, or another tokenizer."
+            )
+        logger.warning("%s, and teach nothing.", finding)
 
 
 def _usage(entry: PretrainEntry, dataset: TsvDataset | None) -> Usage:

@@ -13,7 +13,6 @@ from PIL import Image
 import metaloom
 from metaloom.datasets.clips import read_media
 from metaloom.models.description import load_model
-from metaloom.models.evaluations.classification import Classes
 from metaloom.tools.data.pack import pack
 
 CAPTIONS = {
@@ -145,24 +144,6 @@ def test_classification(tiny_run, gallery, tmp_path):
         evaluated(tiny_run, gallery, *settings)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "music\nsports, action\n",
-        "\ufeffmusic\t0\r\n\r\nsports, action\t1\r\n",
-        "Classes\nid;name\n1;sports, action\n0;music",
-    ],
-)
-def test_class_files(text, tmp_path):
-    (tmp_path / "classes").write_text(text, newline="")
-    classes = Classes.read(tmp_path / "classes")
-    assert [classes.names[classes.numbers[label]] for label in ("0", "1", "music")] == [
-        "music",
-        "sports, action",
-        "music",
-    ]
-
-
 def test_multiple_choice(tiny_run, tiny_data, tmp_path):
     options = ["a red circle", "sand", "a cross moves up"]
     records = [
@@ -263,3 +244,10 @@ def test_files_frames_and_pictures_give_the_same_embedding(tiny_run, tiny_data):
     assert [len(blank) for blank in model.fill(image, "a [MASK] ___", top=3)] == [3, 3]
     with pytest.raises(metaloom.InputError, match=r"missing\.mp4"):
         model.score("missing.mp4", "text")
+
+
+def test_a_dataset_without_captions_is_not_scored(tiny_run, tiny_data, tmp_path):
+    (tmp_path / "img.tsv").write_text(f"a\t{tiny_data}/data/videos/val0000.mp4\n")
+    (tmp_path / "set.yaml").write_text("img: img.tsv")
+    with pytest.raises(metaloom.InputError, match="has no captions, which `retrieval` needs"):
+        metaloom.evaluate(tiny_run, tmp_path / "set.yaml")

@@ -51,6 +51,7 @@ def test_starting_from_a_run_takes_its_weights_and_adds_heads(tiny_run, tiny_dat
     run = fine_tune(tmp_path, tiny_run, f"steps: 0\nmodel: {{size: 96}}\ntrain: {{a: {entry}}}")
     before, after = (load_model(folder)[0].state_dict() for folder in (tiny_run, run))
     assert set(after) - set(before) == {"heads.mvm_pixel.weight", "heads.mvm_pixel.bias"}
+    assert torch.equal(before.pop("video_tokens.times"), after["video_tokens.times"][[0, 3]])
     torch.testing.assert_close({name: after[name] for name in before}, dict(before), atol=0, rtol=0)
     assert "2 newly initialised (heads.mvm_pixel" in (run / "log.txt").read_text()
 
@@ -136,3 +137,34 @@ def test_a_model_from_a_later_release_is_refused_by_name(tiny_run, tmp_path):
     (folder / "model.json").write_text(json.dumps(description | {"format_version": 99}))
     with pytest.raises(metaloom.InputError, match="format version 99"):
         metaloom.load(folder)
+
+
+def test_fine_tuning_an_image_model_on_video_learns_a_time_for_each_frame(train_tiny, tiny_data, tmp_path):
+    base = train_tiny("train.videos=null", "val=null", "steps=1")
+    entry = f"{{data: {tiny_data}/data/videos.val.yaml, frames: 3, batch: 4}}"
+    run = fine_tune(tmp_path, base, f"steps: 2\nmodel: {{vision: {{drop_path: 0.1}}}}\ntrain: {{a: {entry}}}")
+    model = load_model(run)[0]
+    assert len(model.video_tokens.times.unique(dim=0)) == 3
+    assert (model.architecture.vision.width, model.architecture.vision.drop_path) == (8, 0.1)
+
+
+def test_a_cache_follows_the_files_that_path_rows_name(train_tiny, dinov2, tiny_data, tmp_path):
+    (tmp_path / "img.tsv").write_text("".join(f"{n}\t{n}.png\n" for n in range(3)))
+    (tmp_path / "caption.tsv").write_text("0\tred\n1\tsand\n2\tring\n")
+    (tmp_path / "set.yaml").write_text("img: img.tsv\ncaption: caption.tsv")
+    settings = [*dinov2, "model.vision.freeze=true", "steps=0", "val.videos=null", "val.images.cache=true"]
+    settings += [f"val.images.data={tmp_path / 'set.yaml'}", f"cache_dir={tmp_path / 'cache'}"]
+    for present in (2, 3):
+        for n in range(present):
+            shutil.copy(tiny_data / f"data/images/val000{n}.png", tmp_path / f"{n}.png")
+        assert records(train_tiny(*settings))[-1]["val/images/gallery"] == present
+
+
+@pytest.mark.parametrize("name", ["model/net.py", "config.yaml", "model.json"])
+def test_a_folder_that_is_not_a_run_keeps_its_files(train_tiny, tmp_path, name):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(metaloom.InputError, match="Set another `output`"):
+        train_tiny(f"output={tmp_path}")
+    assert (tmp_path / name).read_text() == "mine"
