@@ -44,4 +44,5 @@ def _feistel(
         mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         left, right = right, left ^ (mixed >> np.uint64(64 - half_bits))
-    return np.bitwise_or(left << shift, right)
+    permuted: NDArray[np.uint64] = (left << shift) | right
+    return permuted

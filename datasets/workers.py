@@ -11,6 +11,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import TracebackType
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -129,6 +130,15 @@ class _Reader(Dataset[Parcel | Exception]):
 
 def _start_worker(parent: int, number: int) -> None:
     exit_with_parent(parent)
+    sys.excepthook = _report_unless_hung_up
+
+
+def _report_unless_hung_up(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """The thread that hands batches over fails like this if the parent is killed while taking one."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
 
 
 def _unchanged(result: object) -> object:

@@ -84,9 +84,8 @@ class Trainer:
                     self._report_training()
                 if boundary.evaluate and not stop:
                     stop = not self._evaluate()
-                finished = (
-                    boundary.step is None or self.progress.is_out_of(self.config.patience)
-                ) and not stop
+                is_at_end = boundary.step is None or self.progress.is_out_of(self.config.patience)
+                finished = is_at_end and not stop
                 is_best = self.progress.best_step == self.progress.step
                 if boundary.save or is_best or stop or finished:
                     self._save(background=self.config.async_save and not (stop or finished))

@@ -25,7 +25,7 @@ def global_batches(start, stop, ranks=1, workers=0):
     return batches
 
 
-@pytest.mark.parametrize(("start", "ranks", "workers"), [(0, 2, 0), (0, 1, 3), (5, 3, 1), (11, 7, 0)])
+@pytest.mark.parametrize(("start", "ranks", "workers"), [(0, 2, 0), (0, 1, 2), (5, 3, 1), (11, 7, 0)])
 def test_any_ranks_workers_and_start_give_the_same_batches(start, ranks, workers):
     expected = global_batches(0, 14)[start:]
     assert global_batches(start, 14, ranks, workers) == expected
@@ -37,6 +37,17 @@ def test_a_sample_gets_new_randomness_at_each_visit_and_bad_ones_are_replaced():
     assert len({row[1] for row in rows}) == len(rows) > 60
     assert {row[0] for row in rows} == set(range(30)) - {3, 4}
     assert {key for _, _, bad in batches for key in bad} == {"row3", "row4"}
+
+
+def test_partitions_keep_a_rank_to_its_rows_and_change_no_sample():
+    def rows(rank, ranks, micro_batch):
+        entry = Entry(ToySource(Rows(length=40)), 16, micro_batch=micro_batch, group=2, partitions=2)
+        steps = MetaLoader({"a": entry}, rank=rank, world_size=ranks).steps(0, 4)
+        return [row for step in steps for batch in step.micro_batches for row in batch.data.tolist()]
+
+    first, second = rows(0, 2, micro_batch=2), rows(1, 2, micro_batch=2)
+    assert ({row[0] for row in first}, {row[0] for row in second}) == (set(range(20)), set(range(20, 40)))
+    assert sorted(first + second) == sorted(rows(0, 1, micro_batch=None))
 
 
 def test_a_late_start_reads_only_what_it_yields():

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import resource
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -64,6 +65,18 @@ def test_a_worker_that_exits_quietly_is_noticed():
 
     with pytest.raises(RunError, match="died with status 0 reading sample 0 of a, key row0"):
         list(Workers(1).read({"a": Quitting(Rows())}, JOBS))
+
+
+def test_a_worker_is_silent_when_its_parent_hangs_up(capfd):
+    class HungUpOn(ToySource):
+        def collate(self, examples):
+            # As multiprocessing.resource_sharer reports whatever its thread catches.
+            for error in (ConnectionResetError("reset by peer"), KeyError("something else")):
+                sys.excepthook(type(error), error, None)
+            sys.stderr.flush()
+
+    list(Workers(1).read({"a": HungUpOn(Rows())}, JOBS[:1]))
+    assert capfd.readouterr().err == "KeyError: 'something else'\n"
 
 
 def test_a_lack_of_shared_memory_is_an_error_and_not_a_hang():

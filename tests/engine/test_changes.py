@@ -58,12 +58,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(toy):
     assert ((run.folder / "config.yaml").read_text(), run.saved_steps()) == (config, [2, 4])
 
 
-@pytest.mark.parametrize(("ranks", "parallel"), [(2, "fsdp")])
-def test_heads_come_and_go_with_their_datasets(pretrain, tiny_data, ranks, parallel):
-    run = pretrain("val=null", "steps=6", "stop_after=2", "keep=3", f"parallel={parallel}")
-    run.train("train.videos=null").train(ranks=ranks)
+def test_heads_come_and_go_with_their_datasets(pretrain, tiny_data):
+    run = pretrain("val=null", "steps=6", "stop_after=2", "keep=3", "parallel=fsdp")
+    run.train("train.videos=null").train(ranks=2)
     assert "newly initialised: model/heads.mvm_hog" in run.output
-    run.train("train.videos=null", ranks=ranks)
+    run.train("train.videos=null", ranks=2)
     heads = [run.state(step, "model/heads.mvm_") for step in (2, 4, 6)]
     assert (len(heads[0]), bool(heads[1])) == (0, True)
     torch.testing.assert_close(heads[2], heads[1], rtol=0, atol=0)

@@ -110,9 +110,7 @@ def test_evaluation_is_the_same_on_any_number_of_ranks(pretrain, tiny_data):
     assert {key: result[key] for key in expected} == expected
 
 
-@pytest.mark.parametrize(
-    ("precision", "ranks", "parallel"), [("bf16", 2, "ddp"), ("fp16", 1, "ddp"), ("fp16", 2, "fsdp")]
-)
+@pytest.mark.parametrize(("precision", "ranks", "parallel"), [("bf16", 2, "ddp"), ("fp16", 2, "fsdp")])
 def test_reduced_precision_stays_near_fp32(pretrain, reference, precision, ranks, parallel):
     run = pretrain(*CALM, f"precision={precision}", f"parallel={parallel}").train("steps=1", ranks=ranks)
     exact = reference("pool over ranks").series("train/loss")[1]

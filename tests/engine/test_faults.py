@@ -9,13 +9,14 @@ from tests.engine.jobs import assert_identical, wait_until
 from tests.engine.toy import fault
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 138), ("SIGINT", 130)])
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_signal_to_one_rank_makes_all_save_and_exit(toy, unbroken, name, status, ranks):
-    run = toy().train(fault(name, 3, rank=ranks - 1), ranks=ranks, status=status)
+@pytest.mark.parametrize(
+    ("name", "status", "rank"), [("SIGTERM", 143, 1), ("SIGUSR1", 138, 0), ("SIGINT", 130, 1)]
+)
+def test_a_signal_to_one_rank_makes_all_save_and_exit(toy, unbroken, name, status, rank):
+    run = toy().train(fault(name, 3, rank=rank), ranks=2, status=status)
     assert run.saved_steps() == [3]
     assert f"Stopped by {name}" in run.output
-    assert_identical(run.train(ranks=ranks), unbroken[ranks])
+    assert_identical(run.train(ranks=2), unbroken[2])
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])

@@ -51,6 +51,13 @@ def test_a_killed_process_leaves_none_behind(pretrain, victim):
             assert run.saved_steps()
 
 
+def test_a_rank_that_dies_before_the_ranks_meet_ends_the_job(pretrain):
+    with pretrain(*ENDLESS).start() as job:
+        wait_until(lambda: len(job.members()) == 3)
+        os.kill(max(job.members().keys() - {job.processes[0].pid}), signal.SIGKILL)
+        assert "was ended by SIGKILL" in job.finish(1)
+
+
 def test_a_wrong_config_is_reported_once(pretrain):
     run = pretrain("optimizer.lrr=1", "--nproc=2").train(status=2)
     assert run.output.count("Did you mean 'lr'?") == 1
