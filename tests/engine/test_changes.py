@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import pytest
 import torch
 from tests.engine.jobs import Job, Run
 
