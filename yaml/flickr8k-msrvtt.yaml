@@ -3,7 +3,7 @@
 #
 #   metaloom train yaml/flickr8k-msrvtt.yaml
 output: ../runs/flickr8k-msrvtt
-steps: 700
+steps: 400
 eval_every: 0
 eval_first: false
 save_every: 5min
@@ -15,7 +15,7 @@ train:
   photos-contrast:
     data: ../data/flickr8k.train.yaml
     batch: 128
-    weight: 3
+    weight: 6
     objectives: [vtc]
     crop: center
     cache: true

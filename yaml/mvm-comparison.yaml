@@ -5,17 +5,17 @@
 #   metaloom codebook data/msrvtt.train.yaml --size 96 --codes 256 --out data/msrvtt-codes.safetensors
 #   metaloom train yaml/mvm-comparison.yaml train.msrvtt.objectives=mlm,vtm,vtc,mvm_hog output=runs/hog
 output: ../runs/mvm-comparison
-steps: 150
+steps: 80
 eval_every: 0
 eval_first: false
-log_every: 50
+log_every: 20
 precision: bf16
 
 train:
   msrvtt: {data: ../data/msrvtt.train.yaml, frames: 2, batch: 16, objectives: [mlm, vtm, vtc]}
 
 val:
-  msrvtt: {data: ../data/msrvtt.test.yaml, evaluate: retrieval, shortlist: 8}
+  msrvtt: {data: ../data/msrvtt.test.yaml, evaluate: retrieval, shortlist: 4}
 
 model:
   size: 96

@@ -153,6 +153,8 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
         self._targets |= {name: build_target(name, self.config.targets) for name in self._visual_objectives()}
+        if checkpoint and "mvm_vq" in self._targets:
+            _check_same_codebook(checkpoint, self.config.targets.vq.codebook)
         heads = {name: target.head for name, target in self._targets.items()}
         frames = max(usage.frames for usage in self._procedure.usages)
         model = self._blueprint.build(self._head_names, heads, frames, checkpoint)
@@ -209,6 +211,15 @@ def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) 
                 f"{finding}, so there is nothing to learn. Use single words, or another tokenizer."
             )
         logger.warning("%s, and teach nothing.", finding)
+
+
+def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:
+    stored = Description.read(checkpoint).procedure.targets.vq.codebook
+    if stored and codebook and stored.read_bytes() != codebook.read_bytes():
+        raise InputError(
+            f"targets.vq.codebook: {codebook} is not the one that this run has learned to predict. "
+            f"Put back a copy of {stored}, or set another `output` to start a new run."
+        )
 
 
 def _usage(entry: PretrainEntry, dataset: TsvDataset | None) -> Usage:

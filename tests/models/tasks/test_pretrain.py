@@ -7,6 +7,7 @@ import transformers
 
 import metaloom
 from metaloom.models.description import load_model
+from metaloom.tools.codebook import write_codebook
 from metaloom.tools.data.pack import pack
 
 
@@ -168,3 +169,12 @@ def test_a_folder_that_is_not_a_run_keeps_its_files(train_tiny, tmp_path, name):
     with pytest.raises(metaloom.InputError, match="Set another `output`"):
         train_tiny(f"output={tmp_path}")
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_resuming_with_another_codebook_is_refused(train_tiny, tiny_data, tmp_path):
+    run = train_tiny("steps=1", "val=null")
+    write_codebook(
+        [tiny_data / "data/images.train.yaml"], tmp_path / "codes", codes=64, size=64, samples=9, seed=1
+    )
+    with pytest.raises(metaloom.InputError, match="not the one that this run has learned"):
+        train_tiny("steps=2", "val=null", f"output={run}", f"targets.vq.codebook={tmp_path / 'codes'}")
