@@ -27,6 +27,8 @@ class Entry:
     group: int = 1
     pool: int | None = None
     partitions: int = 1
+    every_step: bool = False
+    """It stands outside the mix, and adds a batch to every step."""
 
     @property
     def layout(self) -> Layout:
@@ -38,6 +40,8 @@ class Entry:
                 return [f"{name} is {size}; make it 1 or more."]
         if self.weight is not None and not _is_schedule(self.weight):
             return [f"weight is {self.weight}; give a number of 0 or more, or such numbers by step from 0."]
+        if self.every_step and self.weight is not None:
+            return ["`every_step` leaves no use for a weight. Remove one of them."]
         if not len(self.source):
             return ["it has no samples."]
         if len(self.source) < self.partitions:
@@ -50,6 +54,8 @@ class MicroBatch:
     dataset: str
     data: Any
     share: Share
+    step: int
+    """How many optimiser steps came before."""
 
     @property
     def is_filler(self) -> bool:
@@ -59,10 +65,15 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Step:
-    draw: Draw
+    draws: list[Draw]
+    """The mix's batch, then those of the entries that are in every step."""
     micro_batches: list[MicroBatch]
     bad: list[BadSample]
     """The samples on this rank that could not be read, and were replaced."""
+
+    @property
+    def number(self) -> int:
+        return self.draws[0].step
 
 
 class MetaLoader:
@@ -81,7 +92,9 @@ class MetaLoader:
         origin: Origin | None = None,
     ) -> None:
         rules = {
-            "A MetaLoader needs at least one entry.": entries,
+            "A MetaLoader needs at least one entry without `every_step`.": any(
+                not entry.every_step for entry in entries.values()
+            ),
             f"rank is {rank}; with world_size {world_size}, give 0 to {world_size - 1}.": 0
             <= rank
             < world_size,
@@ -97,7 +110,7 @@ class MetaLoader:
             raise InputError(*problems)
         self.entries = entries
         streams = {
-            name: Stream(len(entry.source), entry.batch, entry.weight, entry.partitions)
+            name: Stream(len(entry.source), entry.batch, entry.weight, entry.partitions, entry.every_step)
             for name, entry in entries.items()
         }
         self.plan = StepPlan(streams, seed, order, temperature, origin)
@@ -111,21 +124,21 @@ class MetaLoader:
     def steps(self, start: int = 0, stop: int | None = None) -> Generator[Step, None, None]:
         """Steps `start` to `stop - 1`, or without end."""
         numbers = itertools.count(start) if stop is None else range(start, stop)
-        draws, draws_ahead = itertools.tee(map(self.plan.draw, numbers))
+        planned, ahead = itertools.tee(map(self.plan.draws, numbers))
         sources = {name: entry.source for name, entry in self.entries.items()}
-        two_steps = 2 * max(map(len, self._shares.values()))
-        with contextlib.closing(self._workers.read(sources, self._jobs(draws_ahead), two_steps)) as batches:
-            for draw in draws:
-                parts = [(share, next(batches)) for share in self._shares[draw.dataset]]
-                yield Step(
-                    draw,
-                    micro_batches=[MicroBatch(draw.dataset, loaded.data, share) for share, loaded in parts],
-                    bad=[sample for share, loaded in parts if share.slots for sample in loaded.bad],
-                )
+        jobs = self._jobs(itertools.chain.from_iterable(ahead))
+        two_steps = 2 * max(map(len, self._shares.values())) * (1 + len(self.plan.companions))
+        with contextlib.closing(self._workers.read(sources, jobs, two_steps)) as batches:
+            for draws in planned:
+                step = Step(draws, micro_batches=[], bad=[])
+                for draw in draws:
+                    for share, loaded in zip(self._shares[draw.dataset], batches, strict=False):
+                        step.micro_batches.append(MicroBatch(draw.dataset, loaded.data, share, draw.step))
+                        step.bad.extend(loaded.bad if share.slots else ())
+                yield step
 
-    def keys(self, step: int) -> list[str]:
-        """The keys of a step's global batch, before any bad sample is replaced. Decodes nothing."""
-        draw = self.plan.draw(step)
+    def keys(self, draw: Draw) -> list[str]:
+        """The keys of a global batch, before any bad sample is replaced. Decodes nothing."""
         return [self.entries[draw.dataset].source.key(index) for index in self.plan.indices(draw).tolist()]
 
     def _jobs(self, draws: Iterator[Draw]) -> Iterator[Job]:

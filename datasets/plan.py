@@ -27,6 +27,8 @@ class Stream:
     batch: int
     weight: Schedule | None = None
     partitions: int = 1
+    every_step: bool = False
+    """It stands outside the mix, and adds a batch to every step."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Draw:
-    """One step's global batch. Slot i holds the sample at position `first + i` of the dataset's stream."""
+    """A dataset's global batch in one step. Slot i holds the sample at `first + i` in its stream."""
 
     step: int
     dataset: str
@@ -59,14 +61,25 @@ class StepPlan:
         self.streams, self.seed, self.origin = streams, seed, origin or Origin()
         self._temperature = temperature
         # A weighted plan does not depend on the order in which its datasets were written down.
-        self._names = sorted(streams) if order == "weighted" else list(streams)
+        names = sorted(streams) if order == "weighted" else list(streams)
+        self._mixed = {name: streams[name] for name in names if not streams[name].every_step}
+        self._names = list(self._mixed)
+        self.companions = sorted(streams.keys() - self._mixed.keys())
         self._mix: Mix = self._weighted_mix() if order == "weighted" else self._sequential_mix()
 
     def draw(self, step: int) -> Draw:
+        """The batch that the mix gives this step."""
         assert step >= self.origin.step
         number, steps_before = self._mix.locate(step - self.origin.step)
         name = self._names[number]
         return Draw(step, name, self._position(name, steps_before), self.streams[name].batch)
+
+    def draws(self, step: int) -> list[Draw]:
+        """All of a step's batches: the mix's, then one of each companion."""
+        return [self.draw(step)] + [
+            Draw(step, name, self._position(name, step - self.origin.step), self.streams[name].batch)
+            for name in self.companions
+        ]
 
     def indices(self, draw: Draw, slots: Sequence[int] | None = None) -> NDArray[np.int64]:
         """The dataset's sample in each of `slots`, by default in the whole batch."""
@@ -86,15 +99,15 @@ class StepPlan:
 
     def positions(self, step: int) -> dict[str, int]:
         """How many samples each dataset has given before `step`, including datasets since dropped."""
-        return dict(self.origin.positions) | {
-            name: self._position(name, self._mix.steps_before(step - self.origin.step, number))
-            for number, name in enumerate(self._names)
-        }
+        since = step - self.origin.step
+        steps = {name: self._mix.steps_before(since, number) for number, name in enumerate(self._names)}
+        steps |= dict.fromkeys(self.companions, since)
+        return dict(self.origin.positions) | {name: self._position(name, steps[name]) for name in steps}
 
     def steps_for(self, epochs: float) -> int:
-        """The steps that `epochs` passes over every dataset take."""
+        """The steps that `epochs` passes over every dataset of the mix take."""
         passes = Fraction(str(epochs))
-        return sum(math.ceil(passes * stream.length / stream.batch) for stream in self.streams.values())
+        return sum(math.ceil(passes * stream.length / stream.batch) for stream in self._mixed.values())
 
     def stages(self) -> dict[int, dict[str, float]]:
         """Each step at which the weights change, with every dataset's share from then on."""
@@ -106,7 +119,7 @@ class StepPlan:
     def _shares(self, step: int) -> dict[str, float]:
         weights = {
             name: stream.length / stream.batch if stream.weight is None else _value_at(stream.weight, step)
-            for name, stream in self.streams.items()
+            for name, stream in self._mixed.items()
         }
         largest = max(weights.values())
         if largest <= 0:
@@ -128,9 +141,9 @@ class StepPlan:
 
     def _sequential_mix(self) -> SequentialMix:
         return SequentialMix(
-            lengths=[stream.length for stream in self.streams.values()],
-            batches=[stream.batch for stream in self.streams.values()],
-            positions=[self._position(name, 0) for name in self.streams],
+            lengths=[stream.length for stream in self._mixed.values()],
+            batches=[stream.batch for stream in self._mixed.values()],
+            positions=[self._position(name, 0) for name in self._mixed],
         )
 
 

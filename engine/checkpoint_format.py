@@ -71,8 +71,8 @@ def verify(checkpoint: Path, ranks: Ranks) -> Manifest:
 
 
 def checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, int]:
-    own = [folder / name for name in names[ranks.rank :: ranks.size]]
-    by_rank = ranks.collect(lambda: {path.name: _crc32(path) for path in own if path.is_file()})
+    own = {name: folder / name for name in names[ranks.rank :: ranks.size]}
+    by_rank = ranks.collect(lambda: {name: _crc32(path) for name, path in own.items() if path.is_file()})
     return {name: checksum for part in by_rank for name, checksum in part.items()}
 
 

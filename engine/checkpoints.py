@@ -105,7 +105,7 @@ class Checkpoints:
     def _complete(self, finish: Callable[[], object], draft: Path, progress: Progress, ranks: Ranks) -> None:
         def describe() -> list[str]:
             self._describe(draft)
-            return sorted(path.name for path in draft.iterdir())
+            return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
         def publish(manifest: Manifest) -> None:
             (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")

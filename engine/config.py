@@ -12,12 +12,14 @@ from pydantic import (
     model_validator,
 )
 
+from metaloom.datasets.loader import Entry
 from metaloom.datasets.plan import Order, StepPlan
+from metaloom.datasets.source import Source
 from metaloom.engine.machine import MachineConfig
+from metaloom.engine.optimizer_config import OptimizerConfig
 from metaloom.engine.periods import Period
 from metaloom.engine.reporters import WandbConfig
-from metaloom.engine.settings import AnyCase, ConfigPath, Settings
-from metaloom.engine.updates import OptimizerConfig
+from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, Settings
 
 
 def _starts_at_zero(value: Any) -> Any:
@@ -26,7 +28,7 @@ def _starts_at_zero(value: Any) -> Any:
     return value
 
 
-SetName = Annotated[str, BeforeValidator(str), Field(pattern=r"^[^/\s]+$")]
+SetName = Annotated[str, BeforeValidator(str), Field(pattern=r"^[^/\s.][^/\s]*$")]
 _Weight = Annotated[
     NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat], BeforeValidator(_starts_at_zero)
 ]
@@ -44,6 +46,13 @@ class TrainEntry(Settings):
     """The most samples that a rank takes at once. By default its whole share of the batch."""
     partitions: PositiveInt = 1
     """Cuts the dataset and each batch into this many parts, so that a node keeps to its own shards."""
+    every_step: bool = False
+    """Add a batch to every step, beside the one that the mix draws. It does not count towards an epoch."""
+
+    def for_source(self, source: Source, group: int = 1, pool: int | None = None) -> Entry:
+        """Runs of `group` samples stay on one rank, and runs of `pool` in one round of micro-batches."""
+        sizes = self.batch, self.weight, self.micro_batch, group, pool, self.partitions
+        return Entry(source, *sizes, self.every_step)
 
 
 Train = TypeVar("Train", bound=TrainEntry)
@@ -89,6 +98,8 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """Picks the best checkpoint: `SET/METRIC`, or `METRIC` averaged over the sets that have it."""
     patience: PositiveInt | None = None
     """End the run after this many evaluations without a new best."""
+    on_eval_error: Annotated[Literal["stop", "continue"], AnyCase] = "stop"
+    """With `continue`, a validation set that fails is logged and training goes on."""
 
     log_every: Period = 20
     """How often to report training figures."""
@@ -100,9 +111,17 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """Write checkpoints while training goes on, from a copy in host memory."""
     stop_after: Period = 0
     """Save and exit after this much of one invocation, for queues with a time limit."""
+    log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"
+    """`debug` adds each step's datasets and keys, and the parameter groups."""
+    tensorboard: bool = False
+    """Also write the figures to `tensorboard/` in the run folder."""
     wandb: WandbConfig | None = None
 
     optimizer: OptimizerConfig = OptimizerConfig()
+    freeze: Annotated[tuple[str, ...], CommaList] = ()
+    """Dotted names of modules or parameters that do not train. Their BatchNorm statistics stay too."""
+    sync_batch_norm: bool = False
+    """BatchNorm takes its statistics over all ranks' samples."""
     parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = "ddp"
     """`fsdp` shards weights, gradients and optimiser state over the ranks."""
     activation_checkpointing: bool = False
@@ -114,6 +133,8 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     def _has_one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give the length of the run as either `steps` or `epochs`")
+        if all(entry.every_step for entry in self.train.values()):
+            raise ValueError("`every_step` adds a batch beside the mix; leave one entry without it")
         if self.order == "sequential" and any(entry.weight is not None for entry in self.train.values()):
             raise ValueError("`order: sequential` has no use for weights; remove them or set them to null")
         if self.order == "sequential" and self.temperature != 1:

@@ -16,6 +16,8 @@ from metaloom.engine.logs import FILE_ONLY
 
 logger = logging.getLogger("metaloom")
 
+_MOST_FIGURES = 10
+
 
 class ConsoleReporter:
     def __init__(self, total: int, current_step: Callable[[], int]) -> None:
@@ -69,6 +71,8 @@ def _by_set(values: Mapping[str, float], section: str) -> dict[str, dict[str, fl
 
 def _headlines(figures: Mapping[str, float]) -> dict[str, float]:
     """metrics.jsonl has the rest."""
+    if len(figures) <= _MOST_FIGURES:
+        return dict(figures)
     return {
         key: value
         for key, value in figures.items()

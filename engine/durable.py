@@ -38,7 +38,7 @@ def replace_text(path: Path, text: str) -> None:
 
 def publish_folder(draft: Path, folder: Path) -> None:
     """Gives a finished folder its name, in place of any that had it."""
-    for path in [*draft.iterdir(), draft]:
+    for path in [*draft.rglob("*"), draft]:
         flush(path)
     old = _set_aside(folder)
     draft.rename(folder)

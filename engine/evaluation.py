@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,11 +27,14 @@ class Scores:
     """What someone needs to know to get the same numbers."""
     predictions: list[dict[str, Any]] = field(default_factory=list)
     unreadable: list[BadSample] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Text, tables and pictures for people, by file name."""
 
     def add(self, other: "Scores") -> None:
         self.values |= other.values
         self.intervals |= other.intervals
         self.protocol |= other.protocol
+        self.files |= other.files
         self.predictions += other.predictions
         self.unreadable = list({bad.index: bad for bad in self.unreadable + other.unreadable}.values())
 
@@ -92,6 +96,22 @@ class Evaluator:
             yield
 
 
+class Validation(ABC):
+    """One validation set, used alike by training and by `metaloom eval`."""
+
+    @abstractmethod
+    def metric_names(self) -> Collection[str]:
+        """What `evaluate` can report, including its headline "score", for which higher is better."""
+
+    @abstractmethod
+    def evaluate(self, model: Any, evaluator: Evaluator) -> Scores:
+        """Runs on every rank, with the whole model in evaluation mode, and gives each the same scores."""
+
+    def check_files(self) -> list[str]:
+        """Problems that take reading some data to find. One rank looks."""
+        return []
+
+
 def run_score(results: Mapping[str, Scores], metric: str) -> float:
     """`metric` averaged over the sets that have it, signed so that higher is better."""
     values = [
@@ -100,5 +120,5 @@ def run_score(results: Mapping[str, Scores], metric: str) -> float:
         for key, value in scores.values.items()
         if metric in (key, f"{name}/{key}")
     ]
-    sign = -1 if metric.endswith(("loss", "rank")) else 1
+    sign = -1 if metric.endswith(("loss", "rank", "error")) else 1
     return sign * math.fsum(values) / len(values) if values else math.nan

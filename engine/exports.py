@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.engine import durable
 from metaloom.engine.checkpoint_format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
+from metaloom.engine.descriptions import DESCRIPTION
 from metaloom.engine.ranks import Ranks
 
 WEIGHTS = "model.safetensors"
-DESCRIPTION = "model.json"
 
 
 def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
@@ -22,7 +22,10 @@ def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Pat
     shutil.rmtree(draft, ignore_errors=True)
     try:
         draft.mkdir(parents=True)
-        tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+        # The format has no tied tensors, so each name gets a copy.
+        tensors = {
+            name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()
+        }
         safetensors.torch.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt", "step": str(step)})
         describe(draft)
         shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes it for its owner alone.
@@ -69,6 +72,10 @@ def find_model(path: Path) -> Path:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
+    is_part = not any((folder / name).exists() for name in (WEIGHTS, MANIFEST))
+    if is_part and (folder.parent / DESCRIPTION).exists():  # One task of a joint model.
+        prefix, tensors = f"{folder.name}.", read_weights(folder.parent)
+        return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
     if (folder / MANIFEST).is_file():
         from metaloom.engine.tensor_store import read_whole  # Slow to import, and exports do without.
 

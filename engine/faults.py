@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 
 from metaloom.datasets.errors import RunError
 from metaloom.datasets.loader import MetaLoader, Step
+from metaloom.datasets.plan import Draw
+from metaloom.datasets.source import BadSample
 from metaloom.engine.config import AnyRunConfig
 from metaloom.engine.meter import Outcome
 from metaloom.engine.progress import Progress
@@ -27,24 +29,31 @@ class Faults:
     ranks: Ranks
 
     def note_bad_samples(self, step: Step) -> None:
-        name, ledger, budget = step.draw.dataset, self.folder.bad_samples, self.config.bad_samples
+        samples = [sample for of_rank in self.ranks.gather(step.bad) for sample in of_rank]
+        self.progress.bad_samples |= {
+            draw.dataset: self._new_total(draw, [bad for bad in samples if bad.dataset == draw.dataset])
+            for draw in step.draws
+        }
+
+    def _new_total(self, draw: Draw, samples: list[BadSample]) -> int:
+        name, ledger, budget = draw.dataset, self.folder.bad_samples, self.config.bad_samples
         total = self.progress.bad_samples.get(name, 0)
-        for sample in (sample for samples in self.ranks.gather(step.bad) for sample in samples):
+        for sample in samples:
             total += 1
             if self.ranks.is_first:
-                ledger.report(step.draw.step + 1, asdict(sample))
+                ledger.report(draw.step + 1, asdict(sample))
             if total <= _BAD_SAMPLES_TO_WARN_OF:
                 logger.warning("%s: replaced sample %s: %s", name, sample.key, sample.reason)
             if total == _BAD_SAMPLES_TO_WARN_OF:
                 logger.warning("%s: further bad samples are listed only in %s.", name, ledger.path)
-        drawn = step.draw.first + step.draw.size
+        drawn = draw.first + draw.size
         if total > max(budget.count, budget.fraction * drawn):
             error = RunError(
                 f"{name}: {total} reads have failed for {drawn} samples drawn; {ledger.path} lists them. "
                 "Mend the data, or raise bad_samples.count or bad_samples.fraction, and run again."
             )
             raise shared(error)
-        self.progress.bad_samples[name] = total
+        return total
 
     def note_updates(self, outcomes: list[Outcome]) -> None:
         longest = 0
@@ -54,7 +63,8 @@ class Faults:
             elif not outcome.is_overflow:
                 self.progress.skipped_in_a_row += 1
                 longest = max(longest, self.progress.skipped_in_a_row)
-                self._record_skip(outcome)
+                for draw in outcome.draws:
+                    self._record_skip(draw)
         if longest >= self.config.max_skipped:
             error = RunError(
                 f"{longest} steps in a row had a non-finite loss or gradient; "
@@ -63,10 +73,10 @@ class Faults:
             )
             raise shared(error)
 
-    def _record_skip(self, outcome: Outcome) -> None:
+    def _record_skip(self, draw: Draw) -> None:
         if not self.ranks.is_first:
             return
-        step, name, keys = outcome.draw.step + 1, outcome.draw.dataset, self.loader.keys(outcome.draw.step)
+        step, name, keys = draw.step + 1, draw.dataset, self.loader.keys(draw)
         self.folder.skipped_steps.report(step, {"dataset": name, "keys": keys})
         shown = ", ".join(keys[:8]) + (", ..." if len(keys) > 8 else "")
         logger.warning(

@@ -17,16 +17,17 @@ from metaloom.engine.checkpoints import Checkpoints
 from metaloom.engine.console import ConsoleReporter
 from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
 from metaloom.engine.exports import exported_step
-from metaloom.engine.logs import log_to_file
+from metaloom.engine.logs import log_to_file, set_level
 from metaloom.engine.machine import Machine
 from metaloom.engine.parallel import ParallelModel
 from metaloom.engine.progress import Progress
 from metaloom.engine.ranks import joined_ranks
-from metaloom.engine.reporters import WandbReporter
+from metaloom.engine.reporters import TensorBoardReporter, WandbReporter
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.signals import StopRequest, handling
 from metaloom.engine.task import Task
 from metaloom.engine.trainer import Trainer
+from metaloom.engine.updates import freeze
 
 logger = logging.getLogger("metaloom")
 
@@ -35,6 +36,7 @@ def run_job(task: Task[Any]) -> int:
     """Starts or resumes the task's run. Returns the signal that stopped it, or 0."""
     config, folder, stop = task.config, RunFolder(task.config.output), StopRequest()
     machine, started = Machine(config), time.monotonic()
+    set_level(config.log_level)
     # The log outlasts the ranks, so that it gets the error which says why they parted.
     with (
         contextlib.ExitStack() as files,
@@ -79,8 +81,9 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     model = task.build_model(checkpoint).to(machine.device)
     if checkpoint and (added := tensor_store.read_into(model_tensors(model), checkpoint)):
         logger.info("New in this config, so newly initialised: %s.", ", ".join(added))
+    freeze(model, config.freeze)
     task.prepare(model.eval(), evaluator)
-    parallel = ParallelModel(task, model.train(), ranks, machine.device)
+    parallel = ParallelModel(task, model, ranks, machine.device)
     trainer = Trainer(task, parallel, loader, progress, checkpoints, evaluator)
     if checkpoint:
         tensor_store.read_into(trainer.updater.tensors(), checkpoint)
@@ -108,6 +111,9 @@ def _reporting(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
         if trainer.ranks.is_first:
             config, console = trainer.config, ConsoleReporter(trainer.total, lambda: trainer.progress.step)
             trainer.reporters += [folder.metrics, console]
+            if config.tensorboard:
+                board = TensorBoardReporter(folder.path / "tensorboard", trainer.progress.step)
+                trainer.reporters.append(stack.enter_context(contextlib.closing(board)))
             if config.wandb:
                 wandb = WandbReporter(config.wandb, folder.path, config.model_dump(mode="json"))
                 trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))

@@ -41,8 +41,12 @@ def log_to_console() -> None:
         handler = _StandardError()
         handler.setFormatter(_Lines())
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         logger.propagate = False
+        set_level("info")
+
+
+def set_level(level: str) -> None:
+    logger.setLevel(level.upper() if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 @contextlib.contextmanager

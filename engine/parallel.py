@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from metaloom.datasets.loader import MicroBatch
+from metaloom.engine.batch_norm import BatchNorms
 from metaloom.engine.ranks import Ranks
 from metaloom.engine.task import Sums, Task
 
@@ -34,10 +34,13 @@ class ParallelModel:
         self._ranks, self._device = ranks, device
         self._wrapped: Any = _Losses(task, model)
         if self.is_sharded:
+            self._plain = copy.deepcopy(model).cpu()
+        self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
+        self.batch_norms.start_training()
+        if self.is_sharded:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
 
-            self._plain = copy.deepcopy(model.cpu())
             mesh = init_device_mesh(device.type, (ranks.size,))
             for block in [*task.blocks(model), self._wrapped]:
                 fully_shard(block, mesh=mesh)
@@ -49,6 +52,7 @@ class ParallelModel:
             )
 
     def __call__(self, batch: MicroBatch) -> Sums:
+        self.batch_norms.count_samples(not batch.is_filler)
         return self._wrapped(batch)  # type: ignore[no-any-return]
 
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
@@ -60,14 +64,12 @@ class ParallelModel:
     @contextlib.contextmanager
     def whole(self) -> Iterator[nn.Module]:
         """The same full model on every rank, in evaluation mode, whose use involves no other rank."""
+        self.batch_norms.agree(self._ranks)
         model = self._gathered() if self.is_sharded else self.model
-        if self._ranks.size > 1:
-            for buffer in model.buffers():
-                dist.broadcast(buffer, src=0)
         try:
             yield model.eval()
         finally:
-            model.train()
+            self.batch_norms.start_training()
             if self.is_sharded:
                 model.cpu()
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,6 +29,13 @@ class Problems:
     def __init__(self, source: ConfigSource) -> None:
         self._source = source
         self._found: list[str] = []
+
+    @classmethod
+    def in_overrides(cls, overrides: Sequence[str]) -> "Problems":
+        """For a command that takes `key=value` settings and no config."""
+        source = ConfigSource("")
+        source.add_overrides(overrides)
+        return cls(source)
 
     def validate(self, config_class: type[Config]) -> Config:
         """The config. Wrong settings are noted and then left out, so that the files get checked too."""
@@ -139,7 +146,7 @@ def _explain(details: ErrorDetails, known: list[str]) -> str:
     if kind in ("model_type", "dict_type"):
         return f"expected `key: value` settings here, not {given!r}."
     if kind == "string_pattern_mismatch":
-        return "a name cannot hold spaces or slashes. Rename it."
+        return "a name cannot hold spaces or slashes, or start with a dot. Rename it."
     message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
     if message.endswith("?"):
         return message

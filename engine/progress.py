@@ -1,6 +1,5 @@
 """What a run knows beside its tensors, and the rules for resuming it under a changed config."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,12 +36,14 @@ class Progress(BaseModel):
     def starting(cls, task: Task[Any]) -> "Progress":
         config = task.config
         entries = sorted(task.entries.items()) if config.order == "weighted" else task.entries.items()
-        mix = [config.order, config.temperature, *([name, e.batch, e.weight] for name, e in entries)]
+        shares = ([name, e.batch, "every_step" if e.every_step else e.weight] for name, e in entries)
+        mix = [config.order, config.temperature, *shares]
         datasets = {
             name: {"data": entry.source.fingerprint, "partitions": entry.partitions}
             for name, entry in entries
         }
         fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
+        fixed["optimizer"] = {"kind": config.optimizer.kind}
         scoring = [config.best_metric, {name: _without_paths(entry) for name, entry in config.val.items()}]
         progress = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
         return cls.model_validate_json(
@@ -72,11 +73,11 @@ class Progress(BaseModel):
             )
         return self.model_copy(update=changes)
 
-    def note_evaluation(self, score: float) -> None:
+    def note_evaluation(self, score: float | None, is_whole: bool) -> None:
         self.evaluated_step = self.step
-        if self.step == 0:
-            return  # The starting weights are not this run's to keep.
-        if math.isfinite(score) and (self.best_score is None or score > self.best_score):
+        if self.step == 0 or not is_whole:
+            return  # The starting weights are not this run's to keep, and a failure says nothing of these.
+        if score is not None and (self.best_score is None or score > self.best_score):
             self.best_step, self.best_score, self.evaluations_since_best = self.step, score, 0
         else:
             self.evaluations_since_best += 1

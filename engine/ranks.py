@@ -78,6 +78,20 @@ class Ranks:
             results.append(gathered)
         return results
 
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, whose ranks talk only through `collect`. Any error on any rank is raised on all."""
+        try:
+            result = work()
+        except Exception as error:
+            if is_shared(error) or _is_lost_contact(error):
+                raise
+            # The others take this for the `collect` that they are in, or for the one below.
+            is_plain = isinstance(error, InputError | RunError | OSError)
+            self.gather(error if is_plain else RunError(f"On rank {self.rank}: {error!r}"))
+            raise shared(error) from error.__cause__
+        self.collect(lambda: None)
+        return result
+
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the first rank, and gives all ranks its result or its error."""
         results: list[Any] = self.collect(work if self.is_first else lambda: None)
@@ -131,10 +145,17 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.forward(context, gradient)
 
 
+def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """Gradients flow back to every rank."""
+    return _SumOverRanks.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
+
+
 def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
     """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
     if not dist.is_initialized():
         return rows
     after = len(share.held) - share.offset - len(share.slots)
-    spread = torch.nn.functional.pad(rows[: len(share.slots)], (0, 0, share.offset, after))
-    return _SumOverRanks.apply(spread)  # type: ignore[no-any-return, no-untyped-call]
+    spread = torch.nn.functional.pad(
+        rows[: len(share.slots)], (0, 0) * (rows.ndim - 1) + (share.offset, after)
+    )
+    return sum_over_ranks(spread)

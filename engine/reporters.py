@@ -23,6 +23,27 @@ class Reporter(Protocol):
     def report(self, step: int, values: Mapping[str, float]) -> None: ...
 
 
+class TensorBoardReporter:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what a killed job wrote after the checkpoint from which this one starts.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step + 1)
+        self._has_failed = False
+
+    def report(self, step: int, values: Mapping[str, float]) -> None:
+        try:
+            for key, value in () if self._has_failed else values.items():
+                self._writer.add_scalar(key, value, step)
+        except OSError as error:
+            self._has_failed = True
+            logger.warning("tensorboard: %s. Training goes on without it.", error)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.close()
+
+
 class WandbConfig(Settings):
     project: str = "metaloom"
     """Setting any `wandb` key turns tracking on."""

@@ -17,9 +17,10 @@ import yaml
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.yaml_files import read_yaml
 from metaloom.engine import durable
-from metaloom.engine.checkpoint_format import MANIFEST
+from metaloom.engine.checkpoint_format import MANIFEST, checkpoint_name
 from metaloom.engine.config import AnyRunConfig
-from metaloom.engine.exports import DESCRIPTION, WEIGHTS
+from metaloom.engine.descriptions import DESCRIPTION
+from metaloom.engine.exports import WEIGHTS
 from metaloom.engine.progress import Progress, flattened
 
 logger = logging.getLogger("metaloom")
@@ -74,6 +75,9 @@ class RunFolder:
         self.evaluations = JsonLines(path / "evaluations.jsonl")
         self.bad_samples = JsonLines(path / "bad_samples.jsonl")
         self.skipped_steps = JsonLines(path / "skipped_steps.jsonl")
+
+    def evaluation_files(self, step: int, name: str) -> Path:
+        return self.path / "evaluations" / checkpoint_name(step) / name
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

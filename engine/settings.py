@@ -1,6 +1,7 @@
 """The base of every config class, and the value types that configs share."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,9 +44,21 @@ class TextFromFile(str):
     folder: Path
 
 
+def _variable(match: re.Match[str]) -> str:
+    name, fallback = match["bare"] or match["name"], match["fallback"]
+    if not os.environ.get(name) and fallback is None:
+        raise ValueError(f"the environment variable {name} is not set. Export it, or write the path out")
+    return os.environ.get(name) or fallback
+
+
+def _expanded(value: str | Path) -> str:
+    """With `${NAME}`, `${NAME:-fallback}` and a leading `$NAME` filled in. Elsewhere, $ is a letter."""
+    return re.sub(r"\$\{(?P<name>\w+)(:-(?P<fallback>[^}]*))?\}|^\$(?P<bare>\w+)", _variable, str(value))
+
+
 def _anchored(value: str | Path) -> Path:
     folder = value.folder if isinstance(value, TextFromFile) else Path()
-    return Path(os.path.normpath((folder / Path(value).expanduser()).absolute()))
+    return Path(os.path.normpath((folder / Path(_expanded(value)).expanduser()).absolute()))
 
 
 def _resolve_path(value: Any) -> Any:
@@ -55,8 +68,8 @@ def _resolve_path(value: Any) -> Any:
 def _resolve_name_or_path(value: Any) -> Any:
     if not isinstance(value, str | Path):
         return value
-    path = _anchored(value)
-    return str(path if path.exists() or str(value).startswith((".", "/", "~")) else value)
+    path, text = _anchored(value), _expanded(value)
+    return str(path) if path.exists() or text.startswith((".", "/", "~")) else text
 
 
 ConfigPath = Annotated[Path, BeforeValidator(_resolve_path)]
@@ -67,3 +80,8 @@ NameOrPath = Annotated[str, BeforeValidator(_resolve_name_or_path)]
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 """Marks a choice of lower-case words that may be written in any case."""
+
+CommaList = BeforeValidator(
+    lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+)
+"""Marks a list that may be written as `a,b`."""

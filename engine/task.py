@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
 from metaloom.datasets.errors import did_you_mean
+from metaloom.datasets.extras import require_extra
 from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
 from metaloom.datasets.plan import Origin
 from metaloom.datasets.workers import Workers
 from metaloom.engine.config import AnyRunConfig
 from metaloom.engine.config_files import ConfigSource
-from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.evaluation import Evaluator, Validation
 from metaloom.engine.problems import Problems
+from metaloom.engine.trained import Trained
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,19 +28,23 @@ Sums = dict[str, dict[str, Tensor]]
 class Task(ABC, Generic[Model]):
     """A model, its data, its losses and its evaluation. Frozen teachers live here, outside the model."""
 
-    parts: ClassVar[Collection[str]]
-    """The model's top-level modules, which optimiser groups may name."""
+    parts: Collection[str]
+    """The model's top-level modules, which `freeze` and optimiser groups may name."""
 
-    tallies: ClassVar[Collection[str]] = ()
+    tallies: Collection[str] = ()
     """What `counts` gives beside targets. The metrics have each one's total as `data/ENTRY/NAME`."""
 
     config_class: ClassVar[type[AnyRunConfig]]
+    trained_class: ClassVar[type[Trained] | None] = None
+    """What loads a saved model for `metaloom.load`, `eval` and `predict`."""
 
     config: AnyRunConfig
     entries: Mapping[str, Entry]
+    validations: Mapping[str, Validation] = MappingProxyType({})
+    """One for each of the config's `val`."""
     loss_weights: Mapping[str, float]
     """Every objective of the run."""
-    starts_from_weights: bool
+    starts_from_weights: bool = False
 
     @abstractmethod
     def __init__(self, config: Any, problems: Problems) -> None:
@@ -51,13 +58,14 @@ class Task(ABC, Generic[Model]):
         task = cls(config, problems)
         for name, entry in task.entries.items():
             problems.add(entry.problems(ranks or entry.batch), "train", name)
-        for prefix in config.optimizer.groups:
-            if (part := prefix.partition(".")[0]) not in cls.parts:
-                hint = did_you_mean(part, cls.parts) or f" Its parts are {', '.join(cls.parts)}."
-                problems.add([f"the model has no '{part}'.{hint}"], "optimizer", "groups", prefix)
-        metrics = {name: task.metric_names(name) for name in config.val}
-        known = [key for name, names in metrics.items() for m in names or () for key in (m, f"{name}/{m}")]
-        if known and None not in metrics.values() and config.best_metric not in known:
+        named = {("optimizer", "groups", prefix): prefix for prefix in config.optimizer.groups}
+        for keys, prefix in [*named.items(), *((("freeze",), prefix) for prefix in config.freeze)]:
+            if (part := prefix.partition(".")[0]) not in task.parts:
+                hint = did_you_mean(part, task.parts) or f" Its parts are {', '.join(task.parts)}."
+                problems.add([f"the model has no '{part}'.{hint}"], *keys)
+        sets = task.validations.items()
+        known = [key for name, each in sets for m in each.metric_names() for key in (m, f"{name}/{m}")]
+        if known and len(sets) == len(config.val) and config.best_metric not in known:
             hint = (
                 did_you_mean(config.best_metric, known)
                 or f" Choose from {', '.join(dict.fromkeys(known[::2]))}."
@@ -65,6 +73,9 @@ class Task(ABC, Generic[Model]):
             problems.add([f"no validation set reports '{config.best_metric}'.{hint}"], "best_metric")
         if config.patience and not config.val:
             problems.add(["it counts evaluations, so it needs a `val` set."], "patience")
+        if config.tensorboard:
+            with problems.at("tensorboard"):
+                require_extra("tensorboard", "tensorboard")
         problems.raise_if_any()
         return task
 
@@ -83,9 +94,9 @@ class Task(ABC, Generic[Model]):
             origin=origin,
         )
 
-    @abstractmethod
     def check_files(self) -> list[str]:
         """Problems that take reading some data to find. One rank looks, before training starts."""
+        return [problem for each in self.validations.values() for problem in each.check_files()]
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -95,13 +106,12 @@ class Task(ABC, Generic[Model]):
     def build_model(self, checkpoint: Path | None) -> Model:
         """With its starting weights; or, when resuming, shaped to take those of `checkpoint`."""
 
-    @abstractmethod
     def prepare(self, model: Model, evaluator: Evaluator) -> None:
         """Runs on every rank before the first step, with the whole model on its device."""
 
-    @abstractmethod
     def blocks(self, model: Model) -> list[nn.Module]:
-        """The modules that FSDP gathers one at a time."""
+        """The repeated modules, which FSDP gathers one at a time."""
+        return []
 
     @abstractmethod
     def objectives(self, name: str) -> Collection[str]:
@@ -113,18 +123,8 @@ class Task(ABC, Generic[Model]):
 
     @abstractmethod
     def losses(self, model: Model, batch: MicroBatch) -> Sums:
-        """Which heads run may depend on `batch.dataset`, but never on the data."""
-
-    @abstractmethod
-    def metric_names(self, name: str) -> Collection[str] | None:
-        """What `evaluate` can report for a validation set, including its headline "score".
-
-        None for a set that has a problem.
-        """
-
-    @abstractmethod
-    def evaluate(self, model: Model, name: str, evaluator: Evaluator) -> Scores: ...
+        """Which heads run may depend on `batch.dataset` and `batch.step`, but never on the data."""
 
     @abstractmethod
     def describe(self, folder: Path) -> None:
-        """Writes everything but the weights that loading the model offline takes."""
+        """Writes everything but the weights that loading the model offline takes: see `write_description`."""

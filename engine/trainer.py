@@ -1,8 +1,8 @@
 """The one training loop."""
 
 import contextlib
+import itertools
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from metaloom.datasets.errors import InputError, RunError
-from metaloom.datasets.loader import MetaLoader, Step
+from metaloom.datasets.loader import MetaLoader, MicroBatch, Step
 from metaloom.datasets.randomness import keyed_seed
 from metaloom.engine.checkpoint_format import model_tensors
 from metaloom.engine.checkpoints import Checkpoints
-from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator, run_score
+from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
 from metaloom.engine.exports import export_model
 from metaloom.engine.faults import Faults
 from metaloom.engine.meter import Meter, StepRecord
@@ -26,8 +26,10 @@ from metaloom.engine.progress import Progress
 from metaloom.engine.ranks import is_shared, shared
 from metaloom.engine.reporters import Reporter
 from metaloom.engine.run_folder import RunFolder
+from metaloom.engine.stopwatch import Stopwatch
 from metaloom.engine.task import Task
 from metaloom.engine.updates import Updater
+from metaloom.engine.validating import validate
 
 logger = logging.getLogger("metaloom")
 
@@ -38,7 +40,8 @@ class _Boundary:
 
     step: Step | None
     """The next step's data."""
-    counts: dict[str, float]
+    counts: dict[tuple[str, str], float]
+    """Targets and tallies, by dataset and name."""
     log: bool
     evaluate: bool
     save: bool
@@ -64,7 +67,8 @@ class Trainer:
             model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
         )
         self._folder = RunFolder(self.config.output)
-        self._meter = Meter(task.loss_weights, self.ranks)
+        self._stopwatch = Stopwatch(self.machine.device)
+        self._meter = Meter(task.loss_weights, self.ranks, self._stopwatch)
         self._faults = Faults(self.config, self._folder, loader, progress, self.ranks)
         self._log, self._evaluation, self._saving, self._time_limit = (
             Cadence(getattr(self.config, key), loader.plan.steps_for)
@@ -92,7 +96,7 @@ class Trainer:
                 if stop or finished:
                     break
                 assert boundary.step is not None
-                if boundary.counts["bad_samples"]:
+                if any(boundary.counts[draw.dataset, "bad_samples"] for draw in boundary.step.draws):
                     self._faults.note_bad_samples(boundary.step)
                 self._train(boundary.step, boundary.counts)
         if finished:
@@ -108,13 +112,14 @@ class Trainer:
         step, failure = None, None
         try:
             self.checkpoints.check()
-            with self._meter.timing("data"):
+            with self._stopwatch.timing("data"):
                 step = next(steps, None)
         except (InputError, RunError, OSError) as error:
             failure = error
-        counts = Counter(bad_samples=len(step.bad) if step else 0)
+        counts = Counter((sample.dataset, "bad_samples") for sample in (step.bad if step else ()))
         for batch in step.micro_batches if step else []:
-            counts.update({} if batch.is_filler else self.task.counts(batch))
+            if not batch.is_filler:
+                counts.update({(batch.dataset, name): n for name, n in self.task.counts(batch).items()})
 
         done = self.progress.step
         done_here = done - self._first_step
@@ -125,7 +130,9 @@ class Trainer:
             "stop": bool(self.evaluator.stop.signal)
             or (self._first_step < done < self.total and self._time_limit.is_due(done_here)),
         }
-        counted = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
+        names = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
+        datasets = [step.draws[0].dataset if step else "", *self.loader.plan.companions]
+        counted = list(itertools.product(datasets, names))
         failed, *totals = self.ranks.sum(
             [failure is not None, *flags.values(), *(counts[c] for c in counted)]
         )
@@ -142,36 +149,48 @@ class Trainer:
             return self.task.starts_from_weights if self.config.eval_first is None else self.config.eval_first
         return step == self.total or self._evaluation.is_due(step)
 
-    def _train(self, step: Step, counts: dict[str, float]) -> None:
-        # Both wrappers average gradients over ranks, and the losses here are to be summed.
-        scales = {
-            objective: self.ranks.size * weight / max(counts[objective], 1)
-            for objective, weight in self.task.loss_weights.items()
-        }
-        totals: dict[tuple[str, str], Tensor] = {}
+    def _train(self, step: Step, counts: dict[tuple[str, str], float]) -> None:
+        if logger.isEnabledFor(logging.DEBUG):
+            for draw in step.draws:
+                logger.debug("step %d: %s: %s", draw.step + 1, draw.dataset, " ".join(self.loader.keys(draw)))
+        totals: dict[tuple[str, str, str], Tensor] = {}
         for batch in step.micro_batches:
-            torch.manual_seed(
-                keyed_seed(self.config.seed, "dropout", step.draw.step, batch.share.slots.start)
-            )
-            weight = 0.0 if batch.is_filler else 1.0
             with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
-                with self.machine.autocast():
-                    sums = self.model(replace(batch, data=self.machine.take(batch.data)))
-                terms = [
-                    figures["loss"] * (weight * scales[objective]) for objective, figures in sums.items()
-                ]
-                self.updater.backward(torch.stack(terms).sum())
-            for objective, figures in sums.items():
-                for figure, value in figures.items():
-                    totals[objective, figure] = totals.get((objective, figure), 0) + value.detach() * weight
+                for key, value in self._add_gradients(batch, counts).items():
+                    totals[key] = totals.get(key, 0) + value
 
-        rate = self.config.optimizer.rate(step.draw.step, self.total)
+        rate = self.config.optimizer.rate(step.number, self.total)
         self._state_is_whole = False
-        self._meter.add(StepRecord(step.draw, counts, totals, rate, *self.updater.update(rate)))
+        with self._stopwatch.on_device("update"):
+            norm, scale_can_shrink = self.updater.update(rate)
+            self.model.batch_norms.keep_if(norm.isfinite())
+        self._meter.add(StepRecord(step.draws, counts, totals, rate, norm, scale_can_shrink))
         self.progress.step += 1
         self._state_is_whole = True
         if self._meter.is_full:
             self._faults.note_updates(self._meter.read_back())
+
+    def _add_gradients(
+        self, batch: MicroBatch, counts: dict[tuple[str, str], float]
+    ) -> dict[tuple[str, str, str], Tensor]:
+        """Returns the batch's sums, by dataset, objective and figure."""
+        name, weight = batch.dataset, 0.0 if batch.is_filler else 1.0
+        torch.manual_seed(keyed_seed(self.config.seed, "dropout", name, batch.step, batch.share.slots.start))
+        with self._stopwatch.on_device("forward"), self.machine.autocast():
+            sums = self.model(replace(batch, data=self.machine.take(batch.data)))
+        # Both wrappers average gradients over ranks, and the losses here are to be summed.
+        scale = weight * self.ranks.size
+        terms = [
+            figures["loss"] * (scale * self.task.loss_weights[objective] / max(counts[name, objective], 1))
+            for objective, figures in sums.items()
+        ]
+        with self._stopwatch.on_device("backward"):
+            self.updater.backward(torch.stack(terms).sum())
+        return {
+            (name, objective, figure): value.detach().float() * weight
+            for objective, figures in sums.items()
+            for figure, value in figures.items()
+        }
 
     def _report_training(self) -> None:
         self._log.restart()
@@ -184,26 +203,18 @@ class Trainer:
     def _evaluate(self) -> bool:
         """False if a stop signal cut it short."""
         try:
-            with self._meter.timing("aside"), self.model.whole() as model:
-                results = {name: self.task.evaluate(model, name, self.evaluator) for name in self.config.val}
+            with self._stopwatch.timing("aside"), self.model.whole() as model:
+                values = validate(self.task, model, self.evaluator, self.progress.step)
         except EvaluationStoppedError:
             return False
-        score = run_score(results, self.config.best_metric)
-        values = {
-            f"val/{name}/{key}": v for name, scores in results.items() for key, v in scores.values.items()
-        }
-        values["val/score"] = score
-        if broken := [key for key, value in values.items() if not math.isfinite(value)]:
-            logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
-        self.report({key: value for key, value in values.items() if key not in broken})
-        whole = {f"val/{name}": scores.as_json() for name, scores in results.items()}
-        self.ranks.on_first(lambda: self._folder.evaluations.report(self.progress.step, whole))
-        self.progress.note_evaluation(score)
+        self.report(values)
+        self.progress.note_evaluation(values.get("val/score"), is_whole="val/failed" not in values)
         self._evaluation.restart()
         return True
 
     def _save(self, background: bool) -> None:
-        with self._meter.timing("aside"):
+        with self._stopwatch.timing("aside"):
+            self.model.batch_norms.agree(self.ranks)
             self.checkpoints.save(*self._state(), background)
         self._saving.restart()
 
@@ -234,6 +245,7 @@ class Trainer:
             raise
 
     def _save_after(self, error: Exception) -> bool:
+        self.model.batch_norms.keep_if(torch.tensor(False, device=self.machine.device))
         if self.ranks.size > 1 and not is_shared(error):
             return not self.model.is_sharded and self.checkpoints.save_alone(*self._state())
         with contextlib.suppress(RunError):

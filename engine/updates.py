@@ -1,76 +1,39 @@
-"""From gradients to new weights: parameter groups, the schedule, loss scaling, clipping and skipping."""
+"""From gradients to new weights: frozen parameters, groups, loss scaling, clipping and skipping."""
 
-import math
-from typing import Annotated, Any, Literal
+import logging
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from metaloom.datasets.errors import InputError, did_you_mean
-from metaloom.engine.settings import AnyCase, Settings
+from metaloom.engine.optimizer_config import OptimizerConfig
 
-_Beta = Annotated[float, Field(ge=0, lt=1)]
+logger = logging.getLogger("metaloom")
+
+_MOMENTS = {
+    "adamw": ("exp_avg", "exp_avg_sq"),
+    "adam": ("exp_avg", "exp_avg_sq"),
+    "adamax": ("exp_avg", "exp_inf"),
+    "sgd": ("momentum_buffer",),
+}
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 
 
-class GroupConfig(Settings):
-    lr_scale: NonNegativeFloat = 1.0
-    """Multiplies the learning rate."""
-    weight_decay: NonNegativeFloat | None = None
-    """Replaces the optimiser's."""
-
-
-class OptimizerConfig(Settings):
-    """AdamW."""
-
-    lr: PositiveFloat = 5e-5
-    """The peak learning rate."""
-    betas: tuple[_Beta, _Beta] = (0.9, 0.98)
-    """Decay rates of the two moments."""
-    eps: PositiveFloat = 1e-8
-    """Added to the denominator."""
-    weight_decay: NonNegativeFloat = 1e-3
-    """Never applied to biases and norms."""
-    clip: NonNegativeFloat = 1.0
-    """The largest gradient norm; 0 turns clipping off."""
-    warmup: NonNegativeFloat = 0.1
-    """Below 1, a fraction of the run; otherwise steps."""
-    schedule: Annotated[Literal["linear", "cosine", "constant"], AnyCase] = "linear"
-    """How the rate falls to zero after the warm-up."""
-    groups: dict[str, GroupConfig] = Field(default_factory=dict)
-    """Settings for the parameters under a dotted name, such as `vision`. The longest match wins."""
-
-    def warmup_steps(self, total: int) -> int:
-        return round(self.warmup * total if self.warmup < 1 else self.warmup)
-
-    def rate(self, step: int, total: int) -> float:
-        """The learning rate of the update that follows `step` finished ones."""
-        warmup = self.warmup_steps(total)
-        if step < warmup:
-            return self.lr * (step + 1) / warmup
-        done = (step - warmup) / max(1, total - warmup)
-        factors = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
-        return self.lr * factors[self.schedule]
-
-
 class Updater:
-    """Decides everything on the device, so that no step waits for it."""
+    """Decides everything on the device, so that no step waits for it. Adamax, which is not fused, does."""
 
     def __init__(self, model: nn.Module, config: OptimizerConfig, device: torch.device, fp16: bool) -> None:
         self._clip, self._fp16 = config.clip, fp16
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        self._optimizer = torch.optim.AdamW(
-            _groups(self._parameters, config), betas=config.betas, eps=config.eps, fused=True
-        )
-        # Adam would create these at a head's first use, and a checkpoint from before would not load.
+        self._optimizer, self._is_fused = _optimizer(self._parameters, config), config.kind != "adamax"
+        # torch would create these at a head's first use, and a checkpoint from before would not load.
         for parameter in self._parameters.values():
-            self._optimizer.state[parameter] = {
-                "step": torch.zeros((), device=device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+            state = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[config.kind]}
+            state["step"] = torch.zeros((), device=device if self._is_fused else "cpu")
+            self._optimizer.state[parameter] = state
         self._loss_scale = torch.tensor(_FIRST_LOSS_SCALE, device=device)
         self._steps_at_scale = torch.zeros((), device=device)
 
@@ -99,12 +62,17 @@ class Updater:
         norm = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm) / scale
         skipped, can_shrink = ~norm.isfinite(), scale > 1
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1
-        # The fused kernel reads these two, as it does for torch.amp.GradScaler.
-        self._optimizer.grad_scale = scale * excess  # type: ignore[attr-defined]
-        self._optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         for group in self._optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
-        self._optimizer.step()
+        if self._is_fused:
+            # The kernel reads these two, as it does for torch.amp.GradScaler.
+            self._optimizer.grad_scale = scale * excess  # type: ignore[attr-defined]
+            self._optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
+            self._optimizer.step()
+        elif not skipped:
+            for gradient in gradients:
+                gradient.div_(scale * excess)
+            self._optimizer.step()
         self._optimizer.zero_grad()
         if self._fp16:
             self._adapt_scale(skipped)
@@ -117,27 +85,46 @@ class Updater:
         self._steps_at_scale *= ~(skipped | grow)
 
 
-def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> list[dict[str, Any]]:
-    members: dict[tuple[float, float], list[nn.Parameter]] = {}
-    unused = set(config.groups)
+def freeze(model: nn.Module, prefixes: Collection[str]) -> None:
+    # A parameter that two tasks share goes by either of its names.
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    _refuse_unknown(prefixes, parameters, "freeze: no parameter is named '{}'.")
     for name, parameter in parameters.items():
-        matches = [prefix for prefix in config.groups if f"{name}.".startswith(f"{prefix}.")]
-        unused -= set(matches)
-        group = config.groups[max(matches, key=len)] if matches else GroupConfig()
-        decay = config.weight_decay if group.weight_decay is None else group.weight_decay
-        if parameter.ndim <= 1 or "bias" in name.rpartition(".")[2]:
-            decay = 0.0
-        members.setdefault((group.lr_scale, decay), []).append(parameter)
-    if unused:
-        prefixes = {name.rsplit(".", cut)[0] for name in parameters for cut in range(name.count(".") + 1)}
-        raise InputError(
-            *(
-                f"optimizer.groups.{prefix}: no trainable parameter has this name."
-                + (did_you_mean(prefix, prefixes) or " Remove the group.")
-                for prefix in sorted(unused)
-            )
-        )
+        if _matching(prefixes, name):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise InputError("freeze: nothing is left to train. Take a name out, or use `metaloom eval`.")
+
+
+def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+    groups = _groups(parameters, config)
+    if config.kind == "sgd":
+        return torch.optim.SGD(groups, momentum=config.momentum, fused=True)
+    if config.kind == "adamax":
+        return torch.optim.Adamax(groups, betas=config.betas, eps=config.eps)
+    adam = torch.optim.AdamW if config.kind == "adamw" else torch.optim.Adam
+    return adam(groups, betas=config.betas, eps=config.eps, fused=True)
+
+
+def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> list[dict[str, Any]]:
+    _refuse_unknown(config.groups, parameters, "optimizer.groups.{}: no trainable parameter has this name.")
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        group = max(_matching(config.groups, name), key=len, default=None)
+        scale, decay = config.scale_and_decay(name, parameter.ndim, group)
+        logger.debug("%s %s: rate x%g, decay %g", name, list(parameter.shape), scale, decay)
+        members.setdefault((scale, decay), []).append(parameter)
     return [
         {"params": group, "lr_scale": scale, "weight_decay": decay}
         for (scale, decay), group in members.items()
     ]
+
+
+def _matching(prefixes: Iterable[str], name: str) -> list[str]:
+    return [prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")]
+
+
+def _refuse_unknown(prefixes: Iterable[str], names: Iterable[str], message: str) -> None:
+    known = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
+    if unknown := sorted(set(prefixes) - known):
+        raise InputError(*(message.format(p) + (did_you_mean(p, known) or " Remove it.") for p in unknown))

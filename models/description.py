@@ -1,28 +1,26 @@
 """model.json and its companions: all that a saved model needs, beside its weights, to be used offline."""
 
-import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
 from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.text_files import read_text
 from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text import VideoTextSource
-from metaloom.engine.exports import DESCRIPTION, find_model, read_weights
+from metaloom.engine.descriptions import reading_description, write_description
+from metaloom.engine.exports import find_model, read_weights
 from metaloom.engine.settings import Settings
 from metaloom.models.objectives import MaskConfig, MatchingConfig, text_form, visual_objectives
 from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.video_language import Architecture, VideoLanguageModel
 from metaloom.models.weights import take_weights
 
-FORMAT_VERSION = 1
 _TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
 
 Crop = Literal["random", "center", "pad"]
@@ -99,29 +97,18 @@ class Description:
             shutil.copyfile(codebook, folder / _CODEBOOK)
             procedure["targets"]["vq"]["codebook"] = _CODEBOOK
         self.tokenizer.save(folder / _TOKENIZER)
-        values = {
-            "format_version": FORMAT_VERSION,
-            "task": "pretrain",
-            "architecture": self.architecture.model_dump(mode="json"),
-            "procedure": procedure,
-        }
-        (folder / DESCRIPTION).write_text(json.dumps(values, indent=1) + "\n", encoding="utf-8")
+        architecture = self.architecture.model_dump(mode="json")
+        write_description(folder, "pretrain", {"architecture": architecture, "procedure": procedure})
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
-        path = folder / DESCRIPTION
-        text, tokenizer = read_text(path), Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
-        try:
-            values = json.loads(text)
-            if (version := values["format_version"]) <= FORMAT_VERSION:
-                vq = values["procedure"]["targets"]["vq"]
-                vq["codebook"] = folder / _CODEBOOK if vq["codebook"] == _CODEBOOK else None
-                return cls(
-                    Architecture(**values["architecture"]), Procedure(**values["procedure"]), tokenizer
-                )
-        except (ValidationError, ValueError, LookupError, TypeError):
-            raise InputError(f"{path} is damaged, or is not metaloom's. Copy the model again.") from None
-        raise InputError(f"{path} has format version {version}. Upgrade metaloom to read it.")
+        with reading_description(folder, "pretrain") as values:
+            vq = values["procedure"]["targets"]["vq"]
+            vq["codebook"] = folder / _CODEBOOK if vq["codebook"] == _CODEBOOK else None
+            architecture, procedure = Architecture(**values["architecture"]), Procedure(**values["procedure"])
+        return cls(
+            architecture, procedure, Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
+        )
 
 
 def load_model(path: Path) -> tuple[VideoLanguageModel, Description]:

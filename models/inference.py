@@ -1,7 +1,7 @@
 """A trained model, ready to embed, score and fill in blanks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,18 @@ from torch import Tensor
 from metaloom.datasets.clips import ClipSampling, MediaSource, is_image, read_media
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.tokenizer import Tokens
+from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text_batch import Texts, pad_texts
-from metaloom.models.description import Description
+from metaloom.engine.settings import Settings
+from metaloom.engine.trained import Prediction, Trained
+from metaloom.models.description import load_model
+from metaloom.models.evaluations.config import EvaluationSettings
+from metaloom.models.evaluations.validation_set import ValidationSet
 from metaloom.models.frames import PATCH
 from metaloom.models.fusion import Pairing
+from metaloom.models.objectives import visual_objectives
+from metaloom.models.targets.base import VisualTarget
+from metaloom.models.targets.registry import build_target, target_problems
 from metaloom.models.video_language import VideoLanguageModel
 
 Media = MediaSource | str | os.PathLike[str]
@@ -23,24 +31,44 @@ Media = MediaSource | str | os.PathLike[str]
 _TEXTS_AT_ONCE = 64
 
 
-class TrainedModel:
+class TrainedModel(Trained):
     """Preprocesses as training did. `frames` and `size` override that, and are seldom needed."""
 
-    def __init__(self, module: VideoLanguageModel, description: Description) -> None:
-        self._module, self._procedure, self._tokenizer = module, description.procedure, description.tokenizer
+    eval_settings = EvaluationSettings
+    module: VideoLanguageModel
+
+    def __init__(self, folder: Path) -> None:
+        self.module, description = load_model(folder)
+        self._procedure, self._tokenizer = description.procedure, description.tokenizer
+
+    def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
+        architecture, procedure = self.module.architecture, self._procedure
+        architecture.text.check_length(settings.max_tokens or procedure.max_tokens)
+        dataset, heads = TsvDataset(data, settings.captions), architecture.heads.names()
+        targets: dict[str, VisualTarget] = {}
+        validation = ValidationSet(str(data), dataset, settings, procedure, self._tokenizer, heads, targets)
+        for name in visual_objectives(validation.usage.objectives):
+            if problems := target_problems(name, procedure.targets):
+                fix = "To do without it, name the others in `objectives=`."
+                raise InputError(*(f"{problem} {fix}" for problem in problems))
+            targets[name] = build_target(name, procedure.targets)
+        return validation
+
+    def predictions(self, inputs: Sequence[Path], settings: Settings) -> Iterator[Prediction]:
+        raise InputError("A video-language model scores texts against media. Use `metaloom score`.")
 
     @torch.no_grad()
     def embed_media(self, media: Media, *, frames: int | None = None, size: int | None = None) -> np.ndarray:
         """A unit vector [E] for one image or video. Its dot product with a text's is their similarity."""
         self._require("contrast", "vtc")
-        return self._module.contrast.embed_video(self._video(media, frames, size)[0])[0].numpy()
+        return self.module.contrast.embed_video(self._video(media, frames, size)[0])[0].numpy()
 
     @torch.no_grad()
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
         self._require("contrast", "vtc")
         batches = self._captions(text, self._procedure.usage_for(is_image=False).prompt)
-        embeddings = [self._module.contrast.embed_text(self._module.text(b), b.present) for b in batches]
+        embeddings = [self.module.contrast.embed_text(self.module.text(b), b.present) for b in batches]
         return _one_or_many(embeddings, text)
 
     @torch.no_grad()
@@ -53,7 +81,7 @@ class TrainedModel:
         scores = []
         for texts in self._captions(text, prompt):
             rows = torch.arange(len(texts.ids))
-            scores.append(self._module.match(video, self._module.text(texts), texts.present, rows * 0, rows))
+            scores.append(self.module.match(video, self.module.text(texts), texts.present, rows * 0, rows))
         return _one_or_many(scores, text)
 
     @torch.no_grad()
@@ -77,8 +105,8 @@ class TrainedModel:
             )
         texts = self._batch([tokens])
         blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
-        fused = self._module.fusion(video, self._module.text(texts), texts.present, {"blanks": blanks})
-        probabilities = self._module.heads["words"](fused["blanks"][0]).softmax(-1)
+        fused = self.module.fusion(video, self.module.text(texts), texts.present, {"blanks": blanks})
+        probabilities = self.module.heads["words"](fused["blanks"][0]).softmax(-1)
         best = probabilities.topk(min(top, probabilities.shape[1]))
         return [
             list(zip(map(self._tokenizer.word, ids), values, strict=True))
@@ -100,7 +128,7 @@ class TrainedModel:
             clip = read_media(source, sampling)
         except BadSampleError as error:
             raise InputError(str(error)) from None
-        return self._module.encode_video(torch.tensor(clip.frames)[None]), usage.prompt
+        return self.module.encode_video(torch.tensor(clip.frames)[None]), usage.prompt
 
     def _captions(self, text: str | Sequence[str], prompt: str) -> list[Texts]:
         texts = [text] if isinstance(text, str) else list(text)
@@ -113,7 +141,7 @@ class TrainedModel:
         return pad_texts(tokens, self._tokenizer.pad_id)
 
     def _require(self, head: str, objective: str) -> None:
-        if head not in self._module.heads:
+        if head not in self.module.heads:
             raise InputError(
                 f"This model was not trained with `{objective}`. Fine-tune it with that objective first."
             )

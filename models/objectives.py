@@ -1,14 +1,14 @@
 """The objectives' names and settings, and what each needs of the model and the data."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from metaloom.datasets.errors import did_you_mean
 from metaloom.datasets.masking import MaskKind
 from metaloom.datasets.video_text import TextForm
-from metaloom.engine.settings import AnyCase, Settings
+from metaloom.engine.settings import AnyCase, CommaList, Settings
 from metaloom.models.targets.registry import TARGETS
 
 HEAD_OF = {
@@ -37,20 +37,13 @@ def _compatible(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _listed(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-OneOrMore = BeforeValidator(_listed)
-"""Lets a list of words be written without brackets."""
-
 Objective = Annotated[str, AnyCase, AfterValidator(_known)]
-Objectives = Annotated[tuple[Objective, ...], Field(min_length=1), OneOrMore, AfterValidator(_compatible)]
+Objectives = Annotated[tuple[Objective, ...], Field(min_length=1), CommaList, AfterValidator(_compatible)]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 
 
 class MaskConfig(Settings):
-    kinds: Annotated[tuple[Annotated[MaskKind, AnyCase], ...], Field(min_length=1), OneOrMore] = (
+    kinds: Annotated[tuple[Annotated[MaskKind, AnyCase], ...], Field(min_length=1), CommaList] = (
         "random",
         "block",
     )

@@ -30,7 +30,7 @@ def test_the_configuration_page_lists_exactly_the_settings():
     assert sorted(rows) == sorted(expected)
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "yaml").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", sorted((ROOT / "yaml").glob("**/*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_is_a_valid_config(recipe):
     source = ConfigSource(recipe.name)
     source.add_file(recipe)

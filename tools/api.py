@@ -5,14 +5,11 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.engine.launch import launch
 from metaloom.engine.logs import log_to_console
-
-if TYPE_CHECKING:
-    from metaloom.models.inference import TrainedModel
 
 FilePath = str | os.PathLike[str]
 
@@ -41,14 +38,16 @@ def evaluate(
     overrides: Sequence[str] = (),
     *,
     predictions: FilePath | None = None,
+    out: FilePath | None = None,
     nproc: int = 1,
 ) -> list[dict[str, Any]]:
-    """For each dataset yaml, the object that `metaloom eval --json` prints."""
+    """For each dataset, the object that `metaloom eval --json` prints. Its other files go to `out`."""
     log_to_console()
     overrides = [overrides] if isinstance(overrides, str) else overrides
     paths = [Path(data)] if isinstance(data, str | os.PathLike) else [Path(path) for path in data]
     if nproc > 1:
-        options = ["--json", *(["--predictions", os.fspath(predictions)] if predictions else [])]
+        places = {"predictions": predictions, "out": out}
+        options = ["--json", *(f"--{flag}={os.fspath(path)}" for flag, path in places.items() if path)]
         with tempfile.TemporaryFile() as output:
             arguments = ["eval", *options, "--", os.fspath(model), *map(str, paths), *overrides]
             _run_on_ranks(arguments, nproc, output.fileno())
@@ -56,15 +55,16 @@ def evaluate(
             return [json.loads(line) for line in output if line.startswith(b"{")]
     from metaloom.tools.evaluation import evaluate_model
 
-    return evaluate_model(Path(model), paths, overrides, Path(predictions) if predictions else None)
+    lines, folder = (Path(path) if path else None for path in (predictions, out))
+    return evaluate_model(Path(model), paths, overrides, lines, folder)
 
 
-def load(model: FilePath) -> "TrainedModel":
-    """An exported model, a checkpoint, or a run's latest weights, on the CPU."""
-    from metaloom.models.description import load_model
-    from metaloom.models.inference import TrainedModel
+def load(model: FilePath) -> Any:
+    """An exported model, a checkpoint, or a run's latest weights, on the CPU. Its methods are its task's."""
+    from metaloom.tools.tasks import trained_class_of
 
-    return TrainedModel(*load_model(Path(model)))
+    folder, trained_class = trained_class_of(Path(model))
+    return trained_class(folder)
 
 
 def _run_on_ranks(arguments: list[str], ranks: int, stdout: int | None = None) -> None:

@@ -38,14 +38,16 @@ def demo(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the data, config and run go.")] = Path(
         "demo"
     ),
-    task: Annotated[str, Option(help="Which task's demo.")] = "pretrain",
+    task: Annotated[
+        str, Option(help="pretrain, retrieval, motion, segmentation or colorization.")
+    ] = "pretrain",
     train: Annotated[bool, Option(help="With --no-train, only write the data and config.")] = True,
 ) -> None:
-    """Make small datasets of shapes, pretrain on them, and show held-out scores. Needs no network.
+    """Make small datasets, train on them, and show held-out scores. Needs no network.
 
     Example: metaloom demo my-demo
     """
-    from metaloom.tools.demo.pretrain import run_demo
+    from metaloom.tools.demo.run import run_demo
 
     _print(run_demo(folder, task, train))
 
@@ -93,21 +95,28 @@ def evaluate(
         list[str], Argument(metavar="DATA.yaml ... [key=value ...]", help="Datasets, settings.")
     ],
     predictions: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON line per example.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the task's tables and pictures.")] = None,
     nproc: _Nproc = 1,
     as_json: _Json = False,
 ) -> None:
-    """Evaluate a model zero-shot: retrieval, its own objectives, classification or questions.
+    """Evaluate a saved model: zero-shot retrieval, classification, questions, or its task's own metrics.
 
     Example: metaloom eval demo/run demo/data/videos.val.yaml shortlist=32
     """
-    overrides = [argument for argument in arguments if "=" in argument and not Path(argument).is_file()]
-    data = [argument for argument in arguments if argument not in overrides]
-    if not data:
-        raise InputError("Name at least one dataset yaml after the model.")
-    results = api.evaluate(model, data, overrides, predictions=predictions, nproc=nproc)
+    results = api.evaluate(
+        model, *_files_and_settings(arguments), predictions=predictions, out=out, nproc=nproc
+    )
     if os.environ.get("RANK", "0") == "0":
         for result in results:
             _print([json.dumps(result)] if as_json else _result_lines(result))
+
+
+def _files_and_settings(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    settings = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
+    files = [Path(argument) for argument in arguments if argument not in settings]
+    if not files:
+        raise InputError("Name at least one dataset or file after the model.")
+    return files, settings
 
 
 def _result_lines(result: dict[str, Any]) -> Iterable[str]:
@@ -124,6 +133,25 @@ def _result_lines(result: dict[str, Any]) -> Iterable[str]:
 
 
 @app.command()
+def predict(
+    model: _Model,
+    arguments: Annotated[list[str], Argument(metavar="INPUT ... [key=value ...]", help="Files, settings.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where its files go.")] = Path("predictions"),
+    as_json: _Json = False,
+) -> None:
+    """Run a retrieval, motion, segmentation or colorization model on new input.
+
+    Example: metaloom predict runs/colorization old-photo.jpg --out coloured
+    """
+    from metaloom.tools.prediction import predict_with
+
+    for values in predict_with(model, *_files_and_settings(arguments), out):
+        _print(
+            [json.dumps(values)] if as_json else [*(f"{key}: {value}" for key, value in values.items()), ""]
+        )
+
+
+@app.command()
 def score(
     model: _Model,
     media: Annotated[Path, Argument(metavar="MEDIA", help="An image, a video or a folder of frames.")],
@@ -136,9 +164,10 @@ def score(
 
     Example: metaloom score demo/run clip.mp4 --text "a red circle" --text "a blue square"
     """
-    pairs = list(
-        zip(texts, api.load(model).score(media, texts, frames=frames, size=size).tolist(), strict=True)
-    )
+    from metaloom.models.inference import TrainedModel
+
+    matches = TrainedModel(model).score(media, texts, frames=frames, size=size)
+    pairs = list(zip(texts, matches.tolist(), strict=True))
     if as_json:
         _print([json.dumps([{"text": text, "match": match} for text, match in pairs])])
     else:

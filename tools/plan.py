@@ -43,7 +43,9 @@ def steps_of(loader: MetaLoader, text: str, total: int) -> Iterator[dict[str, An
             "another `output` to see the plan of a new run."
         )
     for step in range(start, stop):
-        yield {"step": step, "dataset": loader.plan.draw(step).dataset, "keys": loader.keys(step)}
+        draw, *companions = loader.plan.draws(step)
+        beside = {"with": {other.dataset: loader.keys(other) for other in companions}} if companions else {}
+        yield {"step": step, "dataset": draw.dataset, "keys": loader.keys(draw), **beside}
 
 
 def summary_of(task: Task[Any], loader: MetaLoader) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def summary_of(task: Task[Any], loader: MetaLoader) -> dict[str, Any]:
         name: {
             "samples": stream.length,
             "batch": stream.batch,
-            "share": stages[plan.origin.step][name],
+            "share": stages[plan.origin.step].get(name, 1.0),
             "steps": (positions[name] - plan.origin.positions.get(name, 0)) // stream.batch,
             "passes": positions[name] / stream.length,
             "objectives": list(task.objectives(name)),
@@ -93,7 +95,7 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield ""
     for step, shares in summary["later_shares"].items():
         yield f"From step {step:,}: " + ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
-    after = "stays" if summary["schedule"] == "constant" else f"has a {summary['schedule']} decay to zero"
+    after = "stays" if summary["schedule"] == "constant" else f"follows a {summary['schedule']} schedule"
     yield f"The rate rises to {summary['lr']:g} over {summary['warmup_steps']:,} steps, then {after}."
     for verb, key in (("Evaluates", "eval_every"), ("Saves", "save_every"), ("Logs", "log_every")):
         period = f"{summary[key]:,} steps" if isinstance(summary[key], int) else summary[key]

@@ -24,7 +24,7 @@ def watch_worker_memory(folder: Path) -> str:
     loader = open_task(folder / "config.yaml", settings, ranks=1).loader(Origin(), workers=1)
     steps, readings = _ROWS // _BATCH, []
     for step in loader.steps(0, steps):
-        if (step.draw.step + 1) % (steps // _READINGS) == 0:
+        if (step.number + 1) % (steps // _READINGS) == 0:
             (worker,) = multiprocessing.active_children()
             readings.append(_own_megabytes(worker.pid))
     listed = ", ".join(f"{reading:.1f}" for reading in readings)

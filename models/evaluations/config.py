@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, Settings
 from metaloom.models.frames import PATCH
-from metaloom.models.objectives import Objectives, OneOrMore
+from metaloom.models.objectives import Objectives
 
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
 FrameSize = Annotated[int, Field(gt=0, le=4096, multiple_of=PATCH)]
@@ -16,7 +16,7 @@ Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
 
 
 class EvaluationSettings(Settings):
-    evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), OneOrMore] | None = None
+    evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), CommaList] | None = None
     """Any of `objectives`, `retrieval`, `classification`, `choice`, `answer`. By default what suits."""
     objectives: Objectives | None = None
     """By default those that the model was trained with on this kind of media."""

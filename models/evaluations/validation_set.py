@@ -12,9 +12,10 @@ from metaloom.datasets.class_names import ClassNames
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.gallery import GallerySource, gallery_items
+from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.tokenizer import Tokenizer, Tokens
 from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.evaluation import Evaluator, Scores, Validation
 from metaloom.models.description import Procedure
 from metaloom.models.evaluations import classification, retrieval
 from metaloom.models.evaluations.config import EvaluationSettings
@@ -31,7 +32,7 @@ logger = logging.getLogger("metaloom")
 _FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
 
 
-class ValidationSet:
+class ValidationSet(Validation):
     def __init__(
         self,
         name: str,
@@ -40,11 +41,15 @@ class ValidationSet:
         procedure: Procedure,
         tokenizer: Tokenizer,
         heads: Collection[str],
+        targets: Mapping[str, VisualTarget],
         features: FeatureCache | None = None,
     ) -> None:
-        """Settles what the settings leave open. Raises InputError if the model or the data cannot do it."""
+        """Settles what the settings leave open. Raises InputError if the model or the data cannot do it.
+
+        `targets` may be filled in later, before the first evaluation.
+        """
         self.name, self.dataset, self.features = name, dataset, features
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings, self._tokenizer, self._targets = settings, tokenizer, targets
         self.procedure = procedure.model_copy(
             update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
         )
@@ -91,9 +96,10 @@ class ValidationSet:
         names += retrieval.METRICS if "retrieval" in self._kinds else []
         return [*names, *(classification.METRICS if "classification" in self._kinds else ())]
 
-    def evaluate(
-        self, model: VideoLanguageModel, targets: Mapping[str, VisualTarget], evaluator: Evaluator
-    ) -> Scores:
+    def check_files(self) -> list[str]:
+        return start_up_errors([self.dataset.path])
+
+    def evaluate(self, model: VideoLanguageModel, evaluator: Evaluator) -> Scores:
         procedure, usage, indices = self.procedure, self.usage, self._indices()
         scores = Scores(
             protocol={"size": procedure.size, "max_tokens": procedure.max_tokens}
@@ -105,7 +111,9 @@ class ValidationSet:
             uses_cache = not (visual_objectives(usage.objectives) or self._settings.paragraphs)
             features = self.features if uses_cache else None
             source = procedure.source(self.dataset, self._tokenizer, usage, features)
-            guesser = Guesser.for_source(source, usage.objectives, targets, procedure.matching)
+            for name in visual_objectives(usage.objectives):
+                self._targets[name].to(evaluator.machine.device)
+            guesser = Guesser.for_source(source, usage.objectives, self._targets, procedure.matching)
             scores.add(
                 evaluate_objectives(
                     self.name, model, guesser, source, indices, self._settings.batch, evaluator

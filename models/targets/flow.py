@@ -1,14 +1,13 @@
 """Optical flow between adjacent frames as the target, from OpenCV's DIS (Kroeger et al., 2016)."""
 
 import math
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metaloom.datasets.errors import InputError
+from metaloom.datasets.extras import require_extra
 from metaloom.models.frames import PATCH, denormalize, patches_at
 from metaloom.models.targets.base import HeadShape, VisualTarget
 from metaloom.models.targets.config import TargetsConfig
@@ -25,8 +24,7 @@ class FlowTarget(VisualTarget):
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
-        if find_spec("cv2") is None:
-            raise InputError('it needs OpenCV. In your clone of metaloom, run: pip install ".[flow]"')
+        require_extra("flow", "cv2")
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):

@@ -10,21 +10,41 @@ if TYPE_CHECKING:
     from metaloom.datasets.tokenizer import Tokenizer
     from metaloom.datasets.tsv_dataset import TsvDataset
     from metaloom.datasets.video_text import VideoTextSource
+    from metaloom.engine.config import RunConfig, TrainEntry
+    from metaloom.engine.descriptions import reading_description, write_description
+    from metaloom.engine.evaluation import Evaluator, Scores, Validation
+    from metaloom.engine.exports import read_weights
+    from metaloom.engine.settings import ConfigPath, Settings
+    from metaloom.engine.task import Task
+    from metaloom.engine.trained import Prediction, Trained
     from metaloom.tools.api import evaluate, load, train
 
 __all__ = [
     "BadSampleError",
     "ClipSampling",
+    "ConfigPath",
     "Entry",
+    "Evaluator",
     "InputError",
     "MetaLoader",
+    "Prediction",
+    "RunConfig",
     "RunError",
+    "Scores",
+    "Settings",
+    "Task",
     "Tokenizer",
+    "TrainEntry",
+    "Trained",
     "TsvDataset",
+    "Validation",
     "VideoTextSource",
     "evaluate",
     "load",
+    "read_weights",
+    "reading_description",
     "train",
+    "write_description",
 ]
 
 # Imported on first use, so that commands which need no model do not wait for torch.
@@ -35,6 +55,13 @@ _MODULES = {
     "datasets.tokenizer": ["Tokenizer"],
     "datasets.tsv_dataset": ["TsvDataset"],
     "datasets.video_text": ["VideoTextSource"],
+    "engine.config": ["RunConfig", "TrainEntry"],
+    "engine.descriptions": ["reading_description", "write_description"],
+    "engine.evaluation": ["Evaluator", "Scores", "Validation"],
+    "engine.exports": ["read_weights"],
+    "engine.settings": ["ConfigPath", "Settings"],
+    "engine.task": ["Task"],
+    "engine.trained": ["Prediction", "Trained"],
     "tools.api": ["evaluate", "load", "train"],
 }
 

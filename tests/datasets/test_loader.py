@@ -21,7 +21,9 @@ def global_batches(start, stop, ranks=1, workers=0):
     for steps in zip(*(loader.steps(start, stop) for loader in loaders), strict=True):
         parts = [batch for step in steps for batch in step.micro_batches if not batch.is_filler]
         rows = torch.cat([part.data for part in sorted(parts, key=lambda part: part.share.slots.start)])
-        batches.append((steps[0].draw, rows.tolist(), sorted(bad.key for step in steps for bad in step.bad)))
+        batches.append(
+            (steps[0].draws[0], rows.tolist(), sorted(bad.key for step in steps for bad in step.bad))
+        )
     return batches
 
 
@@ -59,8 +61,8 @@ def test_a_late_start_reads_only_what_it_yields():
             return super().example(index, rng)
 
     loader = MetaLoader({"a": Entry(Counting(Rows(length=10**9)), batch=4)})
-    assert next(loader.steps(10**12)).draw.step == 10**12
-    assert [f"row{index}" for index in read] == loader.keys(10**12)
+    assert next(loader.steps(10**12)).number == 10**12
+    assert [f"row{index}" for index in read] == loader.keys(loader.plan.draw(10**12))
 
 
 def test_the_global_generator_is_left_alone():

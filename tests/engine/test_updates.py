@@ -10,7 +10,8 @@ from torch import nn
 
 from metaloom.datasets.errors import InputError
 from metaloom.engine import updates
-from metaloom.engine.updates import OptimizerConfig, Updater
+from metaloom.engine.optimizer_config import OptimizerConfig
+from metaloom.engine.updates import Updater
 
 DEVICES = [
     "cpu",

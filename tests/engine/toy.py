@@ -14,9 +14,8 @@ import torch
 from torch import nn
 
 from metaloom.datasets.errors import BadSampleError, RunError
-from metaloom.datasets.loader import Entry
 from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.evaluation import Scores
+from metaloom.engine.evaluation import Scores, Validation
 from metaloom.engine.ranks import own_rank
 from metaloom.engine.settings import Settings
 from metaloom.engine.task import Task
@@ -91,7 +90,7 @@ class Watching:
         def counted(start, stop):
             with contextlib.closing(steps(start, stop)) as inner:
                 for step in inner:
-                    self.done = step.draw.step
+                    self.done = step.number
                     yield step
             self.done = stop
 
@@ -126,30 +125,33 @@ class ToyModel(nn.Module):
         return (self.heads[head](self.body(rows[:, 1:]))[:, 0].float() - rows[:, 1:].sum(1)) ** 2
 
 
+@dataclass
+class ToyValidation(Validation):
+    task: "ToyTask"
+    name: str
+
+    def metric_names(self):
+        return ["score", "toy_loss"]
+
+    def evaluate(self, model, evaluator):
+        return self.task.evaluate(model, self.name, evaluator)
+
+
 class ToyTask(Watching, Task):
     parts = ("body", "heads")
     config_class = ToyConfig
-    starts_from_weights = False
 
     def __init__(self, config, problems):
         self.config = config
-        self.entries = {
-            name: Entry(ToySource(entry), entry.batch, entry.weight, entry.micro_batch)
-            for name, entry in config.train.items()
-        }
+        self.entries = {name: entry.for_source(ToySource(entry)) for name, entry in config.train.items()}
+        self.validations = {name: ToyValidation(self, name) for name in config.val}
         self.loss_weights = {entry.head: 1.0 for entry in config.train.values()}
-
-    def check_files(self):
-        return []
 
     def identity(self):
         return {"width": self.config.width}
 
     def build_model(self, checkpoint):
         return ToyModel(self.config.width, ["left", "right"])
-
-    def prepare(self, model, evaluator):
-        pass
 
     def blocks(self, model):
         return [model.body]
@@ -165,9 +167,6 @@ class ToyTask(Watching, Task):
         head = self.config.train[batch.dataset].head
         loss = model(batch.data, head).sum()
         return {head: {"loss": self._upset("training", self.done + 1, loss)}}
-
-    def metric_names(self, name):
-        return ["score", "toy_loss"]
 
     def evaluate(self, model, name, evaluator):
         def work(loaded):

@@ -17,7 +17,7 @@ from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.datasets.tsv.cache import cache_folder
 from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator, Scores
+from metaloom.engine.evaluation import Evaluator
 from metaloom.engine.problems import Problems
 from metaloom.engine.ranks import gather_held
 from metaloom.engine.task import Sums, Task
@@ -25,6 +25,7 @@ from metaloom.models.description import Description, Procedure, Usage
 from metaloom.models.evaluations.validation_set import ValidationSet
 from metaloom.models.feature_caching import cached_features
 from metaloom.models.guesses import Guesser, Pool
+from metaloom.models.inference import TrainedModel
 from metaloom.models.objectives import HEAD_OF, objective_problems, text_form, visual_objectives
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import build_target, target_problems
@@ -41,6 +42,7 @@ class PretrainTask(Task[VideoLanguageModel]):
     parts = ("vision", "video_tokens", "text", "fusion", "heads")
     tallies = ("stretched",)
     config_class = PretrainConfig
+    trained_class = TrainedModel
     config: PretrainConfig
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
@@ -68,7 +70,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             loss_weights=self.loss_weights,
         )
         self.entries: dict[str, Entry] = {}
-        self._validation: dict[str, ValidationSet] = {}
+        self.validations: dict[str, ValidationSet] = {}
         for name, usage in usages.items():
             problems.add(self._entry_problems(config.train[name], usage), "train", name)
         if blueprint.is_complete:
@@ -108,27 +110,23 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._plan_cache(features, entry.data, procedure.sampling(usage), whole_media=False)
         source = procedure.source(dataset, tokenizer, usage, features)
         self._guessers[name] = Guesser.for_source(source, usage.objectives, self._targets, procedure.matching)
-        self.entries[name] = Entry(
+        self.entries[name] = entry.for_source(
             source,
-            batch=entry.batch,
-            weight=entry.weight,
-            micro_batch=entry.micro_batch,
             group=source.group if "vtm" in usage.objectives else 1,
             pool=(entry.contrastive_pool or entry.batch) if "vtc" in usage.objectives else None,
-            partitions=entry.partitions,
         )
 
     def _add_validation(self, name: str, dataset: TsvDataset) -> None:
         entry, tokenizer = self.config.val[name], self._blueprint.tokenizer
         features = FeatureCache() if entry.cache else None
         validation = ValidationSet(
-            name, dataset, entry, self._procedure, tokenizer, self._head_names, features
+            name, dataset, entry, self._procedure, tokenizer, self._head_names, self._targets, features
         )
         self._blueprint.text.check_length(validation.procedure.max_tokens)
         self._plan_cache(
             features, entry.data, validation.procedure.sampling(validation.usage), entry.paragraphs
         )
-        self._validation[name] = validation
+        self.validations[name] = validation
 
     def _plan_cache(
         self, features: FeatureCache | None, data: Path, sampling: ClipSampling, whole_media: bool
@@ -141,7 +139,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             self._caches.append((features, data, sampling, whole_media))
 
     def _visual_objectives(self) -> list[str]:
-        evaluated = [name for validation in self._validation.values() for name in validation.usage.objectives]
+        evaluated = [name for validation in self.validations.values() for name in validation.usage.objectives]
         return visual_objectives(dict.fromkeys([*self.loss_weights, *evaluated]))
 
     def check_files(self) -> list[str]:
@@ -185,12 +183,6 @@ class PretrainTask(Task[VideoLanguageModel]):
             name: guess.sums()
             for name, guess in self._guessers[batch.dataset](model, batch.data, pool).items()
         }
-
-    def metric_names(self, name: str) -> Collection[str] | None:
-        return self._validation[name].metric_names() if name in self._validation else None
-
-    def evaluate(self, model: VideoLanguageModel, name: str, evaluator: Evaluator) -> Scores:
-        return self._validation[name].evaluate(model, self._targets, evaluator)
 
     def describe(self, folder: Path) -> None:
         self._description.write(folder)
