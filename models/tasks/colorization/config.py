@@ -1,0 +1,83 @@
+"""The config of colorization, and the shape that a saved model records."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from metaloom.engine.config import RunConfig, TrainEntry
+from metaloom.engine.descriptions import reading_description, write_description
+from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+
+_TASK = "colorization"
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Shape(Settings):
+    network: Annotated[Literal["basic", "large"], AnyCase] = "basic"
+    """`basic` is half a ResNet-18 with a small decoder, and `large` the network of Zhang et al."""
+    space: Annotated[Literal["lab", "rgb"], AnyCase] = "lab"
+    """`lab` predicts chroma from lightness, and `rgb` all three channels from luma."""
+    size: Annotated[int, Field(ge=16, le=4096, multiple_of=8)] = 256
+    """The side of the square that the network sees."""
+    loss: Annotated[Literal["l2", "l1"], AnyCase] = "l2"
+    """The mean squared or absolute error of the target, which is scaled to [-1, 1]."""
+
+    @model_validator(mode="after")
+    def _large_is_lab(self) -> Self:
+        if self.network == "large" and self.space != "lab":
+            raise ValueError("the large network predicts chroma only. Set `space: lab`, or `network: basic`")
+        return self
+
+    @staticmethod
+    def read(folder: Path) -> "Shape":
+        with reading_description(folder, _TASK) as values:
+            return Shape(**{key: values["model"][key] for key in Shape.model_fields})
+
+    def write(self, folder: Path) -> None:
+        write_description(folder, _TASK, {"model": self.model_dump()})
+
+
+class ModelConfig(Shape):
+    init: ConfigPath | None = None
+    """A model or run folder to start from. Its `network` and `space` must be the same."""
+    weights: ConfigPath | None = None
+    """The state dict that Zhang et al. published, for the large network to start from."""
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(**self.model_dump(include=set(Shape.model_fields)))
+
+
+class PhotoEntry(TrainEntry):
+    data: ConfigPath
+    """A folder of images, or a dataset yaml."""
+    flip: _Fraction = 0.0
+    """The chance that a photo is mirrored."""
+    jitter: _Fraction = 0.0
+    """Brightness, contrast and saturation are each scaled by a factor within this much of 1."""
+
+
+class EvaluationSettings(Settings):
+    size: Annotated[int, Field(ge=16, le=4096)] | None = None
+    """The side at which photos are scored, by default the model's. The network always sees its own."""
+    batch: PositiveInt = 8
+    """Photos that a rank takes at once."""
+    limit: PositiveInt | None = None
+    """Use only the first this many photos."""
+    strips: NonNegativeInt = 8
+    """How many of the first photos get a picture of grey, truth and prediction."""
+
+
+class ValEntry(EvaluationSettings):
+    data: ConfigPath
+    """A folder of images, or a dataset yaml."""
+
+
+class PredictSettings(Settings):
+    beside_grey: bool = False
+    """Put the grey photo to the left of the coloured one."""
+
+
+class ColorizationConfig(RunConfig[PhotoEntry, ValEntry]):
+    model: ModelConfig = ModelConfig()

@@ -1,0 +1,103 @@
+"""Colouring grey photos by per-pixel regression, as a task for the engine."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.photos import Photos, PhotoSource, open_photos, reading_problems
+from metaloom.datasets.text_files import missing_file
+from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.problems import Problems
+from metaloom.engine.task import Sums, Task
+from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelConfig, Shape
+from metaloom.models.tasks.colorization.large import take_published_weights
+from metaloom.models.tasks.colorization.model import Colorizer
+from metaloom.models.tasks.colorization.trained import TrainedColorizer
+from metaloom.models.tasks.colorization.validation import PhotoValidation
+from metaloom.models.weights import take_weights
+
+_OBJECTIVE = "colour"
+
+
+class ColorizationTask(Task[Colorizer]):
+    parts = ("encoder", "decoder")
+    config_class = ColorizationConfig
+    trained_class = TrainedColorizer
+    config: ColorizationConfig
+
+    def __init__(self, config: ColorizationConfig, problems: Problems) -> None:
+        self.config, self.loss_weights = config, {_OBJECTIVE: 1.0}
+        self.starts_from_weights = bool(config.model.init or config.model.weights)
+        self.entries: dict[str, Entry] = {}
+        self.validations: dict[str, PhotoValidation] = {}
+        self._training_photos: list[Photos] = []
+        for name, entry in config.train.items():
+            with problems.at("train", name, "data"):
+                photos = open_photos(entry.data)
+                source = PhotoSource(photos, (config.model.size,), entry.flip, entry.jitter)
+                self.entries[name] = entry.for_source(source)
+                self._training_photos.append(photos)
+        for name, settings in config.val.items():
+            with problems.at("val", name, "data"):
+                self.validations[name] = PhotoValidation(name, open_photos(settings.data), settings)
+        with problems.at("model", "init"):
+            _check_init(config.model)
+        with problems.at("model", "weights"):
+            _check_weights(config.model)
+        if config.activation_checkpointing:
+            reason = "it would update BatchNorm twice in a step. Lower `micro_batch` to save memory."
+            problems.add([reason], "activation_checkpointing")
+
+    def check_files(self) -> list[str]:
+        found = [problem for photos in self._training_photos for problem in reading_problems(photos)]
+        return found + super().check_files()
+
+    def identity(self) -> dict[str, Any]:
+        return {"model": self.config.model.shape.model_dump()}
+
+    def build_model(self, checkpoint: Path | None) -> Colorizer:
+        settings = self.config.model
+        model = Colorizer(settings.shape)
+        if settings.init and not checkpoint:
+            folder = find_model(settings.init)
+            take_weights(model, read_weights(folder), source=str(folder), fix="Copy the model again.")
+        if settings.weights and not checkpoint:
+            take_published_weights(model.encoder, model.decoder, settings.weights)
+        return model
+
+    def objectives(self, name: str) -> Collection[str]:
+        return (_OBJECTIVE,)
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        return {_OBJECTIVE: len(batch.data[0])}
+
+    def losses(self, model: Colorizer, batch: MicroBatch) -> Sums:
+        _, losses = model(batch.data[0])
+        return {_OBJECTIVE: {"loss": losses.sum()}}
+
+    def describe(self, folder: Path) -> None:
+        self.config.model.shape.write(folder)
+
+
+def _check_init(settings: ModelConfig) -> None:
+    if settings.init is None:
+        return
+    if settings.init.is_file():
+        raise InputError(f"{settings.init} is a file. Give a model's folder, or use `model.weights`.")
+    stored = Shape.read(find_model(settings.init))
+    if (stored.network, stored.space) != (settings.network, settings.space):
+        fix = f"Set model.network={stored.network} and model.space={stored.space}."
+        raise InputError(f"{settings.init} is another kind of model. {fix}")
+
+
+def _check_weights(settings: ModelConfig) -> None:
+    if settings.weights is None:
+        return
+    if settings.init:
+        raise InputError("`init` gives starting weights too. Remove one of them.")
+    if settings.network != "large":
+        raise InputError("these are for `network: large`. Set that, or remove them.")
+    if not settings.weights.is_file():
+        raise InputError(missing_file(settings.weights))
