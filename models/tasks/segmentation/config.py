@@ -1,0 +1,112 @@
+"""The settings of frame prediction and action segmentation."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from metaloom.datasets.frame_features.files import FramesIn
+from metaloom.engine.config import RunConfig, TrainEntry
+from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+
+_FramesIn = Annotated[FramesIn, AnyCase]
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Shape(Settings):
+    width: PositiveInt = 1024
+    layers: PositiveInt = 2
+    """In each direction."""
+    heads: PositiveInt = 2
+    window: Annotated[int, Field(ge=2)] = 500
+    """The most frames that the model sees at once."""
+
+
+class Architecture(Shape):
+    features: PositiveInt
+    """Numbers per frame."""
+
+
+class ModelConfig(Shape):
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    init: ConfigPath | None = None
+    """An earlier run or export to start from. It gives the shape too."""
+
+
+class ContrastConfig(Settings):
+    clip: PositiveInt = 5
+    """Frames in a clip."""
+    temperature: PositiveFloat = 1.0
+
+
+class LossWeights(Settings):
+    prediction: PositiveFloat = 0.5
+    contrast: NonNegativeFloat = 0.5
+    """0 turns it off."""
+
+
+class SegmentsConfig(Settings):
+    clusters: PositiveInt | None = None
+    """By default the mean number of classes in a video; without labels, segments are not clustered."""
+    radius: PositiveInt = 120
+    """A boundary is higher than all else within this many frames."""
+    error_weight: _Share = 0.7
+    """The prediction error's share of the signal. The rest is the dissimilarity of neighbouring frames."""
+
+
+class Overrides(Settings):
+    """Each replaces what the model was trained with."""
+
+    frames_in: _FramesIn | None = None
+    clusters: PositiveInt | None = None
+    radius: PositiveInt | None = None
+    error_weight: _Share | None = None
+
+
+class Procedure(SegmentsConfig):
+    """How a video is read and cut. It is saved with the model."""
+
+    frames_in: _FramesIn
+    span: PositiveInt
+    """The longest window that training had. Positions past it have learned nothing."""
+
+    def overridden(self, settings: Overrides) -> Self:
+        values = {name: getattr(settings, name) for name in Overrides.model_fields}
+        return self.model_copy(update={name: value for name, value in values.items() if value is not None})
+
+
+class PredictSettings(Overrides):
+    encode: bool = False
+    """Also write the predicted features."""
+
+
+class EvalSettings(Overrides):
+    only: str = "*"
+    """A shell pattern for the keys of the videos to use."""
+    labels: ConfigPath | None = None
+    """By default groundTruth/ in the data folder, if it is there."""
+    mapping: ConfigPath | None = None
+    """By default mapping.txt or mapping/mapping.txt beside the labels' folder, if it is there."""
+    tolerance: NonNegativeInt = 15
+    """Frames by which a boundary may miss."""
+    pictures: NonNegativeInt = 8
+    """How many videos get a timeline."""
+
+
+class ValEntry(EvalSettings):
+    data: ConfigPath
+
+
+class WindowsEntry(TrainEntry):
+    data: ConfigPath
+    only: str = "*"
+    stride: PositiveInt = 100
+    """Frames from the start of one window to the next."""
+
+
+class SegmentationConfig(RunConfig[WindowsEntry, ValEntry]):
+    frames_in: _FramesIn | None = None
+    """Required. It may be missing here so that the message can show what each choice would mean."""
+    model: ModelConfig = ModelConfig()
+    contrast: ContrastConfig = ContrastConfig()
+    loss_weights: LossWeights = LossWeights()
+    segments: SegmentsConfig = SegmentsConfig()

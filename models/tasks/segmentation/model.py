@@ -1,0 +1,115 @@
+"""MulSclTE's network: two causal transformers that predict each frame from those before and after it."""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from metaloom.models.padding import on_present
+from metaloom.models.tasks.segmentation.config import Architecture
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    return nn.Sequential(*layers)
+
+
+class CausalLayer(nn.Module):
+    """Post-norm. As in the original, all heads share one small projection to queries, keys and values."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width // heads, 3 * width // heads)
+        self.output = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.attention_norm, self.feed_forward_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor) -> Tensor:
+        queries, keys, values = self.qkv(rearrange(states, "b t (h d) -> b h t d", h=self.heads)).chunk(3, -1)
+        attended = scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        states = states + self.output(rearrange(attended, "b h t d -> b t (h d)"))
+        states = self.dropout(self.attention_norm(states))
+        states = self.dropout(self.feed_forward_norm(states + self.feed_forward(states)))
+        return states
+
+
+class CausalTransformer(nn.Module):
+    """Padding comes last, where no frame can attend to it, so it needs no mask."""
+
+    def __init__(self, shape: Architecture, dropout: float, recompute: bool) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.zeros(shape.window - 1, shape.width))
+        self.dropout = nn.Dropout(dropout)
+        self.layers = nn.ModuleList(
+            CausalLayer(shape.width, shape.heads, dropout) for _ in range(shape.layers)
+        )
+        self.norm = nn.LayerNorm(shape.width)
+        self._recompute = recompute
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+
+    def forward(self, states: Tensor) -> Tensor:
+        states = self.dropout(states + self.positions[: states.shape[1]])
+        for layer in self.layers:
+            states = checkpoint(layer, states, use_reentrant=False) if self._recompute else layer(states)
+        states = self.norm(states)
+        return states
+
+
+class ClipHead(nn.Module):
+    """A frame's term in its clip's vector: a weight, without softmax, times an embedding."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.weigh, self.embed = nn.Linear(features, 1), _mlp(features, width, width)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        terms: Tensor = self.weigh(frames).float() * self.embed(frames).float()
+        return terms
+
+
+class FramePredictor(nn.Module):
+    def __init__(self, architecture: Architecture, dropout: float = 0.0, recompute: bool = False) -> None:
+        super().__init__()
+        self.architecture = architecture
+        features, width = architecture.features, architecture.width
+        self.project = nn.Sequential(*_mlp(features, width, width), nn.BatchNorm1d(width))
+        self.forwards = CausalTransformer(architecture, dropout, recompute)
+        self.backwards = CausalTransformer(architecture, dropout, recompute)
+        self.restore = _mlp(width, features, features)
+        self.merge = _mlp(features, features, features)
+        self.clips = ClipHead(features, width)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Frames [B, T, D], of which each row has `lengths` [B], to their predictions. Padding gives 0."""
+        present = frames_present(lengths, features.shape[1])
+        states = on_present(self.project, features, present)
+        # Both directions go through `restore` together, so that its statistics fit both when it is evaluated.
+        outputs = [self.forwards(states[:, :-1]), self.backwards(_reversed(states, lengths)[:, :-1])]
+        guesses = on_present(self.restore, torch.cat(outputs), present[:, 1:].repeat(2, 1))
+        # A direction has nothing to say about the frame that it starts from.
+        from_before, from_after = nn.functional.pad(guesses, (0, 0, 1, 0)).chunk(2)
+        has_before = present & (torch.arange(present.shape[1], device=present.device) > 0)
+        has_both = has_before & frames_present(lengths - 1, present.shape[1])
+        mean = (from_before + _reversed(from_after, lengths)) / (1 + has_both[..., None])
+        return on_present(self.merge, mean, present)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.forwards.layers, *self.backwards.layers]
+
+
+def frames_present(lengths: Tensor, frames: int) -> Tensor:
+    """[B, frames], false at padding."""
+    return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def _reversed(values: Tensor, lengths: Tensor) -> Tensor:
+    """Turns each row's own frames round in [B, T, C], and leaves its padding at the end."""
+    times = torch.arange(values.shape[1], device=values.device)
+    order = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
+    return values.gather(1, order[..., None].expand_as(values))

@@ -1,0 +1,118 @@
+"""Frame prediction and action segmentation (MulSclTE), as a task for the engine."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from metaloom.datasets.frame_features.videos import FeatureVideos
+from metaloom.datasets.frame_features.windows import Windows
+from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.engine.descriptions import write_description
+from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.problems import Problems
+from metaloom.engine.task import Sums, Task
+from metaloom.models.padding import on_present
+from metaloom.models.tasks.segmentation.config import Architecture, Procedure, SegmentationConfig, Shape
+from metaloom.models.tasks.segmentation.losses import FEWEST_CLIPS, clip_counts, contrast_losses, frame_errors
+from metaloom.models.tasks.segmentation.model import FramePredictor, frames_present
+from metaloom.models.tasks.segmentation.trained import Segmenter, read_description
+from metaloom.models.tasks.segmentation.validation import SegmentationSet, check_width
+from metaloom.models.weights import take_weights
+
+
+class SegmentationTask(Task[FramePredictor]):
+    parts = ("project", "forwards", "backwards", "restore", "merge", "clips")
+    config_class = SegmentationConfig
+    trained_class = Segmenter
+    config: SegmentationConfig
+
+    def __init__(self, config: SegmentationConfig, problems: Problems) -> None:
+        self.config = config
+        self.loss_weights = {name: weight for name, weight in config.loss_weights if weight}
+        self.starts_from_weights = config.model.init is not None
+        self.entries: dict[str, Entry] = {}
+        self.validations: dict[str, SegmentationSet] = {}
+        train = {}
+        for name, entry in config.train.items():
+            with problems.at("train", name):
+                train[name] = FeatureVideos(entry.data, config.frames_in, entry.only)
+        if not train or not config.frames_in:
+            return
+
+        self._architecture = shape = self._choose_architecture(next(iter(train.values())).width, problems)
+        spans = {name: min(shape.window, int(videos.lengths.max())) for name, videos in train.items()}
+        self._procedure = Procedure(
+            **config.segments.model_dump(), frames_in=config.frames_in, span=max(spans.values())
+        )
+        for name, videos in train.items():
+            entry = config.train[name]
+            self.entries[name] = entry.for_source(Windows(videos, shape.window, entry.stride))
+            problems.add(self._window_problems(spans[name], entry.stride), "train", name)
+            with problems.at("train", name):
+                check_width(entry.data, videos.width, shape.features, config.frames_in)
+        for name, val in config.val.items():
+            with problems.at("val", name):
+                self.validations[name] = SegmentationSet(name, val.data, val, self._procedure, shape.features)
+
+    def _choose_architecture(self, features: int, problems: Problems) -> Architecture:
+        model = self.config.model
+        shape = Architecture(features=features, **model.model_dump(include=set(Shape.model_fields)))
+        if model.init:
+            with problems.at("model", "init"):
+                shape = read_description(find_model(model.init))[0]
+                for key in sorted(model.model_fields_set & Shape.model_fields.keys()):
+                    if getattr(model, key) != (theirs := getattr(shape, key)):
+                        problems.add([f"it is {theirs} in {model.init}. Leave it out here."], "model", key)
+        if shape.width % shape.heads:
+            problems.add([f"make it a divisor of model.width, which is {shape.width}."], "model", "heads")
+        return shape
+
+    def _window_problems(self, span: int, stride: int) -> list[str]:
+        problems, window, clip = [], self._architecture.window, self.config.contrast.clip
+        if stride > window:
+            problems.append(f"a stride of {stride} skips frames. Lower `stride` to the window of {window}.")
+        if "contrast" in self.loss_weights and span < FEWEST_CLIPS * clip:
+            problems.append(
+                f"contrast needs {FEWEST_CLIPS} clips of {clip} frames, and its longest window has {span}. "
+                "Lower contrast.clip, or set loss_weights.contrast to 0."
+            )
+        return problems
+
+    def identity(self) -> dict[str, Any]:
+        return {"model": self._architecture.model_dump()}
+
+    def build_model(self, checkpoint: Path | None) -> FramePredictor:
+        config = self.config
+        model = FramePredictor(self._architecture, config.model.dropout, config.activation_checkpointing)
+        if config.model.init and not checkpoint:
+            weights = read_weights(find_model(config.model.init))
+            take_weights(model, weights, source=str(config.model.init), fix="Copy the model again.")
+        return model
+
+    def blocks(self, model: FramePredictor) -> list[nn.Module]:
+        return model.blocks()
+
+    def objectives(self, name: str) -> Collection[str]:
+        return list(self.loss_weights)
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        lengths = batch.data.lengths
+        targets = {"prediction": lengths, "contrast": clip_counts(lengths, self.config.contrast.clip)}
+        return {name: int(targets[name].sum()) for name in self.loss_weights}
+
+    def losses(self, model: FramePredictor, batch: MicroBatch) -> Sums:
+        (features, lengths), contrast = batch.data, self.config.contrast
+        predicted, present = model(features, lengths), frames_present(lengths, features.shape[1])
+        sums = {"prediction": {"loss": torch.where(present, frame_errors(predicted, features), 0).sum()}}
+        if "contrast" in self.loss_weights:
+            terms = on_present(model.clips, predicted, present)
+            losses = contrast_losses(terms, lengths, contrast.clip, contrast.temperature)
+            sums["contrast"] = {"loss": losses.sum()}
+        return sums
+
+    def describe(self, folder: Path) -> None:
+        values = {"architecture": self._architecture.model_dump(), "procedure": self._procedure.model_dump()}
+        write_description(folder, "segmentation", values)
