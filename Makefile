@@ -1,8 +1,10 @@
 PYTHON ?= python3
+# An H100 SXM in bf16.
+PEAK_TFLOPS ?= 989
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint drill
+.PHONY: install demo test lint drill bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -22,6 +24,12 @@ test: install
 
 drill: install
 	$(BIN)/python benchmarks/drill
+
+bench: install
+	$(BIN)/python -m benchmarks.speed
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.speed steps --device cuda --rounds 2 --peak-tflops $(PEAK_TFLOPS)
 
 lint: install
 	$(BIN)/ruff check .

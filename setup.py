@@ -17,5 +17,5 @@ if broken:
 setup(
     package_dir={"": "src"},
     packages=find_namespace_packages("src", include=["metaloom*"], exclude=["*.__pycache__"]),
-    package_data={"metaloom": ["py.typed"], "": ["*.yaml"]},
+    package_data={"metaloom": ["py.typed"], "": ["*.yaml", "*.html"]},
 )

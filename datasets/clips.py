@@ -11,7 +11,7 @@ from PIL import Image
 
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.files import frame_files, open_media, thinned
-from metaloom.datasets.media.images import Pixels, is_still_file, resize, scaled_shape, to_rgb
+from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
 from metaloom.datasets.media.reels import MAX_FRAMES, Reel, spread
 from metaloom.datasets.text_files import missing_file
 
@@ -85,7 +85,7 @@ def cut_clip(
         elif sampling.crop == "pad":
             clip[slot] = _pad(frame.pixels(size), size)
         else:
-            clip[slot] = _crop(frame.pixels(size), size, down, across)
+            clip[slot] = (_crop if rng is None else _quick_crop)(frame.pixels(size), size, down, across)
         moments.add(frame.moment)
     return Clip(clip, stretched=len(moments) < sampling.frames)
 
@@ -104,6 +104,15 @@ def _crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
         (top + size) * rows / height,
     )
     return resize(pixels, size, size, box)
+
+
+def _quick_crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
+    """Like `_crop`, but the square starts at a whole pixel of the original, which a random one may."""
+    rows, columns = pixels.shape[:2]
+    side = min(rows, columns)
+    top, left = int(down * (rows - side + 1)), int(across * (columns - side + 1))
+    square = pixels[top : top + side, left : left + side]
+    return square if side == size else resize_quickly(square, size)
 
 
 def _pad(pixels: Pixels, size: int) -> Pixels:

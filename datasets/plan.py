@@ -116,6 +116,15 @@ class StepPlan:
         starts = [self.origin.step, *sorted(step for step in changes if step > self.origin.step)]
         return {start: self._shares(start) for start in starts}
 
+    def intended_steps(self, start: int, stop: int) -> dict[str, float]:
+        """How many of these steps the weights give each dataset, before rounding."""
+        stages = self.stages()
+        steps = dict.fromkeys(self._names, 0.0)
+        for (since, shares), until in zip(stages.items(), [*list(stages)[1:], stop], strict=True):
+            for name, share in shares.items():
+                steps[name] += share * max(0, min(until, stop) - max(since, start))
+        return steps | dict.fromkeys(self.companions, float(stop - start))
+
     def _shares(self, step: int) -> dict[str, float]:
         weights = {
             name: stream.length / stream.batch if stream.weight is None else _value_at(stream.weight, step)

@@ -1,10 +1,11 @@
 """Runs decoding on several cores. Threads suffice, because the decoders release the interpreter lock."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from metaloom.datasets.processes import cores_per_rank
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -15,8 +16,7 @@ _MAX_DEFAULT_WORKERS = 16
 def map_in_order(work: Callable[[_In], _Out], items: Iterable[_In], workers: int | None) -> Iterator[_Out]:
     """Unlike `Executor.map`, holds only a few results at a time. None means a worker per core."""
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        workers = min(cores or 1, _MAX_DEFAULT_WORKERS)
+        workers = min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
     if workers <= 1:
         yield from map(work, items)
         return

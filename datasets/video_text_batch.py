@@ -31,7 +31,7 @@ class Texts(NamedTuple):
     present: Tensor
     """[N, L], false at padding."""
     slots: Tensor
-    """Where the true values of `present` are, flattened."""
+    """Where the true values of `present` are, flattened. Places of padding may follow."""
 
 
 class Counts(NamedTuple):

@@ -18,6 +18,7 @@ from metaloom.datasets.source import Source
 from metaloom.engine.machine import MachineConfig
 from metaloom.engine.optimizer_config import OptimizerConfig
 from metaloom.engine.periods import Period
+from metaloom.engine.profiling import ProfileConfig
 from metaloom.engine.reporters import WandbConfig
 from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, Settings
 
@@ -126,6 +127,9 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """`fsdp` shards weights, gradients and optimiser state over the ranks."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the model's blocks through `torch.compile`. The first step of each shape takes minutes."""
+    profile: ProfileConfig | None = None
     max_skipped: PositiveInt = 10
     """This many non-finite steps in a row stop the run."""
 
@@ -133,8 +137,6 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     def _has_one_length(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give the length of the run as either `steps` or `epochs`")
-        if all(entry.every_step for entry in self.train.values()):
-            raise ValueError("`every_step` adds a batch beside the mix; leave one entry without it")
         if self.order == "sequential" and any(entry.weight is not None for entry in self.train.values()):
             raise ValueError("`order: sequential` has no use for weights; remove them or set them to null")
         if self.order == "sequential" and self.temperature != 1:

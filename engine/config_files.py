@@ -65,6 +65,12 @@ class ConfigSource:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(spelling(key, self.values), default)
 
+    def moved_up(self, section: KeyPath, values: dict[Any, Any]) -> "ConfigSource":
+        """A config of `values`, in which the keys under `section` stand at the top."""
+        depth, section = len(section), _folded(section)
+        inside = {keys[depth:]: place for keys, place in self._places.items() if keys[:depth] == section}
+        return ConfigSource(self.name, values, self._places | inside)
+
     def place(self, *keys: str | int) -> str:
         """The start of a message about a setting: where it was written, and its dotted name."""
         path = _folded(keys)

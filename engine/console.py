@@ -45,8 +45,9 @@ class ConsoleReporter:
             for name, figures in _by_set(values, "train").items()
         }
         self._losses = self._losses | losses  # Not in place: the bar reads it in another thread.
+        use = f"utilisation {values['time/utilisation']:.0%}  " if "time/utilisation" in values else ""
         self._status = (
-            f"{values['time/samples_per_s']:.1f} samples/s  data wait {values['time/data_wait']:.0%}  "
+            f"{values['time/samples_per_s']:.1f} samples/s  {use}data wait {values['time/data_wait']:.0%}  "
             f"memory {values['memory/peak_gb']:.1f} GB  eta {timedelta(seconds=round(values['time/eta_s']))}"
         )
         parts = [f"step {step}/{self._total}", *(f"{name}: {text}" for name, text in losses.items())]

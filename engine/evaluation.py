@@ -49,6 +49,17 @@ class Scores:
         return {**values, "intervals": intervals, "protocol": self.protocol}
 
 
+@dataclass(frozen=True)
+class Example:
+    """A sample with the model's answer, as the report shows it."""
+
+    kind: str
+    text: str
+    notes: list[str]
+    pictures: list[tuple[str, str]]
+    """Each a label and a `picture_address`."""
+
+
 class EvaluationStoppedError(RunError):
     """A stop signal came; the trainer saves, and evaluates again when resumed."""
 
@@ -106,6 +117,10 @@ class Validation(ABC):
     @abstractmethod
     def evaluate(self, model: Any, evaluator: Evaluator) -> Scores:
         """Runs on every rank, with the whole model in evaluation mode, and gives each the same scores."""
+
+    def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[Example]:
+        """Runs on every rank after `evaluate`, in training only."""
+        return []
 
     def check_files(self) -> list[str]:
         """Problems that take reading some data to find. One rank looks."""

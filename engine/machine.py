@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import resource
 import sys
@@ -9,11 +10,14 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch.utils._pytree import tree_map_only
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.processes import cores_per_rank
 from metaloom.datasets.workers import Workers
 from metaloom.engine.settings import AnyCase, Settings
+
+logger = logging.getLogger("metaloom")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_DEFAULT_WORKERS = 12
@@ -22,12 +26,12 @@ _MOST_DEFAULT_WORKERS = 12
 class MachineConfig(Settings):
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     """`auto` takes CUDA where there is a GPU."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
-    """`auto` is fp32 on CPU, and on a GPU bf16, or fp16 where it has none."""
+    precision: Annotated[Literal["auto", "fast", "fp32", "bf16", "fp16"], AnyCase] = "auto"
+    """`auto` is bf16 on a GPU (or fp16) and fp32 on a CPU. `fast` is bf16 on a CPU that has it, too."""
     workers: NonNegativeInt | None = None
     """Loader processes per rank. By default one on CPU, and up to 12 of the rank's cores on a GPU."""
     threads: PositiveInt | None = None
-    """Compute threads per rank. By default the rank's share of the cores."""
+    """Compute threads per rank. By default the rank's cores, less its workers after the first."""
     deterministic: bool | None = None
     """Use deterministic kernels only. By default on for CPU, where they cost little."""
     sample_timeout: PositiveFloat = 300
@@ -40,18 +44,18 @@ class Machine:
     def __init__(self, config: MachineConfig) -> None:
         self.device = _choose_device(config.device)
         on_gpu = self.device.type == "cuda"
-        if config.precision != "auto":
-            self.dtype = _DTYPES[config.precision]
-        elif on_gpu:
-            self.dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-        else:
-            self.dtype = torch.float32
+        self.dtype = _choose_dtype(config.precision, on_gpu)
+        self._copies = torch.Stream(self.device) if on_gpu else None
 
         cores = cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         default_workers = max(1, min(cores - 1, _MOST_DEFAULT_WORKERS)) if on_gpu else 1
         count = default_workers if config.workers is None else config.workers
         self.workers = Workers(count, config.sample_timeout, pin_memory=on_gpu)
-        torch.set_num_threads(config.threads or min(cores, torch.get_num_threads()))
+        # One worker is idle most of the time. Threads that compete for a core slow each other greatly.
+        spare = max(1, cores - max(0, count - 1))
+        torch.set_num_threads(config.threads or min(spare, torch.get_num_threads()))
+        if max(count, config.threads or 0) > cores:
+            logger.warning("`workers` or `threads` is more than the %d core(s) that each rank has.", cores)
         _set_determinism(not on_gpu if config.deterministic is None else config.deterministic)
         if not on_gpu:
             _keep_freed_memory()
@@ -63,19 +67,27 @@ class Machine:
 
     def take(self, data: Any) -> Any:
         """Moves tensors, however nested, to the device."""
-        if isinstance(data, torch.Tensor):
-            return data.to(self.device, non_blocking=True)
-        if isinstance(data, dict):
-            return {key: self.take(value) for key, value in data.items()}
-        if isinstance(data, tuple) and hasattr(data, "_fields"):
-            return type(data)(*map(self.take, data))
-        return type(data)(map(self.take, data)) if isinstance(data, list | tuple) else data
+        if self._copies is None:
+            return data
+        computing = torch.accelerator.current_stream(self.device)
 
-    def peak_memory_gb(self) -> float:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device) / 2**30
-        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            moved = tensor.to(self.device, non_blocking=True)
+            moved.record_stream(computing)
+            return moved
+
+        # The host runs ahead of the device, so on a stream of their own these overlap the step before.
+        with self._copies:
+            moved = tree_map_only(torch.Tensor, move, data)
+        computing.wait_stream(self._copies)
+        return moved
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
 
 
 def _choose_device(wish: str) -> torch.device:
@@ -89,6 +101,15 @@ def _choose_device(wish: str) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _choose_dtype(wish: str, on_gpu: bool) -> torch.dtype:
+    if on_gpu:
+        return _DTYPES.get(wish, torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16)
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    if wish == "bf16" and not has_bf16:
+        logger.warning("This CPU has no bf16 instructions, so bf16 is many times slower than precision=fp32.")
+    return _DTYPES.get(wish, torch.bfloat16 if wish == "fast" and has_bf16 else torch.float32)
 
 
 def _set_determinism(on: bool) -> None:

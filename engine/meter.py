@@ -36,7 +36,11 @@ class Outcome:
 
 
 class Meter:
-    def __init__(self, loss_weights: Mapping[str, float], ranks: Ranks, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, loss_weights: Mapping[str, float], ranks: Ranks, stopwatch: Stopwatch, limit: float
+    ) -> None:
+        """`limit` is the FLOP per second that one rank can reach."""
+        self._limit = limit * ranks.size
         self._loss_weights, self._ranks, self._stopwatch = loss_weights, ranks, stopwatch
         self._unread: list[StepRecord] = []
         self._restart()
@@ -45,7 +49,7 @@ class Meter:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
         self._tallies: Counter[str] = Counter()
-        self._steps, self._samples, self._skipped, self._rate = 0, 0, 0, 0.0
+        self._steps, self._samples, self._skipped, self._rate, self._flops = 0, 0, 0, 0.0, 0.0
 
     @property
     def has_steps(self) -> bool:
@@ -76,7 +80,9 @@ class Meter:
             self._tallies[f"mix/{draw.dataset}"] += 1
             self._samples += draw.size
         for (name, tally), count in record.counts.items():
-            if tally not in self._loss_weights:
+            if tally == "flops":
+                self._flops += count
+            elif tally not in self._loss_weights:
                 self._tallies[f"data/{name}/{tally}"] += int(count)
         if not math.isfinite(norm):
             self._skipped += 1
@@ -102,6 +108,8 @@ class Meter:
         step_seconds = seconds / self._steps
         values = {key: total / self._counts[key] for key, total in self._sums.items() if self._counts[key]}
         values |= sorted(self._tallies.items())
+        if speed := self._flops / seconds:
+            values |= {"time/tflop_per_s": speed / 1e12, "time/utilisation": speed / self._limit}
         values |= {f"time/{activity}_s": total / self._steps for activity, total in spent.items()}
         values |= {
             "train/lr": self._rate,
@@ -109,6 +117,7 @@ class Meter:
             "time/step_s": step_seconds,
             "time/samples_per_s": self._samples / seconds,
             "time/data_wait": spent["data"] / seconds,
+            "time/steps_left": steps_left,
             "time/eta_s": step_seconds * steps_left,
         }
         self._restart()

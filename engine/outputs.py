@@ -1,5 +1,6 @@
 """The files that evaluations and predictions make for people: tables, pictures, and writing them out."""
 
+import base64
 import csv
 import io
 import re
@@ -29,6 +30,13 @@ def png_file(pixels: np.ndarray) -> bytes:
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
+
+
+def picture_address(pixels: np.ndarray) -> str:
+    """uint8 [H, W, 3] as a JPEG that a page holds in itself."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=90, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def file_name(name: str) -> str:

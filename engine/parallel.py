@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import nn
 
 from metaloom.datasets.loader import MicroBatch
 from metaloom.engine.batch_norm import BatchNorms
 from metaloom.engine.ranks import Ranks
 from metaloom.engine.task import Sums, Task
+
+_MOST_GRAPHS = 256
 
 
 class _Losses(nn.Module):
@@ -35,6 +38,10 @@ class ParallelModel:
         self._wrapped: Any = _Losses(task, model)
         if self.is_sharded:
             self._plain = copy.deepcopy(model).cpu()
+        if task.config.compile:
+            # Each shape of each block is a graph, and a mix of datasets has a few dozen.
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
         self.batch_norms.start_training()
         if self.is_sharded:

@@ -27,7 +27,7 @@ class Attempt:
 
 class Problems:
     def __init__(self, source: ConfigSource) -> None:
-        self._source = source
+        self.source = source
         self._found: list[str] = []
 
     @classmethod
@@ -37,9 +37,15 @@ class Problems:
         source.add_overrides(overrides)
         return cls(source)
 
+    def about(self, source: ConfigSource) -> "Problems":
+        """For a config within this one, whose problems go on the same list."""
+        inner = Problems(source)
+        inner._found = self._found
+        return inner
+
     def validate(self, config_class: type[Config]) -> Config:
         """The config. Wrong settings are noted and then left out, so that the files get checked too."""
-        values, is_first_try = copy.deepcopy(self._source.values), True
+        values, is_first_try = copy.deepcopy(self.source.values), True
         while True:
             try:
                 return config_class.model_validate(values)
@@ -57,7 +63,7 @@ class Problems:
 
     def _sibling_hint(self, keys: tuple[str | int, ...]) -> str:
         """An entry that lacks a required key is often a misspelling of another."""
-        entries = self._source.get(str(keys[0])) if len(keys) == 3 else None
+        entries = self.source.get(str(keys[0])) if len(keys) == 3 else None
         if not isinstance(entries, dict) or not isinstance(entry := entries.get(keys[1]), dict):
             return ""
         others = [str(name) for name in entries if name != keys[1]]
@@ -65,7 +71,7 @@ class Problems:
 
     def add(self, problems: Iterable[str], *keys: str) -> None:
         """Each problem is put under the setting `keys`, with the place where that was written."""
-        place, own_name = self._source.place(*keys), ".".join(keys) + ": "
+        place, own_name = self.source.place(*keys), ".".join(keys) + ": "
         self._found += [": ".join(filter(None, [place, text.removeprefix(own_name)])) for text in problems]
 
     @contextlib.contextmanager

@@ -39,7 +39,8 @@ class JsonLines:
         records = []
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
             with contextlib.suppress(ValueError):
-                records.append(json.loads(line))
+                if isinstance(record := json.loads(line), dict) and "step" in record:
+                    records.append(record)
         return records
 
     def rewind(self, progress: Progress) -> None:
@@ -71,6 +72,7 @@ class RunFolder:
         self.path = path
         self.config, self.log = path / "config.yaml", path / "log.txt"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.examples = path / "examples.json"
         self.metrics = JsonLines(path / "metrics.jsonl")
         self.evaluations = JsonLines(path / "evaluations.jsonl")
         self.bad_samples = JsonLines(path / "bad_samples.jsonl")

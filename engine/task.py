@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
-from metaloom.datasets.errors import did_you_mean
+from metaloom.datasets.errors import InputError, did_you_mean
 from metaloom.datasets.extras import require_extra
 from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
 from metaloom.datasets.plan import Origin
@@ -32,7 +32,10 @@ class Task(ABC, Generic[Model]):
     """The model's top-level modules, which `freeze` and optimiser groups may name."""
 
     tallies: Collection[str] = ()
-    """What `counts` gives beside targets. The metrics have each one's total as `data/ENTRY/NAME`."""
+    """What `counts` gives beside targets. The metrics have each one's total as `data/ENTRY/NAME`.
+
+    One named "flops" gives the log its utilisation instead.
+    """
 
     config_class: ClassVar[type[AnyRunConfig]]
     trained_class: ClassVar[type[Trained] | None] = None
@@ -58,6 +61,8 @@ class Task(ABC, Generic[Model]):
         task = cls(config, problems)
         for name, entry in task.entries.items():
             problems.add(entry.problems(ranks or entry.batch), "train", name)
+        if all(entry.every_step for entry in config.train.values()):
+            problems.add(["`every_step` adds a batch beside the mix. Leave one entry without it."], "train")
         named = {("optimizer", "groups", prefix): prefix for prefix in config.optimizer.groups}
         for keys, prefix in [*named.items(), *((("freeze",), prefix) for prefix in config.freeze)]:
             if (part := prefix.partition(".")[0]) not in task.parts:
@@ -112,6 +117,13 @@ class Task(ABC, Generic[Model]):
     def blocks(self, model: Model) -> list[nn.Module]:
         """The repeated modules, which FSDP gathers one at a time."""
         return []
+
+    def compile(self, model: Model) -> None:
+        """For `compile: true`. A shape that changes is compiled once more, as a variable."""
+        if not self.blocks(model):
+            raise InputError(f"compile: the {self.config.task} task has nothing to compile. Turn it off.")
+        for block in self.blocks(model):
+            block.compile()
 
     @abstractmethod
     def objectives(self, name: str) -> Collection[str]:

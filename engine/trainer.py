@@ -19,9 +19,11 @@ from metaloom.engine.checkpoints import Checkpoints
 from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
 from metaloom.engine.exports import export_model
 from metaloom.engine.faults import Faults
+from metaloom.engine.machine import peak_memory_gb
 from metaloom.engine.meter import Meter, StepRecord
 from metaloom.engine.parallel import ParallelModel
 from metaloom.engine.periods import Cadence
+from metaloom.engine.profiling import LoaderWatch, Tracer, matrix_product_rate
 from metaloom.engine.progress import Progress
 from metaloom.engine.ranks import is_shared, shared
 from metaloom.engine.reporters import Reporter
@@ -67,21 +69,26 @@ class Trainer:
             model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
         )
         self._folder = RunFolder(self.config.output)
+        limit = matrix_product_rate(self.machine.device, self.machine.dtype) if "flops" in task.tallies else 0
         self._stopwatch = Stopwatch(self.machine.device)
-        self._meter = Meter(task.loss_weights, self.ranks, self._stopwatch)
+        self._meter = Meter(task.loss_weights, self.ranks, self._stopwatch, limit)
         self._faults = Faults(self.config, self._folder, loader, progress, self.ranks)
         self._log, self._evaluation, self._saving, self._time_limit = (
             Cadence(getattr(self.config, key), loader.plan.steps_for)
             for key in ("log_every", "eval_every", "save_every", "stop_after")
         )
-        self._first_step = progress.step
+        self._tracer = Tracer(self.config.profile, self.config.output, self.ranks.rank)
+        self._loader_watch = LoaderWatch(self.machine.workers.count)
+        self._first_step = self._reported_step = progress.step
         self._state_is_whole = True
 
     def run(self, job_started: float) -> bool:
         """Trains until the run is finished (True) or is asked to stop (False)."""
         self._time_limit.restart(job_started)
-        with contextlib.closing(self.loader.steps(self.progress.step, self.total)) as steps, self._rescue():
+        steps = self.loader.steps(self.progress.step, self.total)
+        with contextlib.closing(steps), self._rescue(), self._tracer.tracing():
             while True:
+                self._tracer.before_step(self.progress.step - self._first_step)
                 boundary = self._meet(steps)
                 stop = boundary.stop
                 if boundary.log or boundary.evaluate or boundary.save or stop or boundary.step is None:
@@ -197,7 +204,11 @@ class Trainer:
         if self._meter.has_steps:
             outcomes = self._meter.read_back()
             values = self._meter.summary(steps_left=self.total - self.progress.step)
-            self.report(values | {"memory/peak_gb": self.machine.peak_memory_gb()})
+            intended = self.loader.plan.intended_steps(self._reported_step, self.progress.step)
+            values |= {f"planned/{name}": steps for name, steps in intended.items()}
+            self._reported_step = self.progress.step
+            self._loader_watch.note(values["time/data_wait"])
+            self.report(values | {"memory/peak_gb": peak_memory_gb(self.machine.device)})
             self._faults.note_updates(outcomes)
 
     def _evaluate(self) -> bool:

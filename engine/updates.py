@@ -23,12 +23,18 @@ _STEPS_TO_DOUBLE_SCALE = 2000
 
 
 class Updater:
-    """Decides everything on the device, so that no step waits for it. Adamax, which is not fused, does."""
+    """Decides everything on the device, so that no step waits for it, except with Adamax and SGD.
+
+    Those have no fused kernel that takes FSDP's shards, and only a fused one can skip a step by itself.
+    """
 
     def __init__(self, model: nn.Module, config: OptimizerConfig, device: torch.device, fp16: bool) -> None:
         self._clip, self._fp16 = config.clip, fp16
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        self._optimizer, self._is_fused = _optimizer(self._parameters, config), config.kind != "adamax"
+        self._optimizer, self._is_fused = (
+            _optimizer(self._parameters, config),
+            config.kind in ("adamw", "adam"),
+        )
         # torch would create these at a head's first use, and a checkpoint from before would not load.
         for parameter in self._parameters.values():
             state = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[config.kind]}
@@ -99,7 +105,7 @@ def freeze(model: nn.Module, prefixes: Collection[str]) -> None:
 def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
     groups = _groups(parameters, config)
     if config.kind == "sgd":
-        return torch.optim.SGD(groups, momentum=config.momentum, fused=True)
+        return torch.optim.SGD(groups, momentum=config.momentum)
     if config.kind == "adamax":
         return torch.optim.Adamax(groups, betas=config.betas, eps=config.eps)
     adam = torch.optim.AdamW if config.kind == "adamw" else torch.optim.Adam

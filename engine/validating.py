@@ -1,13 +1,16 @@
 """One evaluation during training: every validation set, its files, and what becomes of a failure."""
 
+import json
 import logging
 import math
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from metaloom.datasets.errors import InputError, RunError
+from metaloom.engine import durable
 from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator, Scores, run_score
 from metaloom.engine.outputs import write_files
 from metaloom.engine.ranks import is_shared
@@ -21,8 +24,11 @@ def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int)
     """The figures to report. They have `val/failed` instead of `val/score` if a set could not be scored."""
     folder, ranks = RunFolder(task.config.output), evaluator.ranks
 
+    examples = {}
+
     def evaluate(name: str) -> Scores:
         scores = task.validations[name].evaluate(model, evaluator)
+        examples[name] = list(map(asdict, task.validations[name].examples(model, evaluator, scores)))
         ranks.on_first(lambda: write_files(folder.evaluation_files(step, name), scores.files))
         return scores
 
@@ -46,4 +52,6 @@ def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int)
         logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
     if whole := {f"val/{name}": scores.as_json() for name, scores in results.items()}:
         ranks.on_first(lambda: folder.evaluations.report(step, whole))
+        shown = json.dumps({"step": step, "sets": examples})
+        ranks.on_first(lambda: durable.replace_text(folder.examples, shown))
     return {key: value for key, value in values.items() if key not in broken}

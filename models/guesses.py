@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from metaloom.datasets.video_text import VideoTextSource
 from metaloom.datasets.video_text_batch import VideoTextBatch
 from metaloom.models.attended_masks import moved_to_attention
+from metaloom.models.buckets import first_true, rounded_up, with_bucketed_text
 from metaloom.models.frames import normalize
 from metaloom.models.fusion import Pairing
 from metaloom.models.objectives import HEAD_OF, MatchingConfig, visual_objectives
@@ -60,6 +61,8 @@ class Guesser:
     matching: MatchingConfig
     mask_id: int
     attended_masks: bool = False
+    bucketed_to: int | None = None
+    """For a compiled model: the most tokens that a text can have."""
 
     @classmethod
     def for_source(
@@ -87,6 +90,8 @@ class Guesser:
         return "vtc" in self.objectives if self.matching.both_ways is None else self.matching.both_ways
 
     def __call__(self, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool) -> dict[str, Guess]:
+        if self.bucketed_to:
+            batch = with_bucketed_text(batch, self.bucketed_to)
         if "choice" in self.objectives:
             return {"choice": self._choose(model, batch)}
         if self.attended_masks:
@@ -143,12 +148,15 @@ class Guesser:
         words[:, 0] = True
         patches = F.pad(patches, (1, 0)).flatten(1)
 
+        def places(wanted: Tensor, most: int) -> Tensor:
+            return first_true(wanted, rounded_up(most) if self.bucketed_to else most)
+
         pairings = {}
         if set(self.objectives) - {"vtc", "causal_mlm"}:
             wanted = torch.cat([patches, words], dim=1)
-            pairings["own"] = Pairing(read=_first_true(wanted, 1 + batch.counts.most_words + most_patches))
+            pairings["own"] = Pairing(read=places(wanted, 1 + batch.counts.most_words + most_patches))
         if "causal_mlm" in self.objectives:
-            read = patches.shape[1] + _first_true(words, 1 + batch.counts.most_words)
+            read = patches.shape[1] + places(words, 1 + batch.counts.most_words)
             pairings["causal"] = Pairing(read=read, causal=True)
         return pairings
 
@@ -171,7 +179,7 @@ class Guesser:
         scores = model.heads["match"](summaries.flatten(0, 1)).view(samples, -1) / self.matching.temperature
         captions = torch.cat([torch.arange(samples, device=rivals.device)[:, None], rivals], dim=1)
         table = scores.new_full((samples, samples + 1), -torch.inf).scatter(1, captions, scores)[:, :samples]
-        rows = _first_true((rivals < samples).any(1), batch.counts.with_rivals)
+        rows = first_true((rivals < samples).any(1), batch.counts.with_rivals)
         ways = [table, table.T] if self._both_ways else [table]
         logits, own = torch.cat([way.index_select(0, rows) for way in ways]), rows.repeat(len(ways))
         return Guess(logits, own, own)
@@ -182,7 +190,7 @@ class Guesser:
         target, mask = self.targets[name], batch.patch_mask
         if target.span == 2:
             mask, tokens = mask[:, :-1] | mask[:, 1:], torch.cat([tokens[:, :-1], tokens[:, 1:]], dim=-1)
-        places = _first_true(mask.flatten(), self.counts(batch)[name])
+        places = first_true(mask.flatten(), self.counts(batch)[name])
         where = _unravel(places, mask.shape)
         with torch.no_grad():
             answers = target.targets(frames, where)
@@ -190,7 +198,7 @@ class Guesser:
         return Guess(prediction, answers, where[:, 0], target.compare)
 
     def _choose(self, model: VideoLanguageModel, batch: VideoTextBatch) -> Guess:
-        places = _first_true(batch.options.flatten(), len(batch.texts.ids))
+        places = first_true(batch.options.flatten(), len(batch.texts.ids))
         video, text = model.encode_video(batch.visual), model.text(batch.texts)
         rows = torch.arange(len(places), device=places.device)
         scores = model.match(video, text, batch.texts.present, places // batch.options.shape[1], rows)
@@ -200,7 +208,7 @@ class Guesser:
 
 
 def _words(model: VideoLanguageModel, batch: VideoTextBatch, tokens: Tensor) -> Guess:
-    places = _first_true(batch.word_mask.flatten(), batch.counts.words)
+    places = first_true(batch.word_mask.flatten(), batch.counts.words)
     logits = model.heads["words"](tokens.flatten(0, 1).index_select(0, places))
     return Guess(logits, batch.texts.ids.flatten()[places], places // batch.word_mask.shape[1])
 
@@ -217,14 +225,6 @@ def _contrast(model: VideoLanguageModel, video: Tensor, text: Tensor, identity: 
     return Guess(
         logits.masked_fill(left_out.repeat(2, 1), -torch.inf), own.repeat(2), own.repeat(2) - pool.offset
     )
-
-
-def _first_true(flags: Tensor, count: int) -> Tensor:
-    """Along the last axis, the places of the true values, then others, up to `count`.
-
-    Unlike `nonzero`, it need not wait for the device to learn the size of its result.
-    """
-    return (~flags).byte().argsort(stable=True)[..., :count]
 
 
 def _put_back(tokens: Tensor, read: Tensor | None, length: int) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, WithJsonSchema, model_validator
 
 from metaloom.datasets.errors import did_you_mean
 from metaloom.datasets.masking import MaskKind
@@ -37,7 +37,7 @@ def _compatible(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-Objective = Annotated[str, AnyCase, AfterValidator(_known)]
+Objective = Annotated[str, AnyCase, AfterValidator(_known), WithJsonSchema({"enum": [*HEAD_OF, *TARGETS]})]
 Objectives = Annotated[tuple[Objective, ...], Field(min_length=1), CommaList, AfterValidator(_compatible)]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 

@@ -8,8 +8,10 @@ from pydantic import BaseModel
 
 from metaloom.engine.config_files import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
+from metaloom.tools.tasks import task_class
 
 ROOT = Path(__file__).resolve().parents[1]
+RECIPES = sorted([*ROOT.glob("yaml/*.yaml"), *ROOT.glob("yaml/demo/*.yaml")])
 
 
 def keys(value, prefix=""):
@@ -24,17 +26,22 @@ def keys(value, prefix=""):
 
 def test_the_configuration_page_lists_exactly_the_settings():
     named = {"train": {"NAME": {"data": "a", "batch": 1}}, "val": {"NAME": {"data": "a"}}}
-    config = PretrainConfig(output="a", steps=1, wandb={}, optimizer={"groups": {"NAME": {}}}, **named)
+    config = PretrainConfig(
+        output="a", steps=1, wandb={}, profile={}, optimizer={"groups": {"NAME": {}}}, **named
+    )
     expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
     rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert sorted(rows) == sorted(expected)
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "yaml").glob("**/*.yaml")), ids=lambda path: path.name)
-def test_every_recipe_is_a_valid_config(recipe):
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
+def test_every_recipe_is_a_valid_config(recipe, monkeypatch):
+    for variable in re.findall(r"\$\{(\w+)\}", recipe.read_text()):
+        monkeypatch.setenv(variable, "/data")
     source = ConfigSource(recipe.name)
     source.add_file(recipe)
-    assert PretrainConfig.model_validate(source.values).train
+    task = task_class(source.get("task", "pretrain"), recipe.name)
+    assert task.config_class.model_validate(source.values).train
 
 
 def test_the_python_examples_run(tiny_data, tmp_path):

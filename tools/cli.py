@@ -213,6 +213,72 @@ def codebook(
     write_codebook(data, out, codes=codes, size=size, samples=samples, seed=seed)
 
 
+@app.command()
+def bench(
+    data: Annotated[Path, Argument(metavar="DATA.yaml", help="A dataset.")],
+    frames: Annotated[int | None, Option(min=1, help="Frames per sample.", show_default="1 or 4")] = None,
+    size: Annotated[int, Option(min=32, help="Their side in pixels.")] = 224,
+    workers: Annotated[int, Option(min=0, help="Loader processes; 0 reads in this one.")] = 0,
+    batch: Annotated[int, Option(min=1, help="Samples per batch.")] = 16,
+    seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 5,
+    tokenizer: Annotated[str | None, Option(help="A name or folder.", show_default="the demo's")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Measure the training loader on a dataset: decoding, cropping, tokenising and masking.
+
+    Example: metaloom bench demo/data/videos.train.yaml --frames 4 --size 64 --workers 2
+    """
+    from metaloom.tools.bench import loader_speed
+
+    speed = loader_speed(data, frames, size, workers, batch, seconds, tokenizer)
+    text = "{samples_per_s:,.0f} samples/s ({frames_per_s:,.0f} frames/s) with {workers} worker(s)."
+    text += " {unreadable} of {samples:,} could not be read." if speed["unreadable"] else ""
+    _print([json.dumps(speed) if as_json else text.format(**speed)])
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN ...", help="Run folders, finished or under way.")],
+    out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one page of a run's curves, mix, speed, faults and examples. Several runs are overlaid.
+
+    Example: metaloom report demo/run runs/try --out report.html
+    """
+    from metaloom.tools.report.page import write_report
+
+    write_report(runs, out)
+    print(f"Wrote {printable(str(out))}.", file=sys.stderr)
+
+
+@app.command()
+def convert(
+    arguments: Annotated[Path, Argument(metavar="ARGS.json", help="VIOLETv2's args_pretrain.json.")],
+    gpus: Annotated[int, Option(min=1, help="How many GPUs it was meant for.")],
+    out: Annotated[Path, Option(metavar="CONFIG", help="The config to write.")],
+    data_dir: Annotated[Path | None, Option(help="Where its yamls are.", show_default="its data_dir")] = None,
+) -> None:
+    """Turn the original's arguments into a config, and say what could not be carried over.
+
+    Example: metaloom convert args_pretrain.json --gpus 8 --out config.yaml
+    """
+    from metaloom.tools.violet_arguments import convert_arguments
+
+    notes = convert_arguments(arguments, gpus, data_dir, out)
+    _print([f"Wrote {out}.", *notes])
+
+
+@app.command()
+def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `dataset`.")] = "pretrain") -> None:
+    """Print the JSON Schema of a task's config or of a dataset yaml, for completion in an editor.
+
+    Example: metaloom schema pretrain > config.schema.json
+    """
+    from metaloom.tools.schema import schema_of
+
+    print(json.dumps(schema_of(name), indent=1))
+
+
 def _print(lines: Iterable[str]) -> None:
     for line in lines:
         print(printable(line))

@@ -8,7 +8,7 @@ eval_every: 0
 eval_first: false
 save_every: 5min
 log_every: 50
-precision: bf16  # Twice as fast on a CPU with bf16 instructions. On one without, use fp32.
+precision: fast
 
 train:
   # The photos enter twice: large, cheap batches for the embeddings, and small ones for fusion.

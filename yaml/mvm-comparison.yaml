@@ -9,7 +9,7 @@ steps: 80
 eval_every: 0
 eval_first: false
 log_every: 20
-precision: bf16
+precision: fast
 
 train:
   msrvtt: {data: ../data/msrvtt.train.yaml, frames: 2, batch: 16, objectives: [mlm, vtm, vtc]}

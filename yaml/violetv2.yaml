@@ -8,6 +8,7 @@ seed: 88
 epochs: 10
 eval_every: 1ep
 save_every: 30min
+compile: true
 
 train:
   # With no weights given, each dataset gets its steps per epoch.

@@ -106,6 +106,15 @@ def resize(pixels: Pixels, height: int, width: int, box: Box | None = None) -> P
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR, box))
 
 
+def resize_quickly(pixels: Pixels, side: int) -> Pixels:
+    """To a square. The filter of `resize` to within one level, in torch's vectorised kernel."""
+    import torch  # Slow to import, and only training comes here.
+
+    frame = torch.from_numpy(pixels.copy())[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(frame, (side, side), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
 def _shrink_factor(height: int, width: int, min_side: int) -> int:
     """A side that does not divide is rounded up, which shifts the picture unless it is reduced much more."""
     for factor in (8, 4, 2):

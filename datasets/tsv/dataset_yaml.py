@@ -13,7 +13,20 @@ DATASET_FORMAT = 1
 
 _SIDECARS = ("label", "hw", "labelmap", "caption_coco_format")
 _TEXT_KEYS = ("split", "key_column", "caption_column")
-_KEYS = ("format", "composite", "img", "caption", "linelist", "caption_linelist", *_TEXT_KEYS, *_SIDECARS)
+DATASET_KEYS = {
+    "format": "The version of this file's format.",
+    "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
+    "img": "The TSV of images, frames or paths. Like all paths here, relative to this file.",
+    "caption": "A caption TSV with the same rows, or any caption file to join by key.",
+    "linelist": "A file of the rows to use.",
+    "caption_linelist": "A file of the (row, caption) pairs to use, each after its shard in a composite.",
+    "split": "Which split of a caption file to use.",
+    "key_column": "The caption table's column of keys, where its header does not tell.",
+    "caption_column": "The caption table's column of captions, where its header does not tell.",
+    **dict.fromkeys(
+        _SIDECARS, "A file of other tools. Lint checks that it exists; training does not read it."
+    ),
+}
 _LIST_FILE_BYTES = 8 * 2**20
 
 
@@ -114,10 +127,10 @@ class _Reader:
         key = written.strip().lower().replace("-", "_")
         if key in self._values:
             self.errors.append(f"{self._path}, line {line}: '{key}' is set twice. Keep one.")
-        elif key not in _KEYS:
+        elif key not in DATASET_KEYS:
             # Other tools keep their own keys here, but a misspelling of ours would silently change the data.
-            hint = did_you_mean(key, _KEYS)
-            is_slip = any(_one_slip_apart(key, known) for known in _KEYS if known not in _SIDECARS)
+            hint = did_you_mean(key, DATASET_KEYS)
+            is_slip = any(_one_slip_apart(key, known) for known in DATASET_KEYS if known not in _SIDECARS)
             problem = f"{self._path}, line {line}: unknown key '{written}'"
             (self.errors if is_slip else self.warnings).append(
                 f"{problem}.{hint}" if is_slip else f"{problem} is ignored.{hint}"

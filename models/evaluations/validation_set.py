@@ -15,10 +15,11 @@ from metaloom.datasets.gallery import GallerySource, gallery_items
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.tokenizer import Tokenizer, Tokens
 from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
 from metaloom.models.description import Procedure
 from metaloom.models.evaluations import classification, retrieval
 from metaloom.models.evaluations.config import EvaluationSettings
+from metaloom.models.evaluations.examples import masked_examples, retrieval_examples
 from metaloom.models.evaluations.objectives import evaluate_objectives
 from metaloom.models.evaluations.scoring import GalleryScorer
 from metaloom.models.guesses import Guesser
@@ -132,6 +133,14 @@ class ValidationSet(Validation):
         scores.protocol["unreadable_keys"] = list(dict.fromkeys(bad.key for bad in scores.unreadable))
         scores.values["score"] = self._headline(scores.values)
         return scores
+
+    def examples(self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores) -> list[Example]:
+        source = self.procedure.source(self.dataset, self._tokenizer, self.usage, features=None)
+        guesser = Guesser.for_source(source, self.usage.objectives, self._targets, self.procedure.matching)
+        unreadable = {bad.index for bad in scores.unreadable}
+        indices = [index for index in self._indices() if index not in unreadable]
+        masked = masked_examples(self.name, model, guesser, source, indices, evaluator)
+        return masked + evaluator.ranks.on_first(lambda: retrieval_examples(self.dataset, indices, scores))
 
     def _rank(self, model: VideoLanguageModel, indices: list[int], evaluator: Evaluator) -> Scores:
         settings, tokenizer = self._settings, self._tokenizer

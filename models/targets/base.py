@@ -81,6 +81,19 @@ class VisualTarget(nn.Module, ABC):
         """Sums over the N patches: of each one's mean `loss`, and of any other score. L1 by default."""
         return {"loss": F.l1_loss(prediction.float(), target, reduction="none").mean(1).sum()}
 
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Both as patches to look at, [2, N, 32, 32, 3] from 0 to 1. By default, in one colour each."""
+        generator = torch.Generator().manual_seed(0)
+        directions = torch.randn(target.shape[1], 3, generator=generator).to(target)
+        colours = (torch.stack([prediction, target]) @ directions).float()
+        return as_pictures(colours[:, :, None, None].expand(-1, -1, PATCH, PATCH, -1))
+
+
+def as_pictures(values: Tensor) -> Tensor:
+    """Predicted and true [2, N, 32, 32, 1 or 3], stretched so that the true ones span 0 to 1."""
+    low, high = values[1].nan_to_num().aminmax()
+    return ((values - low) / (high - low).clamp(min=1e-6)).clamp(0, 1).expand(-1, -1, -1, -1, 3)
+
 
 def full_precision(like: Tensor) -> torch.autocast:
     """A context that switches autocast off on the tensor's device."""

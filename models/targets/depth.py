@@ -8,7 +8,7 @@ from torch import Tensor
 from metaloom.datasets.errors import InputError
 from metaloom.models.frames import PATCH, patch_grid, patches_at
 from metaloom.models.hub import load_with_gaps, read_config, read_pixel_statistics, refuse_gaps
-from metaloom.models.targets.base import HeadShape, VisualTarget, on_needed_clips
+from metaloom.models.targets.base import HeadShape, VisualTarget, as_pictures, on_needed_clips
 from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.vision.preparation import Preparation, resize
 from metaloom.models.weights import idle_parameters
@@ -42,6 +42,9 @@ class DepthTarget(VisualTarget):
         if not len(where):
             return frames.new_zeros(0, self.head.outputs).float()
         return patches_at(*on_needed_clips(self._depth, frames, where, per_frame=True)).flatten(1)
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return as_pictures(torch.stack([prediction, target]).view(2, -1, PATCH, PATCH, 1))
 
     def _depth(self, frames: Tensor) -> Tensor:
         """[B, T, 3, H, W] -> [B, T, 1, H, W]."""

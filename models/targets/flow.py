@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metaloom.datasets.extras import require_extra
 from metaloom.models.frames import PATCH, denormalize, patches_at
-from metaloom.models.targets.base import HeadShape, VisualTarget
+from metaloom.models.targets.base import HeadShape, VisualTarget, as_pictures
 from metaloom.models.targets.config import TargetsConfig
 
 MAX_MOTION = 50
@@ -42,6 +42,11 @@ class FlowTarget(VisualTarget):
     def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         errors = (prediction.float() - target.nan_to_num()).abs().mean(1)
         return {"loss": (errors * target[:, 0].isfinite()).sum()}
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Motion across is red, and motion down is green."""
+        motion = torch.stack([prediction, target]).view(2, -1, 2, PATCH, PATCH).movedim(2, -1)
+        return as_pictures(torch.nn.functional.pad(motion, (0, 1)))
 
 
 def _flow(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> NDArray[np.float32]:

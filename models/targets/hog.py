@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.models.frames import PATCH, patches_at
-from metaloom.models.targets.base import CELL, CELLS, HeadShape, VisualTarget, full_precision
+from metaloom.models.targets.base import CELL, CELLS, HeadShape, VisualTarget, as_pictures, full_precision
 from metaloom.models.targets.config import TargetsConfig
 
 ORIENTATIONS = 9
@@ -28,6 +28,11 @@ class HogTarget(VisualTarget):
     def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         return {"loss": (prediction.float() - target).square().mean(1).sum()}
 
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        histograms = torch.stack([prediction, target]).view(2, -1, 3, CELLS, CELLS, ORIENTATIONS)
+        stars = (histograms.clamp(min=0) @ _strokes().to(target)).float().clamp(max=1)
+        return rearrange(stars, "two n c h w (y x) -> two n (h y) (w x) c", y=CELL)
+
 
 class HogImageTarget(VisualTarget):
     """As in VIOLETv2: the picture that shows each cell's histogram as a star of strokes."""
@@ -41,6 +46,9 @@ class HogImageTarget(VisualTarget):
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         return _draw(patches_at(frames, where, margin=1), self.strokes).flatten(1)
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return as_pictures(torch.stack([prediction, target]).view(2, -1, PATCH, PATCH, 1)).sqrt()
 
 
 def hog_picture(frames: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The simplest visual target: the hidden pixels themselves."""
 
+import torch
 from torch import Tensor
 
-from metaloom.models.frames import PATCH, patches_at
+from metaloom.models.frames import PATCH, denormalize, patches_at
 from metaloom.models.targets.base import HeadShape, VisualTarget
 
 
@@ -13,3 +14,6 @@ class PixelTarget(VisualTarget):
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         return patches_at(frames, where).flatten(1).float()
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return denormalize(torch.stack([prediction, target]).unflatten(-1, (3, PATCH, PATCH))).movedim(-3, -1)

@@ -1,10 +1,12 @@
 """Discrete visual tokens as the target: one code for each 8x8 px cell, under cross-entropy."""
 
+import torch
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.datasets.errors import InputError
-from metaloom.models.targets.base import CELLS, HeadShape, VisualTarget
+from metaloom.models.targets.base import CELL, CELLS, HeadShape, VisualTarget
 from metaloom.models.targets.codebook import Codebook
 from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.targets.dvae import DvaeEncoder
@@ -50,3 +52,12 @@ class VqTarget(VisualTarget):
             "loss": F.cross_entropy(logits, codes, reduction="sum") / CELLS**2,
             "accuracy": (logits.detach().max(1).indices == codes).sum() / CELLS**2,
         }
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        codes = torch.stack([prediction.argmax(-1), target])
+        if isinstance(self.quantizer, Codebook):
+            cells = self.quantizer.pictures[codes] / 255
+        else:  # The dVAE's decoder is not at hand, so each code gets a colour.
+            colours = torch.rand(self.head.outputs, 1, 1, 3, generator=torch.Generator().manual_seed(0))
+            cells = colours.expand(-1, CELL, CELL, -1)[codes.cpu()]
+        return rearrange(cells, "two n (h w) y x c -> two n (h y) (w x) c", h=CELLS)

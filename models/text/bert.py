@@ -6,12 +6,12 @@ import torch
 from einops import rearrange
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.video_text_batch import Texts
 from metaloom.engine.settings import Settings
+from metaloom.models.blocks import Block, keeping_only_inputs
+from metaloom.models.text.attention import attend
 
 
 class TextShape(Settings):
@@ -51,10 +51,7 @@ def take(sequences: Tensor, positions: Tensor) -> Tensor:
     return sequences.gather(1, positions[..., None].expand(-1, -1, sequences.shape[-1]))
 
 
-class BertLayer(nn.Module):
-    recompute = False
-    """Whether to recompute activations in the backward pass."""
-
+class BertLayer(Block):
     def __init__(self, shape: TextShape) -> None:
         super().__init__()
         self._heads, self._attention_dropout = shape.heads, shape.attention_dropout
@@ -69,9 +66,7 @@ class BertLayer(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, tokens: Tensor, visible: Tensor, **options: Any) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._transform, tokens, visible, use_reentrant=False, **options)  # type: ignore[no-any-return]
-        return self._transform(tokens, visible, **options)
+        return self.run(BertLayer._transform, tokens, visible, **options)
 
     def _transform(
         self,
@@ -105,7 +100,7 @@ class BertLayer(nn.Module):
             key_value, "n s (two head d) -> two n head s d", two=2, head=self._heads
         ).unbind()
         dropout = self._attention_dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
+        mixed = attend(query, key, value, visible, dropout)
         mixed = rearrange(mixed, "n head q d -> n q (head d)")
         if attention_maps is not None:
             scores = (query @ key.mT * query.shape[-1] ** -0.5).masked_fill(~visible, -torch.inf)
@@ -114,8 +109,8 @@ class BertLayer(nn.Module):
             mixed = mixed.flatten(0, 1).index_select(0, slots)
 
         tokens = self.attention_norm(tokens + self.dropout(self.attention_output(mixed)))
-        widened = self.activation(self.widen(tokens))
-        return self.output_norm(tokens + self.dropout(self.narrow(widened)))  # type: ignore[no-any-return]
+        change = keeping_only_inputs(lambda wide: self.narrow(self.activation(wide)), self.widen(tokens))
+        return self.output_norm(tokens + self.dropout(change))  # type: ignore[no-any-return]
 
 
 def unpack(tokens: Tensor, slots: Tensor, count: int, length: int) -> Tensor:
@@ -145,4 +140,4 @@ class TextEncoder(nn.Module):
         tokens = self.dropout(self.norm(tokens + self.positions(texts.slots % length + self._first_position)))
         for layer in self.layers:
             tokens = layer(tokens, texts.present[:, None, None], slots=texts.slots)
-        return unpack(tokens, texts.slots, count, length)
+        return unpack(tokens, texts.slots, count, length) * texts.present[..., None]

@@ -8,8 +8,8 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
+from metaloom.models.blocks import Block, keeping_only_inputs
 from metaloom.models.frames import patch_grid
 from metaloom.models.vision.config import SwinShape
 from metaloom.models.vision.encoder import VisionEncoder
@@ -81,13 +81,12 @@ class PatchMerging(nn.Module):
         return merged
 
 
-class SwinBlock(nn.Module):
+class SwinBlock(Block):
     """Window attention, then an MLP, on [B, T, H, W, C]. In training, each sample may skip either one."""
 
     def __init__(self, width: int, heads: int, shifted: bool, drop_rate: float) -> None:
         super().__init__()
         self.drop_rate = drop_rate
-        self.recompute = False
         self.norm1 = nn.LayerNorm(width)
         self.attn = WindowAttention(width, heads, shifted)
         self.norm2 = nn.LayerNorm(width)
@@ -96,31 +95,48 @@ class SwinBlock(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            # `checkpoint` rewinds the generator, so the second pass drops the same samples.
-            result: Tensor = checkpoint(self._both_branches, tokens, use_reentrant=False)
-            return result
-        return self._both_branches(tokens)
-
-    def _both_branches(self, tokens: Tensor) -> Tensor:
-        tokens = self._add_branch(tokens, lambda kept: self.attn(self.norm1(kept)))
-        return self._add_branch(tokens, lambda kept: self.mlp(self.norm2(kept)))
-
-    def _add_branch(self, tokens: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        if not self.training or self.drop_rate == 0:
-            return tokens + branch(tokens)
+        rate = self.drop_rate if self.training else 0
         # Drawn on the CPU, so that counting the survivors does not wait for the device.
-        survives = torch.rand(len(tokens), device="cpu") >= self.drop_rate
-        gain = 1 / (1 - self.drop_rate)
-        if torch.compiler.is_compiling():  # Fixed shapes are worth more there than the skipped work.
-            return tokens + branch(tokens) * (survives.to(tokens) * gain).view(-1, 1, 1, 1, 1)
-        kept = survives.nonzero()[:, 0]
-        if len(kept) == len(tokens):
-            return tokens.add(branch(tokens), alpha=gain)
-        if len(kept) == 0:  # Every rank must produce a gradient for every parameter, if only a zero.
-            kept, gain = kept.new_zeros(1), 0
-        kept = kept.to(tokens.device, non_blocking=True)
-        return tokens.index_add(0, kept, branch(tokens.index_select(0, kept)).to(tokens.dtype), alpha=gain)
+        survives = torch.rand(2, len(tokens), device="cpu") >= rate if rate else None
+        if self.compiled:  # Fixed shapes are worth more there than the skipped work.
+            gains = torch.ones(2, len(tokens)) if survives is None else survives / (1 - rate)
+            return self.run(SwinBlock._scaling, tokens, _sent(gains, tokens.device))
+        return self.run(SwinBlock._skipping, tokens, survives)
+
+    def _attention(self, tokens: Tensor) -> Tensor:
+        return self.attn(self.norm1(tokens))  # type: ignore[no-any-return]
+
+    def _mlp(self, tokens: Tensor) -> Tensor:
+        widen, activation, narrow = self.mlp
+        return keeping_only_inputs(lambda wide: narrow(activation(wide)), widen(self.norm2(tokens)))
+
+    def _scaling(self, tokens: Tensor, gains: Tensor) -> Tensor:
+        for branch, gain in zip((self._attention, self._mlp), gains.to(tokens.dtype), strict=True):
+            tokens = tokens + branch(tokens) * gain.view(-1, 1, 1, 1, 1)
+        return tokens
+
+    def _skipping(self, tokens: Tensor, survives: Tensor | None) -> Tensor:
+        for number, branch in enumerate((self._attention, self._mlp)):
+            if survives is None:
+                tokens = tokens + branch(tokens)
+            else:
+                tokens = _add_branch(
+                    tokens, branch, survives[number].nonzero()[:, 0], 1 / (1 - self.drop_rate)
+                )
+        return tokens
+
+
+def _add_branch(tokens: Tensor, branch: Callable[[Tensor], Tensor], kept: Tensor, gain: float) -> Tensor:
+    if len(kept) == len(tokens):
+        return tokens.add(branch(tokens), alpha=gain)
+    if len(kept) == 0:  # Every rank must produce a gradient for every parameter, if only a zero.
+        kept, gain = kept.new_zeros(1), 0
+    kept = _sent(kept, tokens.device)
+    return tokens.index_add(0, kept, branch(tokens.index_select(0, kept)).to(tokens.dtype), alpha=gain)
+
+
+def _sent(values: Tensor, device: torch.device) -> Tensor:
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 class WindowAttention(nn.Module):

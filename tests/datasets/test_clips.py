@@ -50,6 +50,16 @@ def test_resizing_equals_pillow(shape):
     assert np.abs(ours - whole[top : top + 32, left : left + 32]).max() <= 1
 
 
+@pytest.mark.parametrize("shape", [(90, 150), (200, 100), (40, 41)])
+def test_a_random_crop_is_pillows_resizing_of_one_square(shape):
+    picture, side = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), min(shape)
+    reel = StillReel(lambda number: picture, [0])
+    [frame] = cut_clip(reel, ClipSampling(1, 64), np.random.default_rng(1)).frames.astype(int)
+    squares = np.lib.stride_tricks.sliding_window_view(picture, (side, side, 3)).reshape(-1, side, side, 3)
+    resized = [Image.fromarray(square).resize((64, 64), Image.Resampling.BILINEAR) for square in squares]
+    assert sum(np.abs(frame - np.asarray(image)).max() <= 1 for image in resized) == 1
+
+
 def test_scaled_decoding_stays_close_to_pillow(shared):
     for path in sorted((shared / "data/coco/val2017").iterdir())[:5]:
         fast, exact = (read_media(source, ClipSampling(1, 112)).frames for source in (path, Image.open(path)))

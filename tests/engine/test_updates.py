@@ -102,6 +102,49 @@ def test_schedules(schedule, rates, warmup):
     )
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["Adam", "Adamax", "SGD"])
+def test_the_other_optimisers_match_torch_and_skip_a_broken_step(device, kind):
+    decays = {"weight_decay": 0.1, "norm_weight_decay": 0.2, "bias_weight_decay": 0.3}
+    groups = {"head": {"bias_lr_scale": 3, "bias_weight_decay": 0}, "rare.bias": {"weight_decay": 0.4}}
+    config = OptimizerConfig(kind=kind, clip=0.5, bias_lr_scale=2, groups=groups, **decays)
+    ours, theirs = twins(device)
+    updater = Updater(ours, config, torch.device(device), fp16=False)
+    special = {"body.1.weight": (1, 0.2), "head.bias": (3, 0), "rare.bias": (2, 0.4)}
+    members = [
+        (parameter, *special.get(name, (2, 0.3) if name.endswith("bias") else (1, 0.1)))
+        for name, parameter in theirs.named_parameters()
+    ]
+    oracle = getattr(torch.optim, kind)(
+        [{"params": [value], "lr": 0.01 * scale, "weight_decay": decay} for value, scale, decay in members],
+        **({"momentum": 0.9} if kind == "SGD" else {"betas": (0.9, 0.98)}),
+    )
+    for step in range(9):
+        if step in (0, 5):
+            updater.backward(loss_of(ours, step) * math.nan)
+            assert not updater.update(0.01)[0].isfinite()
+        updater.backward(loss_of(ours, step))
+        updater.update(0.01)
+        oracle.zero_grad()
+        loss_of(theirs, step).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        oracle.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"schedule": "step", "drop_every": 3, "warmup": 2}, [4, 8, 8, 8, 8, 4, 4, 4]),
+        ({"schedule": "multistep", "milestones": "3,0.75", "warmup": 0}, [8, 8, 8, 4, 4, 4, 2, 2]),
+        ({"schedule": "constant", "warmup": 4, "warmup_from": 0.5}, [5, 6, 7, 8, 8, 8, 8, 8]),
+    ],
+)
+def test_schedules_that_drop_or_start_high(settings, rates):
+    config = OptimizerConfig(lr=8, gamma=0.5, **settings)
+    assert [config.rate(step, 8) for step in range(8)] == pytest.approx(rates)
+
+
 def test_a_group_that_matches_nothing_is_an_error():
     with pytest.raises(InputError, match=r"optimizer.groups.body.7: .* Did you mean 'body"):
         Updater(twins("cpu")[0], OptimizerConfig(groups={"body.7": {}}), torch.device("cpu"), fp16=False)

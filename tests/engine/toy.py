@@ -16,6 +16,7 @@ from torch import nn
 from metaloom.datasets.errors import BadSampleError, RunError
 from metaloom.engine.config import RunConfig, TrainEntry
 from metaloom.engine.evaluation import Scores, Validation
+from metaloom.engine.outputs import csv_file
 from metaloom.engine.ranks import own_rank
 from metaloom.engine.settings import Settings
 from metaloom.engine.task import Task
@@ -48,6 +49,7 @@ def fault(do, *steps, rank=0, during="training"):
 
 class ToyConfig(RunConfig[ToyEntry, Rows]):
     width: int = 48
+    norm: bool = False
     fault: Fault | None = None
     scores: dict[int, float] | None = None
     """Dictates the score of each step's evaluation."""
@@ -116,9 +118,10 @@ class WatchedPretrainTask(Watching, PretrainTask):
 
 
 class ToyModel(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width, heads, norm):
         super().__init__()
-        self.body = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh())
+        middle = nn.BatchNorm1d(width) if norm else nn.Identity()
+        self.body = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), middle)
         self.heads = nn.ModuleDict({name: nn.Linear(width, 1) for name in heads})
 
     def forward(self, rows, head):
@@ -151,7 +154,7 @@ class ToyTask(Watching, Task):
         return {"width": self.config.width}
 
     def build_model(self, checkpoint):
-        return ToyModel(self.config.width, ["left", "right"])
+        return ToyModel(self.config.width, ["left", "right"], self.config.norm)
 
     def blocks(self, model):
         return [model.body]
@@ -163,6 +166,7 @@ class ToyTask(Watching, Task):
         return {self.config.train[batch.dataset].head: len(batch.data)}
 
     def losses(self, model, batch):
+        assert batch.step == self.done
         self.note(batch, batch.data[:, 0].int().tolist())
         head = self.config.train[batch.dataset].head
         loss = model(batch.data, head).sum()
@@ -178,7 +182,8 @@ class ToyTask(Watching, Task):
         losses = [loss for batch in batches for loss in batch]
         loss = sum(losses) / len(losses)
         score = self.config.scores[self.done] if self.config.scores else -loss
-        return Scores({"score": score, "toy_loss": loss, "samples": len(losses), "unreadable": len(bad)})
+        values = {"score": score, "toy_loss": loss, "samples": len(losses), "unreadable": len(bad)}
+        return Scores(values, files={"../losses.csv": csv_file(["=loss"], [[loss]])})
 
     def describe(self, folder):
         (folder / "model.json").write_text("{}")

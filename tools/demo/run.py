@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from metaloom.datasets.errors import InputError, did_you_mean
 from metaloom.engine.run_folder import RunFolder
 from metaloom.tools import api
+from metaloom.tools.report.page import write_report
 from metaloom.tools.tables import table
 from metaloom.tools.tasks import open_task
 
@@ -51,7 +52,9 @@ def run_demo(folder: Path, task: str, train: bool) -> list[str]:
     api.train(config)
     run = RunFolder(open_task(config, (), ranks=None).config.output)
     command = shlex.join(["metaloom", *demo.next_command(run.path, data)])
-    return ["", *_score_table(demo, run), "", "Try the model on held-out input:", f"  {command}"]
+    write_report([run.path], folder / "report.html")
+    report = f"Its curves and examples are in {folder / 'report.html'}."
+    return ["", *_score_table(demo, run), "", report, "Try the model on held-out input:", f"  {command}"]
 
 
 def _score_table(demo: Demo, run: RunFolder) -> list[str]:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from metaloom.models.feature_caching import cached_features
 from metaloom.models.guesses import Guesser, Pool
 from metaloom.models.inference import TrainedModel
 from metaloom.models.objectives import HEAD_OF, objective_problems, text_form, visual_objectives
+from metaloom.models.step_cost import language_flops, vision_flops
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import build_target, target_problems
 from metaloom.models.tasks.pretrain.blueprint import Blueprint
@@ -40,7 +42,7 @@ _VIDEO_FRAMES = 4
 
 class PretrainTask(Task[VideoLanguageModel]):
     parts = ("vision", "video_tokens", "text", "fusion", "heads")
-    tallies = ("stretched",)
+    tallies = ("stretched", "flops")
     config_class = PretrainConfig
     trained_class = TrainedModel
     config: PretrainConfig
@@ -166,6 +168,19 @@ class PretrainTask(Task[VideoLanguageModel]):
         for features, data, sampling, whole_media in self._caches:
             root = self.config.cache_dir or cache_folder() / "features"
             features.open(cached_features(model, data, sampling, whole_media, root, evaluator))
+        self._model = model
+        frames = {
+            name: usage.frames for name, usage in zip(self.config.train, self._procedure.usages, strict=True)
+        }
+        cost = cache(partial(vision_flops, model, size=self._procedure.size, device=evaluator.machine.device))
+        self._vision_flops = {
+            name: 0 if entry.cache else cost(frames[name]) for name, entry in self.config.train.items()
+        }
+
+    def compile(self, model: VideoLanguageModel) -> None:
+        model.compile_blocks()
+        for name, guesser in self._guessers.items():
+            self._guessers[name] = replace(guesser, bucketed_to=self._procedure.max_tokens)
 
     def blocks(self, model: VideoLanguageModel) -> list[nn.Module]:
         return model.blocks()
@@ -174,7 +189,10 @@ class PretrainTask(Task[VideoLanguageModel]):
         return self.config.train[name].objectives
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        return self._guessers[batch.dataset].counts(batch.data) | {"stretched": batch.data.counts.stretched}
+        guesser, data = self._guessers[batch.dataset], batch.data
+        flops = language_flops(self._model, data, guesser.objectives, guesser.matching.negatives)
+        flops += len(data.visual) * self._vision_flops[batch.dataset]
+        return guesser.counts(data) | {"stretched": data.counts.stretched, "flops": round(flops)}
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
         share = batch.share

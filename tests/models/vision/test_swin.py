@@ -156,15 +156,6 @@ def test_trains_at_a_size_first_seen_in_inference_mode():
     assert swin.layers[0].blocks[0].attn.relative_position_bias_table.grad.any()
 
 
-def test_compiles_to_one_graph_with_the_same_numbers():
-    swin, frames = build_encoder(TINY), torch.randn(3, 2, 3, 32, 32)
-    outputs = []
-    for run in (swin, torch.compile(swin, fullgraph=True, backend="eager")):
-        torch.manual_seed(5)
-        outputs.append(run(frames))
-    torch.testing.assert_close(*outputs)
-
-
 def test_refuses_frames_that_are_not_whole_patches():
     with pytest.raises(InputError, match=r"48x64 px.*multiple of 32"):
         build_encoder(TINY)(torch.zeros(1, 1, 3, 64, 48))

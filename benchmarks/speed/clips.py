@@ -1,0 +1,58 @@
+"""The frames that every contender reads: real video, stored as JPEGs at the sizes that the datasets have."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+import av
+from PIL import Image
+
+from metaloom.datasets.captions import WHOLE
+from metaloom.datasets.tokenizer import Tokenizer, small_vocabulary
+from metaloom.datasets.tsv.visual_rows import format_row
+from metaloom.tools.data.dataset_writer import write_dataset
+
+_CLIPS_PER_VIDEO = 8
+_BERT_VOCABULARY = 30522
+
+
+class Clips:
+    """`videos` is a folder of mp4 files, and `captions` a JSON map from their stems to lists of captions."""
+
+    def __init__(self, videos: Path, captions: Path, folder: Path) -> None:
+        self.folder, self.captions = folder, json.loads(captions.read_text())
+        self.videos = [path for path in sorted(videos.glob("*.mp4")) if path.stem in self.captions]
+        words = re.findall(r"[a-z]+", " ".join(text for texts in self.captions.values() for text in texts))
+        vocabulary = small_vocabulary(set(words))
+        vocabulary += [f"[unused{number}]" for number in range(_BERT_VOCABULARY - len(vocabulary))]
+        (folder / "vocab.txt").write_text("\n".join(vocabulary) + "\n")
+        self.tokenizer = tokenizer_in(folder)
+
+    def stored(self, width: int, height: int, frames: int) -> tuple[Path, list[list[bytes]]]:
+        """Writes a dataset. Returns its yaml, and each row's JPEGs."""
+        rows, captions = [], []
+        for path in self.videos:
+            with av.open(path) as container:
+                video = list(container.decode(video=0))
+            count = _CLIPS_PER_VIDEO * frames
+            jpegs = [_jpeg(video[n * len(video) // count].to_image(), width, height) for n in range(count)]
+            rows += [jpegs[first::_CLIPS_PER_VIDEO] for first in range(_CLIPS_PER_VIDEO)]
+            captions += [[{"caption": text} for text in self.captions[path.stem]]] * _CLIPS_PER_VIDEO
+        tsv = self.folder / f"{width}x{height}x{frames}.tsv"
+        texts = tsv.with_suffix(".caption.tsv")
+        tsv.write_bytes(b"".join(format_row(f"clip{n}", row, None, WHOLE) for n, row in enumerate(rows)))
+        texts.write_text("".join(f"clip{n}\t{json.dumps(cell)}\n" for n, cell in enumerate(captions)))
+        write_dataset(tsv.with_suffix(".yaml"), [tsv.name], [texts.name], [map(len, captions)])
+        return tsv.with_suffix(".yaml"), rows
+
+
+def tokenizer_in(folder: Path) -> Tokenizer:
+    return Tokenizer.from_vocabulary((folder / "vocab.txt").read_text().splitlines())
+
+
+def _jpeg(image: Image.Image, width: int, height: int) -> bytes:
+    """At Pillow's default quality, which gives about the bytes per pixel of published TSVs."""
+    file = io.BytesIO()
+    image.resize((width, height), Image.Resampling.BICUBIC).save(file, "JPEG")
+    return file.getvalue()

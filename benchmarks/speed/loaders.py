@@ -1,0 +1,98 @@
+"""Clips per CPU-second: bare JPEG decoding, metaloom, webdataset and the original's loader."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+import torch
+import webdataset
+from torch.utils.data import default_collate
+
+from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
+from benchmarks.speed.clips import Clips
+from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSource
+from metaloom.datasets.clips import cut_clip
+from metaloom.datasets.masking import mask_patches, mask_words
+from metaloom.datasets.media.reels import StillReel
+from metaloom.models.frames import normalize
+from metaloom.models.targets.registry import TargetsConfig, build_target
+
+SAMPLING, BATCH = ClipSampling(FRAMES, SIZE), 20
+
+
+def compare_loaders(clips: Clips, rounds: int) -> None:
+    for width, height, stored in ((398, 224, 4), (596, 336, 4), (398, 224, 32)):
+        data, rows = clips.stored(width, height, stored)
+        source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)
+        contenders = {
+            "bare decoding": _bare(rows),
+            "metaloom": _ours(source),
+            "webdataset, the same work": _webdataset(source, rows, with_text=True),
+            "webdataset, frames alone": _webdataset(source, rows, with_text=False),
+            "original": _original(data, clips, hog=False),
+        }
+        _show(f"4 of {stored} frames of {width}x{height}", take_turns(contenders, rounds, 0.5))
+
+    data, _ = clips.stored(398, 224, 4)
+    source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)
+    contenders = {"original": _original(data, clips, hog=True), "metaloom": _ours(source, hog=True)}
+    _show("With the HOG image as target", take_turns(contenders, rounds, 1))
+
+
+def _show(title: str, rates: dict[str, list[float]]) -> None:
+    first = next(iter(rates))
+    rows = [[name, spread(r, ".1f"), spread(ratios(r, rates[first]), ".2f")] for name, r in rates.items()]
+    show(title, ["loader", "clips per CPU-second", f"ratio to {first}"], rows)
+
+
+def _bare(rows: list[list[bytes]]) -> Iterator[int]:
+    while True:
+        for row in rows:
+            for jpeg in row[:: len(row) // FRAMES]:
+                simplejpeg.decode_jpeg(jpeg)
+        yield len(rows)
+
+
+def _ours(source: VideoTextSource, hog: bool = False) -> Iterator[int]:
+    target = build_target("mvm_hog_image", TargetsConfig())
+    for step in MetaLoader({"clips": Entry(source, BATCH)}).steps():
+        batch = step.micro_batches[0].data
+        if hog:
+            target.targets(normalize(batch.visual), batch.patch_mask.nonzero())
+        yield len(batch.visual)
+
+
+def _webdataset(source: VideoTextSource, rows: list[list[bytes]], with_text: bool) -> Iterator[int]:
+    """With our decoding and cropping. A clip is one tar member, which it reads faster than one per frame."""
+    shard, rng = source.dataset.path.with_suffix(".tar"), np.random.default_rng(0)
+    captions = source.dataset.shards[0].captions
+    if not shard.exists():
+        with webdataset.TarWriter(str(shard)) as writer:
+            for number, row in enumerate(rows):
+                cell = captions.row(number).partition(b"\t")[2]
+                writer.write({"__key__": f"clip{number}", "frames.pyd": row, "json": cell})
+
+    def example(sample: dict) -> tuple:
+        reel = StillReel(sample["frames.pyd"].__getitem__, range(len(sample["frames.pyd"])))
+        frames = cut_clip(reel, SAMPLING, rng).frames
+        if not with_text:
+            return (frames,)
+        tokens = source.tokenizer.encode(sample["json"][rng.integers(len(sample["json"]))]["caption"], 32)
+        ids, words = np.zeros(32, np.int64), np.zeros(32, bool)
+        ids[: len(tokens.ids)], words[: len(tokens.ids)] = tokens.ids, mask_words(tokens.ordinary, 0.15, rng)
+        kind = source.mask_kinds[rng.integers(2)]
+        return frames, ids, words, mask_patches(kind, (FRAMES, 7, 7), 0.15, rng)
+
+    pipeline = webdataset.WebDataset(str(shard), resampled=True, shardshuffle=False).shuffle(100)
+    for frames, *_ in pipeline.decode().map(example).batched(BATCH):
+        yield len(torch.from_numpy(frames))
+
+
+def _original(data: Path, clips: Clips, hog: bool) -> Iterator[int]:
+    dataset, batch = PlainClips(data.with_suffix(".tsv"), clips.tokenizer, hog), 2 if hog else BATCH
+    indices = itertools.cycle(np.random.default_rng(0).permutation(len(dataset)))
+    while True:
+        yield len(default_collate([dataset[index] for index in itertools.islice(indices, batch)])["frames"])

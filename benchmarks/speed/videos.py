@@ -1,0 +1,61 @@
+"""Four frames out of a video file: metaloom against OpenCV, seeking and reading straight through."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from benchmarks.speed.clips import Clips
+from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from metaloom.datasets.captions import WHOLE
+from metaloom.datasets.media.videos import VideoReel
+
+_FRAMES = 4
+
+
+def compare_video_readers(clips: Clips, rounds: int) -> None:
+    cv2.setNumThreads(1)
+    numbers = {path: _frame_numbers(path) for path in clips.videos}
+    readers: dict[str, Callable[[Path], list[np.ndarray]]] = {
+        "OpenCV, seeking": lambda path: _opencv(path, numbers[path], seek=True),
+        "OpenCV, straight through": lambda path: _opencv(path, numbers[path], seek=False),
+        "metaloom": _ours,
+    }
+    for path in clips.videos:
+        theirs, *others = (np.stack(read(path)).astype(int) for read in readers.values())
+        assert all(np.abs(frames - theirs).mean() < 1 for frames in others), f"other frames from {path}"
+
+    def passes(read: Callable[[Path], object]) -> Iterator[int]:
+        while True:
+            yield len([read(path) for path in clips.videos])
+
+    rates = take_turns({name: passes(read) for name, read in readers.items()}, rounds, 0.5)
+    fastest = list(map(max, rates["OpenCV, seeking"], rates["OpenCV, straight through"]))
+    rows = [[name, spread(r, ".1f"), spread(ratios(r, fastest), ".2f")] for name, r in rates.items()]
+    show("4 frames from a video file", ["reader", "clips per CPU-second", "ratio to OpenCV's best"], rows)
+
+
+def _ours(path: Path) -> list[np.ndarray]:
+    return [frame.pixels() for frame in VideoReel(path, _FRAMES, WHOLE).take(range(_FRAMES))]
+
+
+def _frame_numbers(path: Path) -> list[int]:
+    with av.open(path) as container:
+        rate = float(container.streams.video[0].average_rate)
+    return [round(frame.moment * rate) for frame in VideoReel(path, _FRAMES, WHOLE).take(range(_FRAMES))]
+
+
+def _opencv(path: Path, numbers: list[int], seek: bool) -> list[np.ndarray]:
+    capture, frames, at = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1]), [], 0
+    for number in numbers:
+        if seek:
+            capture.set(cv2.CAP_PROP_POS_FRAMES, number)
+        else:
+            for _ in range(number - at):
+                capture.grab()
+        frames.append(cv2.cvtColor(capture.read()[1], cv2.COLOR_BGR2RGB))
+        at = number + 1
+    capture.release()
+    return frames
