@@ -1,0 +1,40 @@
+"""Text to T5's token ids, and back."""
+
+import tokenizers
+
+from metaloom.datasets.errors import InputError
+
+
+class T5Tokenizer:
+    """Wraps the contents of a tokenizer.json."""
+
+    def __init__(self, definition: str, origin: str) -> None:
+        self.definition = definition
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"{origin}: this is not a tokenizer.json file ({error}).") from None
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        start, end = map(self._backend.token_to_id, ("<pad>", "</s>"))
+        if start is None or end is None:
+            raise InputError(f"{origin}: the vocabulary needs the tokens <pad> and </s>. Give a T5's.")
+        self.start_id: int = start
+        """T5 starts its decoder with the padding token."""
+        self.end_id: int = end
+
+    def __len__(self) -> int:
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    def encode(self, text: str) -> list[int]:
+        """A text that spells out </s> does not end there."""
+        ids = self._backend.encode(text.strip(), add_special_tokens=False).ids
+        return [token for token in ids if token not in (self.start_id, self.end_id)]
+
+    def opening(self, prefix: str) -> list[int]:
+        """What the decoder is given before it writes, in training and in generation alike."""
+        return [self.start_id, *self.encode(prefix)]
+
+    def decode(self, ids: list[int]) -> str:
+        words = [token for token in ids if token not in (self.start_id, self.end_id)]
+        return str(self._backend.decode(words)).strip()

@@ -1,0 +1,95 @@
+"""The config of motion to text."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from metaloom.datasets.motion.clips import Segment
+from metaloom.engine.config import RunConfig, TrainEntry
+from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Settings
+
+_Rate = Annotated[float, Field(ge=0, lt=1)]
+_Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1), CommaList]
+
+
+class Lora(Settings):
+    rank: PositiveInt = 32
+    """Of each adapter."""
+    alpha: PositiveInt = 64
+    """An adapter's output is scaled by alpha / rank."""
+    dropout: _Rate = 0.1
+    """On an adapter's input."""
+
+
+class ModelConfig(Settings):
+    init: ConfigPath | None = None
+    """A model or run folder to start from. It supplies T5, the widths and `frame_step`."""
+    t5: NameOrPath | None = None
+    """A T5's name or folder. By default google-t5/t5-base."""
+    t5_weights: bool = True
+    """With false, T5 starts from random weights, and needs only config.json and tokenizer.json."""
+    trunk: _Widths | None = None
+    """The widths of the trunk's blocks. By default 32, 32, 64, 64, 128."""
+    branch: _Widths | None = None
+    """Those of each branch. By default 128, 128, 256, 256, 256."""
+    encoder_dropout: _Rate = 0.5
+    """In each graph block but the first."""
+    bridge_dropout: _Rate = 0.1
+    """Before each of the bridge's hidden layers."""
+    lora: Lora | None = None
+    """Train adapters in place of the encoder's and the bridge's weights. Needs `init`."""
+    experts: ConfigPath | None = None
+    """A file with one clip for each motion type. Without it, a clip is compared with its first frame."""
+    segment: Annotated[Segment, AnyCase] = "whole"
+    """Which fields of a clip say where to cut it and its expert."""
+    frame_step: PositiveInt | None = None
+    """Take every this-many-th frame. By default all."""
+    prefix: str | None = None
+    """Opens each text. By default `Motion Instruction :` with experts, else `Motion Description :`."""
+    max_tokens: PositiveInt = 160
+    """The longest text, with its prefix."""
+
+
+class Decoding(Settings):
+    beams: PositiveInt = 3
+    """With 1, the search is greedy."""
+    repetition_penalty: PositiveFloat = 2.5
+    """Above 1, it counts against tokens that the text has already."""
+    length_penalty: float = 1.0
+    """A beam's log-probability is divided by its length to this power."""
+
+
+class PredictSettings(Decoding):
+    batch: PositiveInt = 16
+    """Clips at once."""
+    segment: Annotated[Segment, AnyCase] | None = None
+    """By default the model's. A .npy file is always taken whole."""
+    motion_type: str | None = None
+    """Picks the expert for clips that do not name one."""
+
+
+class EvalSettings(Decoding):
+    batch: PositiveInt = 16
+    """Clips at once."""
+    segment: Annotated[Segment, AnyCase] | None = None
+    """By default the model's."""
+    augmented: bool = True
+    """`augmented_labels` count as references too."""
+
+
+class MotionValEntry(EvalSettings):
+    data: ConfigPath
+    """The pickled clips."""
+
+
+class MotionEntry(TrainEntry):
+    data: ConfigPath
+    """The pickled clips."""
+    labels: Annotated[Literal["all", "random"], AnyCase] = "all"
+    """A sample for each label; or for each clip, with a label drawn at each visit."""
+    augmented: bool = True
+    """Train on `augmented_labels` too."""
+
+
+class MotionConfig(RunConfig[MotionEntry, MotionValEntry]):
+    model: ModelConfig = ModelConfig()

@@ -1,0 +1,84 @@
+"""Motion to text (CoachMe), as a task for the engine."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.motion.clips import MotionClips
+from metaloom.datasets.motion.files import Experts, read_experts
+from metaloom.datasets.randomness import keyed_seed
+from metaloom.engine.problems import Problems
+from metaloom.engine.task import Sums, Task
+from metaloom.models.tasks.motion.blueprint import planned_description, starting_model
+from metaloom.models.tasks.motion.config import MotionConfig
+from metaloom.models.tasks.motion.model import MotionModel
+from metaloom.models.tasks.motion.trained import TrainedMotion
+from metaloom.models.tasks.motion.validation import MotionValidation, best_single_sentence
+
+
+class MotionTask(Task[MotionModel]):
+    parts = ("encoder", "bridge", "t5")
+    config_class = MotionConfig
+    trained_class = TrainedMotion
+    config: MotionConfig
+
+    def __init__(self, config: MotionConfig, problems: Problems) -> None:
+        self.config, self.loss_weights = config, {"text": 1.0}
+        self.starts_from_weights = config.model.init is not None
+        self.entries: dict[str, Entry] = {}
+        self.validations: dict[str, MotionValidation] = {}
+
+        experts: Experts = {}
+        with problems.at("model", "experts"):
+            experts = read_experts(config.model.experts) if config.model.experts else {}
+        with problems.at("model") as attempt:
+            description = planned_description(config.model, experts)
+        if attempt.failed:
+            return
+
+        train: list[MotionClips] = []
+        for name, entry in config.train.items():
+            with problems.at("train", name, "data"):
+                train.append(description.labelled_clips(entry.data, entry.augmented))
+                self.entries[name] = entry.for_source(description.source(train[-1], entry.labels))
+        self._description = replace(description, baseline=best_single_sentence(train) if train else "")
+        for name, val in config.val.items():
+            with problems.at("val", name, "data"):
+                clips = description.labelled_clips(val.data, val.augmented, val.segment)
+                self.validations[name] = MotionValidation(name, clips, self._description, val)
+
+    def identity(self) -> dict[str, Any]:
+        description = self._description
+        dropouts: Any = {"encoder_dropout": True, "bridge_dropout": True, "lora": {"dropout"}}
+        return {
+            "model": description.architecture.model_dump(mode="json", exclude=dropouts)
+            | description.procedure.model_dump(include={"prefix", "frame_step"})
+            | {"tokenizer": f"{keyed_seed(description.tokenizer.definition):x}"}
+        }
+
+    def build_model(self, checkpoint: Path | None) -> MotionModel:
+        model = starting_model(self.config.model, self._description.architecture, checkpoint is not None)
+        if self.config.activation_checkpointing:
+            # T5 alone: a graph block that ran twice would count its batch twice in BatchNorm's statistics.
+            renamed = getattr(model.t5, "activation_checkpointing_enable", None)  # During transformers 5.
+            (renamed or model.t5.gradient_checkpointing_enable)({"use_reentrant": False})
+        return model
+
+    def blocks(self, model: MotionModel) -> list[nn.Module]:
+        return [*model.t5.encoder.block, *model.t5.decoder.block]
+
+    def objectives(self, name: str) -> Collection[str]:
+        return ("text",)
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        return {"text": int(batch.data.is_target.sum())}
+
+    def losses(self, model: MotionModel, batch: MicroBatch) -> Sums:
+        return {"text": {"loss": model.token_losses(model(batch.data).memory, batch.data).sum()}}
+
+    def describe(self, folder: Path) -> None:
+        self._description.write(folder)
