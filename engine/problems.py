@@ -45,7 +45,8 @@ class Problems:
 
     def validate(self, config_class: type[Config]) -> Config:
         """The config. Wrong settings are noted and then left out, so that the files get checked too."""
-        values, is_first_try = copy.deepcopy(self.source.values), True
+        values = copy.deepcopy(self.source.values)
+        tried: set[str] = set()
         while True:
             try:
                 return config_class.model_validate(values)
@@ -55,11 +56,12 @@ class Problems:
                     keys, known = _follow(config_class, details["loc"])
                     wrong.setdefault(keys, _explain(details, known))
             # Later errors only follow from what was left out.
-            for keys, explanation in wrong.items() if is_first_try else ():
+            for keys, explanation in () if tried else wrong.items():
                 self.add([explanation + self._sibling_hint(keys)], *map(str, keys))
-            if not sum(_mend(values, keys) for keys in wrong):
+            tried.add(repr(values))
+            # A rule about the whole config can send the mending round in a circle.
+            if not sum(_mend(values, keys) for keys in wrong) or repr(values) in tried:
                 raise InputError(*self._found)
-            is_first_try = False
 
     def _sibling_hint(self, keys: tuple[str | int, ...]) -> str:
         """An entry that lacks a required key is often a misspelling of another."""
