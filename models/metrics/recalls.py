@@ -1,0 +1,39 @@
+"""Image-sentence retrieval's figures: recalls in both directions, their sum, and what guessing gets."""
+
+import math
+
+import numpy as np
+
+from metaloom.engine.evaluation import Scores
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.metrics.ranking import RECALL_AT, rank_metrics
+
+_RECALLS = [f"{direction}_r{k}" for direction in ("t2v", "v2t") for k in RECALL_AT]
+METRICS = ["rsum", *_RECALLS, "t2v_median_rank", "t2v_mean_rank", "v2t_median_rank", "v2t_mean_rank"]
+
+
+def recall_scores(t2v: np.ndarray, owners: np.ndarray, v2t: np.ndarray, images: np.ndarray) -> Scores:
+    """From the ranks of captions with their `owners`, and of `images`.
+
+    An image is resampled together with its captions, so that rsum's interval covers both directions.
+    """
+    ranks = np.concatenate([t2v, v2t])
+
+    def measure(rows: np.ndarray) -> dict[str, float]:
+        figures = {}
+        for direction, own in (("t2v", rows[rows < len(t2v)]), ("v2t", rows[rows >= len(t2v)])):
+            figures |= {f"{direction}_{name}": value for name, value in rank_metrics(ranks[own]).items()}
+            figures[f"{direction}_median_rank"] //= 1  # Rounded down, as this literature reports it.
+        return {"rsum": sum(figures[name] for name in _RECALLS), **figures}
+
+    return bootstrapped(measure, np.concatenate([owners, images]).tolist())
+
+
+def chance_rsum(captions: np.ndarray) -> float:
+    """The expected rsum of random scores, from how many captions each image has."""
+    total, recalls = int(captions.sum()), 0.0
+    for k in RECALL_AT:
+        drawn = min(k, total)
+        misses = [math.comb(total - own, drawn) / math.comb(total, drawn) for own in captions.tolist() if own]
+        recalls += min(k / len(captions), 1) + 1 - sum(misses) / len(misses)
+    return 100 * recalls

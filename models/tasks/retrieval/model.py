@@ -1,0 +1,98 @@
+"""Images and sentences in one space, and the description from which a saved model is rebuilt."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from metaloom.datasets.clips import ClipSampling
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.vocabulary import Vocabulary
+from metaloom.engine.descriptions import reading_description, write_description
+from metaloom.models.frames import normalize
+from metaloom.models.tasks.retrieval.config import ModelSettings
+from metaloom.models.tasks.retrieval.sentences import SentenceEncoder
+from metaloom.models.tasks.retrieval.similarity import similarities
+from metaloom.models.vision.build import build_encoder
+from metaloom.models.vision.config import VisionShape
+
+
+class Architecture(ModelSettings):
+    vision: VisionShape | None = None
+    region_width: PositiveInt | None = None
+    """A model takes either pictures, through `vision`, or region features of this width."""
+
+    @property
+    def sampling(self) -> ClipSampling:
+        return ClipSampling(1, self.size, "center")
+
+    def check_takes(self, name: object, region_width: int | None) -> None:
+        """Refuses another kind of image than the model's. A width of None stands for pictures."""
+        if region_width != self.region_width:
+            given, taken = (
+                f"region features {width} wide" if width else "pictures"
+                for width in (region_width, self.region_width)
+            )
+            raise InputError(f"{name} has {given}, but the model takes {taken}. Give it images of that kind.")
+
+
+def write_model_description(folder: Path, architecture: Architecture, vocabulary: Vocabulary) -> None:
+    values = {"architecture": architecture.model_dump(mode="json"), "vocabulary": vocabulary.tokens}
+    write_description(folder, "retrieval", values)
+
+
+def read_model_description(folder: Path) -> tuple[Architecture, Vocabulary]:
+    with reading_description(folder, "retrieval") as values:
+        return Architecture(**values["architecture"]), Vocabulary(values["vocabulary"])
+
+
+class RetrievalModel(nn.Module):
+    def __init__(self, architecture: Architecture, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.vision = build_encoder(architecture.vision) if architecture.vision else None
+        region_width = self.vision.width if self.vision else architecture.region_width
+        assert region_width is not None
+        self.regions = nn.Linear(region_width, architecture.width)
+        nn.init.xavier_uniform_(self.regions.weight)
+        nn.init.zeros_(self.regions.bias)
+        self.text = SentenceEncoder(architecture.text, vocabulary, architecture.width)
+        self._is_pooled = architecture.similarity == "cosine"
+        self._vision_is_frozen = False
+
+    def freeze_vision(self) -> None:
+        assert self.vision
+        self._vision_is_frozen = True
+        self.vision.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.vision and self._vision_is_frozen:
+            self.vision.eval()
+        return self
+
+    def encode_images(self, images: Tensor) -> Tensor:
+        """uint8 [B, H, W, 3] or features [B, R, C] -> unit vectors [B, D]; for cross-attention [B, R, D]."""
+        if images.dtype == torch.uint8:
+            assert self.vision
+            images = self.vision(normalize(images[:, None]))[:, 0]
+        features = images.float()
+        if self.vision:
+            regions = self.regions(F.normalize(features, dim=-1))
+        else:
+            regions = F.leaky_relu(self.regions(features), 0.1)
+        # Zeros are padding, or the summary token of an encoder that has none.
+        regions = F.normalize(regions.float(), dim=-1) * features.any(-1, keepdim=True)
+        return F.normalize(regions.sum(1), dim=-1) if self._is_pooled else regions
+
+    def encode_sentences(self, sentences: Sequence[str]) -> Tensor:
+        """Unit vectors [B, D]; for cross-attention [B, L, D]."""
+        return self.text(sentences, self._is_pooled)  # type: ignore[no-any-return]
+
+    def compare(self, sentences: Tensor, images: Tensor) -> Tensor:
+        """What the two methods above gave -> scores [sentences, images], from -1 to 1."""
+        return similarities(self.architecture.similarity, sentences, images)

@@ -1,0 +1,196 @@
+"""Multilingual image-sentence retrieval (LAVSE), as a task for the engine."""
+
+import itertools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, open_captioned_images
+from metaloom.datasets.clips import ClipSampling
+from metaloom.datasets.errors import InputError
+from metaloom.datasets.feature_cache import FeatureCache
+from metaloom.datasets.lint.checks import start_up_errors
+from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.sentence_pairs import ImagePairs, Pairs, TranslationPairs
+from metaloom.datasets.tsv.cache import cache_folder
+from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
+from metaloom.engine.evaluation import Evaluator, Validation
+from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.problems import Problems
+from metaloom.engine.ranks import gather_held
+from metaloom.engine.task import Sums, Task
+from metaloom.models.feature_caching import FeatureStore
+from metaloom.models.tasks.retrieval.config import (
+    ModelSettings,
+    RetrievalConfig,
+    RetrievalEntry,
+    RetrievalValEntry,
+)
+from metaloom.models.tasks.retrieval.hinge import hardness, hinge_sums
+from metaloom.models.tasks.retrieval.model import (
+    Architecture,
+    RetrievalModel,
+    read_model_description,
+    write_model_description,
+)
+from metaloom.models.tasks.retrieval.similarity import similarities
+from metaloom.models.tasks.retrieval.trained import TrainedRetrieval
+from metaloom.models.tasks.retrieval.validation import RetrievalValidation
+from metaloom.models.vision.build import load_start_weights
+from metaloom.models.vision.config import VisionConfig
+from metaloom.models.weights import take_weights
+
+
+class RetrievalTask(Task[RetrievalModel]):
+    parts = ("vision", "regions", "text")
+    config_class = RetrievalConfig
+    trained_class = TrainedRetrieval
+    config: RetrievalConfig
+
+    def __init__(self, config: RetrievalConfig, problems: Problems) -> None:
+        self.config, model = config, config.model
+        self.loss_weights = {
+            entry.objective: config.loss_weights.get(entry.objective, 1.0) for entry in config.train.values()
+        }
+        self.starts_from_weights = model.init is not None
+        self.entries: dict[str, Entry] = {}
+        self.validations: dict[str, Validation] = {}
+        self._sources: list[ImagePairs | TranslationPairs] = []
+        self._images: dict[tuple[str, str], CaptionedImages] = {}
+        for name, entry in config.train.items():
+            with problems.at("train", name):
+                self._add_entry(name, entry)
+        for name, val in config.val.items():
+            with problems.at("val", name):
+                self.validations[name] = RetrievalValidation(name, self._open("val", name, val), val)
+        if "image_text" not in self.loss_weights:
+            problems.add(["every entry is a parallel corpus. Add one with images."], "train")
+        with problems.at("model", "init"):
+            self._init = self._starting_model(model.init) if model.init else None
+        with problems.at("model", "vision") as attempt:
+            self._architecture = self._chosen_architecture()
+        for place, data in () if attempt.failed else self._images.items():
+            with problems.at(*place):
+                self._architecture.check_takes(data.path, data.region_width)
+
+    def _add_entry(self, name: str, entry: RetrievalEntry) -> None:
+        source = (
+            TranslationPairs(entry.data, entry.translation)
+            if entry.translation
+            else ImagePairs(self._open("train", name, entry))
+        )
+        if entry.batch == 1:
+            raise InputError("negatives come from the batch. Raise `batch` above 1.")
+        self._sources.append(source)
+        self.entries[name] = entry.for_source(source, pool=entry.contrastive_pool or entry.batch)
+
+    def _open(self, section: str, name: str, entry: RetrievalEntry | RetrievalValEntry) -> CaptionedImages:
+        crop = entry.crop if isinstance(entry, RetrievalEntry) else "center"
+        data = open_captioned_images(
+            entry.data, entry.features, ClipSampling(1, self.config.model.size, crop)
+        )
+        self._images[section, name] = data
+        if entry.cache:
+            if not isinstance(data, PictureCaptions):
+                raise InputError("`cache` is for pictures, and these are features already. Remove it.")
+            if crop != "center" or not self.config.model.vision.freeze:
+                raise InputError(
+                    "`cache` needs features that never vary. Set model.vision.freeze to true, "
+                    "and train with `crop: center`."
+                )
+            data.cache = FeatureCache()
+        return data
+
+    def _starting_model(self, init: Path) -> Path:
+        folder = find_model(init)
+        embedding = read_model_description(folder)[0].text.embedding
+        if embedding != self.config.model.text.embedding:
+            raise InputError(f"{init} has the vocabulary of another model.text.embedding. Set {embedding}.")
+        return folder
+
+    def _chosen_architecture(self) -> Architecture:
+        """The first dataset decides whether the model takes pictures or region features."""
+        model = self.config.model
+        settings = {name: getattr(model, name) for name in ModelSettings.model_fields}
+        first = next(iter(self._images.values()), None)
+        if first is None or first.region_width is None:
+            return Architecture(**settings, vision=model.vision.shape())
+        if model.vision != VisionConfig():
+            raise InputError(f"{first.path} has region features, which need no vision encoder. Remove it.")
+        return Architecture(**settings, region_width=first.region_width)
+
+    def check_files(self) -> list[str]:
+        return start_up_errors(data.path for data in self._images.values() if data.region_width is None)
+
+    def identity(self) -> dict[str, Any]:
+        may_change: Any = {"size": True, "text": {"max_words", "min_count"}, "vision": {"drop_path"}}
+        shape = self._architecture.model_dump(mode="json", exclude=may_change)
+        if shape["vision"]:
+            shape["vision"]["freeze"] = self.config.model.vision.freeze
+        return {"model": shape}
+
+    def build_model(self, checkpoint: Path | None) -> RetrievalModel:
+        config, earlier = self.config.model, checkpoint or self._init
+        self._vocabulary = read_model_description(earlier)[1] if earlier else self._counted_vocabulary()
+        model = RetrievalModel(self._architecture, self._vocabulary)
+        if model.vision and not checkpoint:
+            load_start_weights(model.vision, config.vision, config.allow_mismatch)
+        if self._init and not checkpoint:
+            tensors = read_weights(self._init)
+            take_weights(model, tensors, source=str(self._init), allow_mismatch=config.allow_mismatch)
+        if config.vision.freeze:
+            model.freeze_vision()
+        elif model.vision:
+            model.vision.set_activation_checkpointing(self.config.activation_checkpointing)
+        return model
+
+    def _counted_vocabulary(self) -> Vocabulary:
+        text = self.config.model.text
+        sentences = itertools.chain.from_iterable(source.texts() for source in self._sources)
+        if tokens := frequent_tokens(sentences, text.embedding == "liwe", text.min_count):
+            return Vocabulary(tokens)
+        raise InputError(
+            f"model.text.min_count: nothing occurs {text.min_count} times in the training text. Lower it."
+        )
+
+    def prepare(self, model: RetrievalModel, evaluator: Evaluator) -> None:
+        if not (model.vision and self._architecture.vision):
+            return
+        root = self.config.cache_dir or cache_folder() / "features"
+        store = FeatureStore(model.vision, self._architecture.vision, root, evaluator)
+        # The largest first, so that a language which captions only some of its pictures finds them done.
+        for data in sorted(self._images.values(), key=lambda data: -len(np.unique(data.owners))):
+            if isinstance(data, PictureCaptions) and data.cache:
+                data.cache.open(store.folder(data.path, data.sampling))
+
+    def blocks(self, model: RetrievalModel) -> list[nn.Module]:
+        return model.vision.blocks() if model.vision else []
+
+    def objectives(self, name: str) -> Collection[str]:
+        return [self.config.train[name].objective]
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        return {self.config.train[batch.dataset].objective: len(batch.data.sentences)}
+
+    def losses(self, model: RetrievalModel, batch: MicroBatch) -> Sums:
+        """Each rank scores its own sentences against all partners held, and the ranks share those rows."""
+        pairs: Pairs = batch.data
+        entry, hinge, share = self.config.train[batch.dataset], self.config.hinge, batch.share
+        if isinstance(pairs.partners, Tensor):
+            images = gather_held(model.encode_images(pairs.partners), share)
+            rows, beta = model.compare(model.encode_sentences(pairs.sentences), images), hinge.image_text_beta
+        else:
+            sentences, translations = model.text(pairs.sentences + pairs.partners).chunk(2)
+            rows, beta = (
+                similarities("cosine", sentences, gather_held(translations, share)),
+                hinge.parallel_beta,
+            )
+        scores, identity = gather_held(rows, share), gather_held(pairs.identity, share)
+        pool, k = entry.contrastive_pool or entry.batch, hardness(beta, batch.step)
+        return {entry.objective: hinge_sums(scores, identity, share, pool, hinge.margin, k)}
+
+    def describe(self, folder: Path) -> None:
+        write_model_description(folder, self._architecture, self._vocabulary)
