@@ -1,4 +1,4 @@
-# MulSclTE's recipe, for Breakfast's I3D features on a GPU. It has not been run here.
+# MulSclTE's recipe, for Breakfast's I3D features on a GPU. It is untested at this size.
 #
 #   BREAKFAST=/data/breakfast metaloom train yaml/segmentation.yaml
 task: segmentation

@@ -1,6 +1,5 @@
 """Files that hold one feature vector per video frame, as .npy or as a table of numbers."""
 
-import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -66,25 +65,23 @@ def finite_copy(frames: np.ndarray, name: object, first: int = 0) -> np.ndarray:
 
 
 def _read_table(path: Path) -> np.ndarray:
-    numbered = enumerate(read_text(path).split("\n"), 1)
-    lines = {number: text for number, line in numbered if (text := line.partition("#")[0]).strip(" \t,;")}
+    numbered = enumerate((line.strip().rstrip(" \t,;") for line in read_text(path).split("\n")), 1)
+    # numpy.savetxt's comments start with "# ". A spreadsheet's #N/A is not one.
+    lines = {number: line for number, line in numbered if line and line[:2].strip() != "#"}
     if not lines:
         raise InputError(f"{path} holds no numbers. Extract its features again.")
     number, first = next(iter(lines.items()))
     # One separator for the whole file, so that a decimal comma is an error instead of two numbers.
     separator = next((mark for mark in ";," if mark in first), None)
     try:
-        table = _parse(list(lines.values()), separator)
+        table = np.loadtxt(
+            lines.values(), np.float32, comments=None, delimiter=separator, quotechar='"', ndmin=2
+        )
     except ValueError:
         raise InputError(f"{path}, {_first_fault(lines, separator)}") from None
     if table.shape[1] > 2 and np.array_equal(table[0], np.arange(table.shape[1])):
         raise InputError(f"{path}, line {number}: these are column numbers. Save it without a header.")
     return table
-
-
-def _parse(lines: list[str], separator: str | None) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):
-        return np.loadtxt(lines, dtype=np.float32, delimiter=separator, quotechar='"', ndmin=2)
 
 
 def _first_fault(lines: dict[int, str], separator: str | None) -> str:

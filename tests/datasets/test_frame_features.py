@@ -50,7 +50,7 @@ def test_orientation_is_never_guessed(tmp_path):
         b"1.5 -2\n3 4e1",
         "1.5\t-2\r\n3\t40\r\n\r\n".encode("utf-16"),
         '# made by hand\n"1.5",-2\n3, 40\n,\n'.encode("utf-8-sig"),
-        b"1.5;-2\r3;40\r",
+        b"1.5;-2;\r3;40;\r",
     ],
 )
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path, content):
@@ -62,6 +62,7 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path, content):
     ("text", "message"),
     [
         ("1 2\n\n3 x", "line 3: 'x' is not a number"),
+        ("1,2\n#N/A,4", "line 2: '#N/A' is not a number"),
         ("1 2\n3", "line 2: 1 numbers, where the first row has 2"),
         ("1,5 2,5\n3,5 4,5", "line 1: '5 2' is not a number"),
         ("0,1,2\n5,5,5", "line 1: these are column numbers"),

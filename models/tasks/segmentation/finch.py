@@ -12,7 +12,8 @@ def finch(sums: np.ndarray, wanted: int) -> np.ndarray:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    clusters, count = np.arange(len(sums)), len(sums)
+    count = len(sums)
+    clusters: np.ndarray = np.arange(count)
     while count > wanted:
         links = np.arange(count), _similarities(sums, clusters).argmax(axis=1)
         fewer, components = connected_components(coo_array((np.ones(count), links), shape=(count, count)))

@@ -32,8 +32,8 @@ class CausalLayer(nn.Module):
         attended = scaled_dot_product_attention(queries, keys, values, is_causal=True)
         states = states + self.output(rearrange(attended, "b h t d -> b t (h d)"))
         states = self.dropout(self.attention_norm(states))
-        states = self.dropout(self.feed_forward_norm(states + self.feed_forward(states)))
-        return states
+        output: Tensor = self.dropout(self.feed_forward_norm(states + self.feed_forward(states)))
+        return output
 
 
 class CausalTransformer(nn.Module):
@@ -57,8 +57,8 @@ class CausalTransformer(nn.Module):
         states = self.dropout(states + self.positions[: states.shape[1]])
         for layer in self.layers:
             states = checkpoint(layer, states, use_reentrant=False) if self._recompute else layer(states)
-        states = self.norm(states)
-        return states
+        output: Tensor = self.norm(states)
+        return output
 
 
 class ClipHead(nn.Module):
