@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from metaloom.datasets.clips import ClipSampling
     from metaloom.datasets.errors import BadSampleError, InputError, RunError
-    from metaloom.datasets.loader import Entry, MetaLoader
+    from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
     from metaloom.datasets.tokenizer import Tokenizer
     from metaloom.datasets.tsv_dataset import TsvDataset
     from metaloom.datasets.video_text import VideoTextSource
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from metaloom.engine.descriptions import reading_description, write_description
     from metaloom.engine.evaluation import Evaluator, Scores, Validation
     from metaloom.engine.exports import read_weights
+    from metaloom.engine.problems import Problems
     from metaloom.engine.settings import ConfigPath, Settings
     from metaloom.engine.task import Task
     from metaloom.engine.trained import Prediction, Trained
@@ -27,7 +28,9 @@ __all__ = [
     "Evaluator",
     "InputError",
     "MetaLoader",
+    "MicroBatch",
     "Prediction",
+    "Problems",
     "RunConfig",
     "RunError",
     "Scores",
@@ -51,7 +54,7 @@ __all__ = [
 _MODULES = {
     "datasets.clips": ["ClipSampling"],
     "datasets.errors": ["BadSampleError", "InputError", "RunError"],
-    "datasets.loader": ["Entry", "MetaLoader"],
+    "datasets.loader": ["Entry", "MetaLoader", "MicroBatch"],
     "datasets.tokenizer": ["Tokenizer"],
     "datasets.tsv_dataset": ["TsvDataset"],
     "datasets.video_text": ["VideoTextSource"],
@@ -59,6 +62,7 @@ _MODULES = {
     "engine.descriptions": ["reading_description", "write_description"],
     "engine.evaluation": ["Evaluator", "Scores", "Validation"],
     "engine.exports": ["read_weights"],
+    "engine.problems": ["Problems"],
     "engine.settings": ["ConfigPath", "Settings"],
     "engine.task": ["Task"],
     "engine.trained": ["Prediction", "Trained"],
