@@ -10,6 +10,7 @@ from typing import Any
 Span = tuple[float | None, float | None]
 """Start and end in seconds; None is the video's own start or end."""
 WHOLE: Span = (None, None)
+EVERY = slice(None)
 
 _JSON_CELL = re.compile(r"""\[\s*([{"']|\[\s*"|\]$|$)|\{\s*(["']|\}$)""")
 _TEXT_FIELDS = ("caption", "captions", "question", "text", "pred_cap_mf15", "noise_asr", "asr")
@@ -45,16 +46,19 @@ def is_json_cell(cell: str) -> bool:
     return _JSON_CELL.match(cell) is not None
 
 
-def parse_cell(cell: str) -> list[Caption]:
+def parse_cell(cell: str, wanted: slice = EVERY) -> list[Caption]:
     """The captions in the second column of a caption TSV."""
     cell = cell.strip()
     if not is_json_cell(cell):
-        return [Caption(_paragraph(cell))]
+        return [Caption(_paragraph(cell))][wanted]
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError) as error:
         raise CaptionError(f"the captions are not valid JSON ({error})") from error
-    return captions_in(value)
+    # Training wants one of perhaps twenty, and building them all would take as long as tokenising it.
+    if type(value) is list and all(type(item) is dict and type(item.get("caption")) is str for item in value):
+        return captions_in(value[wanted])
+    return captions_in(value)[wanted]
 
 
 def format_cell(captions: Iterable[Caption]) -> str:

@@ -1,6 +1,7 @@
-"""What loader workers, ranks and their launcher share: stop signals, cores, and not outliving a parent."""
+"""What loader workers, ranks and their launcher share: stop signals, cores, memory and their parent."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -28,3 +29,12 @@ def exit_with_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def keep_freed_memory() -> None:
+    """By default glibc unmaps every large tensor when it is freed, and each step faults them in anew."""
+    trim_threshold, mmap_max = -1, -4
+    with contextlib.suppress(AttributeError, OSError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,14 +60,19 @@ class Job:
     def read(self, source: Source, announce: Callable[[int], None]) -> Loaded:
         """`announce` hears of each index before it is read."""
         examples, indices, bad = [], [], []
+        begun = []
         for index, position in zip(self.indices, self.positions, strict=True):
+            announce(index)
+            begun.append(_begin(source, index, keyed_rng(*self.keys, position, 0)))
+        for index, position, finish in zip(self.indices, self.positions, begun, strict=True):
             for attempt in range(_MOST_ATTEMPTS):
-                rng = keyed_rng(*self.keys, position, attempt)
                 if attempt:
+                    rng = keyed_rng(*self.keys, position, attempt)
                     index = int(rng.integers(len(source)))
+                    finish = partial(source.example, index, rng)
                 announce(index)
                 try:
-                    examples.append(source.example(index, rng))
+                    examples.append(finish())
                     indices.append(index)
                     break
                 except BadSampleError as error:
@@ -79,3 +85,20 @@ class Job:
                     f"Check it with `metaloom data lint`. The last was {bad[-1].key}: {bad[-1].reason}"
                 )
         return Loaded(source.collate(examples) if examples else None, indices, bad)
+
+
+def _begin(source: Source, index: int, rng: np.random.Generator) -> Callable[[], Any]:
+    """A source with `begin` does its small work for the whole batch first, and returns the decoding.
+
+    Between two decodes, which empty the processor's caches, that work takes three times as long.
+    """
+    if begin := getattr(source, "begin", None):
+        try:
+            return begin(index, rng)  # type: ignore[no-any-return]
+        except BadSampleError as error:
+            return partial(_raise, error)
+    return partial(source.example, index, rng)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -116,11 +116,11 @@ class TsvDataset:
         """Decodes no pixels. Only "random" uses `rng`, and takes the first caption without one."""
         media, number = self._pair(index, rng)
         shard, row = self.locate(media)
-        key, captions = shard.row(row)
-        if number >= len(captions):
+        key, captions = shard.row(row, slice(number, number + 1))
+        if not captions:
             with placed(shard.captions or shard.visual, row):
                 raise BadSampleError(f"caption {number} has gone since the dataset was opened")
-        return Sample(key, media, captions[number])
+        return Sample(key, media, captions[0])
 
     def read_clip(
         self,

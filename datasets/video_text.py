@@ -1,5 +1,6 @@
 """The source that turns a TSV dataset into masked clips and captions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +48,10 @@ class VideoTextSource:
         return self.dataset.key(index)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
+        return self.begin(index, rng)()
+
+    def begin(self, index: int, rng: np.random.Generator) -> Callable[[], Example]:
+        """Does all but read the clip, and returns the call that does."""
         sample = self.dataset.sample(index, rng)
         texts, word_mask = self._text(sample.caption, rng)
         kind = self.mask_kinds[rng.integers(len(self.mask_kinds))]
@@ -56,23 +61,25 @@ class VideoTextSource:
         )
         rival_noise = rng.gumbel(size=self.group)
         attention_noise = rng.gumbel(size=patch_mask.size + self.max_tokens) if kind == "attended" else None
-        # The clip draws last, so that cached features leave the other draws as they are.
-        if self.features:
-            visual, stretched = self.features.read(sample), False
-        else:
-            clip = self.dataset.read_clip(sample, self.sampling, rng)
-            visual, stretched = clip.frames, clip.stretched
-        return Example(
-            visual,
-            stretched,
+        identity = sample.media, keyed_seed(*texts[0].ids.tolist())
+        rest = (
             texts,
             word_mask,
             patch_mask,
-            identity=(sample.media, keyed_seed(*texts[0].ids.tolist())),
-            rival_noise=rival_noise,
-            attention_noise=attention_noise,
-            choice=sample.caption.choice or 0,
+            identity,
+            rival_noise,
+            attention_noise,
+            sample.caption.choice or 0,
         )
+
+        # The clip draws last, so that cached features leave the other draws as they are.
+        def finish() -> Example:
+            if self.features:
+                return Example(self.features.read(sample), False, *rest)
+            clip = self.dataset.read_clip(sample, self.sampling, rng)
+            return Example(clip.frames, clip.stretched, *rest)
+
+        return finish
 
     def collate(self, examples: list[Example]) -> VideoTextBatch:
         return collate(examples, self.tokenizer.pad_id)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.datasets.parcels import Parcel
-from metaloom.datasets.processes import STOP_SIGNALS, exit_with_parent
+from metaloom.datasets.processes import STOP_SIGNALS, exit_with_parent, keep_freed_memory
 from metaloom.datasets.source import Job, Loaded, Source
 
 _POLL_SECONDS = 0.5
@@ -130,6 +130,7 @@ class _Reader(Dataset[Parcel | Exception]):
 
 def _start_worker(parent: int, number: int) -> None:
     exit_with_parent(parent)
+    keep_freed_memory()
     sys.excepthook = _report_unless_hung_up
 
 

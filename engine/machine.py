@@ -1,7 +1,5 @@
 """How a job uses the machine: its device, precision, threads and loader workers."""
 
-import contextlib
-import ctypes
 import logging
 import os
 import resource
@@ -13,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch.utils._pytree import tree_map_only
 
 from metaloom.datasets.errors import InputError
-from metaloom.datasets.processes import cores_per_rank
+from metaloom.datasets.processes import cores_per_rank, keep_freed_memory
 from metaloom.datasets.workers import Workers
 from metaloom.engine.settings import AnyCase, Settings
 
@@ -58,7 +56,7 @@ class Machine:
             logger.warning("`workers` or `threads` is more than the %d core(s) that each rank has.", cores)
         _set_determinism(not on_gpu if config.deterministic is None else config.deterministic)
         if not on_gpu:
-            _keep_freed_memory()
+            keep_freed_memory()
 
     def autocast(self) -> torch.autocast:
         reduced = self.dtype != torch.float32
@@ -117,12 +115,3 @@ def _set_determinism(on: bool) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.set_deterministic_debug_mode("error" if on else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc unmaps every large tensor when it is freed, and each step faults them in anew."""
-    trim_threshold, mmap_max = -1, -4
-    with contextlib.suppress(AttributeError, OSError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)

@@ -5,7 +5,6 @@ from functools import cache
 import torch
 from einops import repeat
 from torch import Tensor
-from torch.nn import functional as F
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.masking import PATCH as PATCH
@@ -18,8 +17,8 @@ def normalize(frames: Tensor) -> Tensor:
     """uint8 [B, T, H, W, 3] -> float32 [B, T, 3, H, W]."""
     assert frames.dtype == torch.uint8, f"frames are {frames.dtype}, so they may be normalised already"
     mean, std = _mean_and_std(frames.device)
-    # Reorder while a value is one byte, not four.
-    return frames.movedim(-1, -3).contiguous().float().div_(255).sub_(mean).div_(std)
+    planes = frames.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
+    return planes.div_(255).sub_(mean).div_(std)
 
 
 def denormalize(frames: Tensor) -> Tensor:
@@ -49,12 +48,20 @@ def patches_at(frames: Tensor, where: Tensor, *, side: int = PATCH, margin: int 
 
     `where` is [N, 4]: sample, frame, row, column. Beyond the frame's edge, the margin is a mirror image.
     """
-    if margin:
-        padded = F.pad(frames.flatten(0, 1), (margin,) * 4, mode="reflect")
-        frames = padded.unflatten(0, frames.shape[:2])
-    patches = frames.unfold(3, side + 2 * margin, side).unfold(4, side + 2 * margin, side)
     sample, frame, row, column = where.unbind(1)
-    return patches[sample, frame, :, row, column]
+    if not margin:
+        return frames.unfold(3, side, side).unfold(4, side, side)[sample, frame, :, row, column]
+
+    def mirrored(patch: Tensor, length: int) -> Tensor:
+        places = patch[:, None] * side + torch.arange(-margin, side + margin, device=where.device)
+        return length - 1 - (length - 1 - places.abs()).abs()
+
+    # Padding whole frames would take longer than all that is then done with the few patches.
+    _, count, channels, height, width = frames.shape
+    planes = ((sample * count + frame) * channels)[:, None] + torch.arange(channels, device=where.device)
+    lines = planes[:, :, None] * height + mirrored(row, height)[:, None]
+    places = lines[..., None] * width + mirrored(column, width)[:, None, None]
+    return frames.flatten().index_select(0, places.flatten()).view(places.shape)
 
 
 @cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from metaloom.models.targets.base import full_precision
 from metaloom.models.text.bert import TextShape
 
 _FIRST_TEMPERATURE, _LOWEST_TEMPERATURE = 0.07, 0.01
@@ -33,7 +34,7 @@ class MatchHead(nn.Module):
         """The text's fused [CLS] token [P, D] -> [P]."""
         hidden = F.relu(self.widen(self.dropout(summary)))
         # Scores are divided by a small temperature and ranked, which half precision would turn into ties.
-        with torch.autocast(summary.device.type, enabled=False):
+        with full_precision(summary):
             return self.score(hidden.float())[:, 0]  # type: ignore[no-any-return]
 
 
@@ -58,5 +59,5 @@ class ContrastHead(nn.Module):
         return F.normalize(self.text(self.dropout(pooled)).float())
 
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
-        with torch.autocast(queries.device.type, enabled=False):
+        with full_precision(queries):
             return queries @ candidates.T * self.log_scale.clamp(max=-math.log(_LOWEST_TEMPERATURE)).exp()

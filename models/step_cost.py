@@ -19,11 +19,12 @@ def vision_flops(model: VideoLanguageModel, frames: int, size: int, device: torc
     formulas = {kernel: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model.vision(torch.zeros(1, frames, 3, size, size, device=device))
+    forward: float = counter.get_total_flops()
     if not any(parameter.requires_grad for parameter in model.vision.parameters()):
-        return counter.get_total_flops()
+        return forward
     shape = model.architecture.vision
     survival = 1 - shape.drop_path / 2 if isinstance(shape, SwinShape) else 1
-    return _WITH_BACKWARD * survival * counter.get_total_flops()
+    return _WITH_BACKWARD * survival * forward
 
 
 def language_flops(

@@ -11,6 +11,7 @@ from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.loader import Entry, MetaLoader
 from metaloom.datasets.masking import PATCH
+from metaloom.datasets.processes import keep_freed_memory
 from metaloom.datasets.tokenizer import Tokenizer, small_vocabulary
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text import VideoTextSource
@@ -26,7 +27,8 @@ def loader_speed(
     sampling = ClipSampling(frames or (1 if dataset.is_images else 4), size)
     source = VideoTextSource(dataset, _tokenizer(tokenizer), sampling)
     loader = MetaLoader({str(data): Entry(source, batch)}, workers=workers)
-    torch.set_num_threads(1)  # As in a worker.
+    torch.set_num_threads(1)  # This and the next line make this process like a worker.
+    keep_freed_memory()
     samples = unreadable = 0
     with contextlib.closing(loader.steps()) as steps:
         # Starting the workers, and what they read ahead meanwhile, is not their steady speed.

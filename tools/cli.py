@@ -129,7 +129,8 @@ def _result_lines(result: dict[str, Any]) -> Iterable[str]:
         if key not in ("dataset", "intervals", "protocol")
     ]
     protocol = ", ".join(f"{key} {json.dumps(value)}" for key, value in result["protocol"].items())
-    return [result["dataset"], *table(["metric", "value", "95% interval"], rows), f"Protocol: {protocol}", ""]
+    lines = table(["metric", "value", "95% interval"], rows)
+    return [result["dataset"], *lines, *([f"Protocol: {protocol}"] if protocol else []), ""]
 
 
 @app.command()

@@ -29,17 +29,22 @@ class Clips:
         (folder / "vocab.txt").write_text("\n".join(vocabulary) + "\n")
         self.tokenizer = tokenizer_in(folder)
 
-    def stored(self, width: int, height: int, frames: int) -> tuple[Path, list[list[bytes]]]:
-        """Writes a dataset. Returns its yaml, and each row's JPEGs."""
+    def stored(
+        self, width: int, height: int, frames: int, quality: int = 92
+    ) -> tuple[Path, list[list[bytes]]]:
+        """Writes a dataset, by default at the quality that `data pack` uses. Returns it, and its JPEGs."""
         rows, captions = [], []
         for path in self.videos:
             with av.open(path) as container:
                 video = list(container.decode(video=0))
             count = _CLIPS_PER_VIDEO * frames
-            jpegs = [_jpeg(video[n * len(video) // count].to_image(), width, height) for n in range(count)]
+            images = (video[n * len(video) // count].to_image() for n in range(count))
+            jpegs = [
+                _jpeg(image.resize((width, height), Image.Resampling.BICUBIC), quality) for image in images
+            ]
             rows += [jpegs[first::_CLIPS_PER_VIDEO] for first in range(_CLIPS_PER_VIDEO)]
             captions += [[{"caption": text} for text in self.captions[path.stem]]] * _CLIPS_PER_VIDEO
-        tsv = self.folder / f"{width}x{height}x{frames}.tsv"
+        tsv = self.folder / f"{width}x{height}x{frames}q{quality}.tsv"
         texts = tsv.with_suffix(".caption.tsv")
         tsv.write_bytes(b"".join(format_row(f"clip{n}", row, None, WHOLE) for n, row in enumerate(rows)))
         texts.write_text("".join(f"clip{n}\t{json.dumps(cell)}\n" for n, cell in enumerate(captions)))
@@ -51,8 +56,7 @@ def tokenizer_in(folder: Path) -> Tokenizer:
     return Tokenizer.from_vocabulary((folder / "vocab.txt").read_text().splitlines())
 
 
-def _jpeg(image: Image.Image, width: int, height: int) -> bytes:
-    """At Pillow's default quality, which gives about the bytes per pixel of published TSVs."""
+def _jpeg(image: Image.Image, quality: int) -> bytes:
     file = io.BytesIO()
-    image.resize((width, height), Image.Resampling.BICUBIC).save(file, "JPEG")
+    image.save(file, "JPEG", quality=quality)
     return file.getvalue()

@@ -17,6 +17,7 @@ from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSourc
 from metaloom.datasets.clips import cut_clip
 from metaloom.datasets.masking import mask_patches, mask_words
 from metaloom.datasets.media.reels import StillReel
+from metaloom.datasets.processes import keep_freed_memory
 from metaloom.models.frames import normalize
 from metaloom.models.targets.registry import TargetsConfig, build_target
 
@@ -24,8 +25,10 @@ SAMPLING, BATCH = ClipSampling(FRAMES, SIZE), 20
 
 
 def compare_loaders(clips: Clips, rounds: int) -> None:
-    for width, height, stored in ((398, 224, 4), (596, 336, 4), (398, 224, 32)):
-        data, rows = clips.stored(width, height, stored)
+    keep_freed_memory()  # As our workers do. In one process, the others profit from it too.
+    cases = (398, 224, 4, 92), (596, 336, 4, 92), (398, 224, 32, 92), (398, 224, 4, 75)
+    for width, height, stored, quality in cases:
+        data, rows = clips.stored(width, height, stored, quality)
         source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)
         contenders = {
             "bare decoding": _bare(rows),
@@ -34,7 +37,8 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
             "webdataset, frames alone": _webdataset(source, rows, with_text=False),
             "original": _original(data, clips, hog=False),
         }
-        _show(f"4 of {stored} frames of {width}x{height}", take_turns(contenders, rounds, 0.5))
+        title = f"4 of {stored} frames of {width}x{height}, JPEG quality {quality}"
+        _show(title, take_turns(contenders, rounds, 0.5))
 
     data, _ = clips.stored(398, 224, 4)
     source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)

@@ -27,7 +27,7 @@ output: run
 eval_every: 0
 save_every: 0
 train:
-  clips: {data: 398x224x4.yaml, frames: 4, objectives: [mlm, vtm, mvm_hog_image]}
+  clips: {data: 398x224x4q92.yaml, frames: 4, objectives: [mlm, vtm, mvm_hog_image]}
 model: {text: {tokenizer: vocab.txt}}
 masks: {kinds: [random]}
 """

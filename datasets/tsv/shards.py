@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metaloom.datasets.captions import Caption, CaptionError, parse_cell
+from metaloom.datasets.captions import EVERY, Caption, CaptionError, parse_cell
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.keys import same_key
 from metaloom.datasets.tsv.dataset_yaml import DatasetYaml
@@ -37,14 +37,14 @@ class Shard:
     join_report: Path | None = None
     """Set when the captions were joined by key."""
 
-    def row(self, row: int) -> tuple[str, list[Caption]]:
+    def row(self, row: int, wanted: slice = EVERY) -> tuple[str, list[Caption]]:
         """The key and the captions. Without a caption file, each row has one empty caption."""
         with placed(self.visual, row):
             key = self.visual.key(row)
         if self.captions is None:
-            return key, [Caption("")]
+            return key, [Caption("")][wanted]
         with placed(self.captions, row):
-            caption_key, captions = _parse_row(self.captions.row(row))
+            caption_key, captions = _parse_row(self.captions.row(row), wanted)
             if not same_key(key, caption_key):
                 raise KeyMismatchError(
                     f"the key is '{caption_key[:200]}', but in {self.visual.path.name} it is '{key}'; "
@@ -123,10 +123,10 @@ def _with_captions(
     return [Shard(visual, captions)]
 
 
-def _parse_row(data: bytes) -> tuple[str, list[Caption]]:
+def _parse_row(data: bytes, wanted: slice = EVERY) -> tuple[str, list[Caption]]:
     key, _, cell = data.partition(b"\t")
     try:
-        return decode_key(key), parse_cell(cell.decode())
+        return decode_key(key), parse_cell(cell.decode(), wanted)
     except UnicodeDecodeError as error:
         raise BadSampleError("the captions are not valid UTF-8. Save the file as UTF-8") from error
     except CaptionError as error:

@@ -97,7 +97,7 @@ def as_pictures(values: Tensor) -> Tensor:
 
 def full_precision(like: Tensor) -> torch.autocast:
     """A context that switches autocast off on the tensor's device."""
-    return torch.autocast(like.device.type, enabled=False)
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
 def on_needed_clips(

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from einops import rearrange, reduce
+from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -71,17 +71,18 @@ def _histograms(down: Tensor, across: Tensor) -> Tensor:
     # A gradient that points straight left belongs in the first bin, however pi is rounded.
     angle = torch.atan2(down, across).remainder(math.pi).masked_fill(down == 0, 0)
     bins = (angle * (ORIENTATIONS / math.pi)).floor().clamp(max=ORIENTATIONS - 1)
-    strength = torch.hypot(down, across)
+    pattern = "... (h y) (w x) -> ... h w 1 (y x)"
+    bins, strength = (rearrange(x, pattern, y=CELL, x=CELL) for x in (bins, torch.hypot(down, across)))
     # Not scatter_add, whose sums on a GPU come out in a different order each time.
-    pattern = "... (h y) (w x) -> ... h w"
-    means = [reduce(strength * (bins == k), pattern, "mean", y=CELL, x=CELL) for k in range(ORIENTATIONS)]
-    return torch.stack(means, -1)
+    orientations = torch.arange(ORIENTATIONS, device=bins.device, dtype=bins.dtype)[:, None]
+    return ((bins - orientations).eq_(0) * strength).mean(-1)
 
 
 def _draw(framed: Tensor, strokes: Tensor) -> Tensor:
     """[N, 3, H+2, W+2] -> [N, H, W], from the colour with the strongest gradient at each pixel."""
     down, across = _gradients(framed)
-    strongest = torch.hypot(down, across).max(1, keepdim=True).indices
+    red, green, blue = torch.hypot(down, across).split(1, dim=1)
+    strongest = torch.where(blue > torch.maximum(red, green), 2, (green > red).long())
     histograms = _histograms(down.gather(1, strongest)[:, 0], across.gather(1, strongest)[:, 0])
     with full_precision(framed):
         return rearrange(histograms @ strokes, "n h w (y x) -> n (h y) (w x)", y=CELL, x=CELL)

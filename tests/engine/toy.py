@@ -102,7 +102,7 @@ class Watching:
     def note(self, batch, samples):
         with (self.config.output / f"seen-{own_rank()}.jsonl").open("a") as file:
             for slot, sample in zip(batch.share.slots, samples, strict=False):
-                print(json.dumps([self.done, slot, batch.dataset, sample]), file=file)
+                print(json.dumps([batch.step, slot, batch.dataset, sample]), file=file)
 
 
 class WatchedPretrainTask(Watching, PretrainTask):

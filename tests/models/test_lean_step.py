@@ -19,6 +19,7 @@ from metaloom.engine.machine import Machine
 from metaloom.engine.ranks import Ranks
 from metaloom.engine.updates import Updater
 from metaloom.models import blocks
+from metaloom.models.buckets import with_bucketed_text
 from metaloom.models.frames import normalize
 from metaloom.models.text import renaming
 from metaloom.models.text.attention import attend
@@ -122,16 +123,15 @@ def test_compiled_blocks_are_whole_graphs_that_mixed_datasets_reuse(tiny_data, m
     fast_task.compile(fast)
     graphs = []
     for batch in batches(task, 8):
-        results = []
+        data, results = machine.take(with_bucketed_text(batch.data, 8 + batch.step)), []  # Longer each time.
         for each_task, each in ((task, model), (fast_task, fast)):
             torch.manual_seed(batch.step)
-            losses = mean_losses(each_task, each, replace(batch, data=machine.take(batch.data)))
+            losses = mean_losses(each_task, each, replace(batch, data=data))
             sum(losses.values()).backward()
             results.append([losses, {name: value.grad for name, value in each.named_parameters()}])
             each.zero_grad()
         torch.testing.assert_close(*results, rtol=2e-3, atol=1e-4)
         graphs.append(counter.frame_count)
-    assert len({tuple(batch.data.texts.ids.shape) for batch in batches(task, 8)}) > 2
     assert 0 < graphs[0] < graphs[1] == graphs[-1]
 
 

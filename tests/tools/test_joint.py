@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+import torch
+from tests.engine.jobs import Run, assert_identical
+
+import metaloom
+from metaloom.tools.tasks import open_task
+
+RECIPE = Path(__file__).resolve().parents[2] / "yaml/joint.yaml"
+QUICK = ("steps=4", "eval_first=false", "log_every=1", "threads=1", "workers=0", "device=cpu")
+SMALL = ("train.videos.batch=8", "train.videos.frames=2", "train.images.batch=8", "val.videos.limit=2")
+
+
+@pytest.fixture
+def config(tiny_data, tmp_path):
+    text = RECIPE.read_text().replace("../demo", str(tiny_data))
+    (tmp_path / "joint.yaml").write_text(text)
+    return tmp_path / "joint.yaml"
+
+
+def test_two_tasks_train_one_encoder_resume_exactly_and_load_apart(config, tmp_path):
+    run, unbroken = (Run(config, tmp_path / name, *QUICK, *SMALL) for name in ("run", "unbroken"))
+    run.train("stop_after=2", ranks=2).train(ranks=2)
+    assert_identical(run, unbroken.train(ranks=2))
+    assert len(run.series("train/videos/mlm")) == len(run.series("train/images/image_text")) == 2
+    counts = {
+        name: run.state()[f"optimizer/{name}/step"]
+        for name in ("pretrain.vision.norm.weight", "pretrain.text.words.weight")
+    }
+    assert list(counts.values()) == [4, 2]
+
+    first, second = (metaloom.load(run.folder / "model" / part).module for part in ("pretrain", "retrieval"))
+    torch.testing.assert_close(first.vision.state_dict(), second.vision.state_dict(), rtol=0, atol=0)
+    with pytest.raises(metaloom.InputError, match=r"several tasks. Name one of .*model/pretrain"):
+        metaloom.load(run.folder)
+
+
+def test_each_tasks_problems_are_listed_with_their_place(config):
+    config.write_text(config.read_text().replace("embedding_width", "embeding_width"))
+    with pytest.raises(metaloom.InputError) as caught:
+        open_task(config, ["val.images.task=retrival", "tasks.retrieval.steps=3"], ranks=1)
+    assert "line 16: model.embeding_width: unknown key. Did you mean 'embedding_width'?" in str(caught.value)
+    assert "Did you mean 'retrieval'?" in str(caught.value)
+    assert "steps is the whole run's" in str(caught.value)
+
+
+def test_modules_that_differ_are_not_shared(config):
+    task = open_task(config, ["tasks.retrieval.model.vision.width=8"], ranks=1)
+    with pytest.raises(metaloom.InputError, match=r"pretrain.vision and retrieval.vision differ"):
+        task.build_model(None)

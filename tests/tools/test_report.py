@@ -1,0 +1,77 @@
+import json
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+from tests.engine.jobs import Job, Run
+
+from metaloom.tools.report.runs import read_runs
+from metaloom.tools.report.sections import sections
+
+MARKUP = "<img src=x onerror=document.title='ran'> {{ 7*7 }} $a^$ \x1b[31m"
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_data, tmp_path_factory):
+    """One that was resumed and has finished, and one under way whose keys and captions hold markup."""
+    folder = tmp_path_factory.mktemp("reported")
+    every_target = "train.videos.objectives=mlm,vtm,vtc,mvm_hog,mvm_hog_image,mvm_vq,mvm_pixel,mvm_flow"
+    settings = ("val.images=null", "val.videos.limit=4", every_target, "train.images.weight=2")
+    first = Run(tiny_data / "config.yaml", folder / "first", *settings).train("stop_after=2").train()
+    second = shutil.copytree(first.folder, folder / "<b>second", ignore=shutil.ignore_patterns("model"))
+    (second / "config.yaml").write_text((second / "config.yaml").read_text().replace("seed: 88", "seed: 7"))
+    bad = {"step": 1, "dataset": "images", "key": MARKUP, "reason": "torn"}
+    (second / "bad_samples.jsonl").write_text(json.dumps(bad) + "\n")
+    examples = json.loads((second / "examples.json").read_text())
+    examples["sets"]["videos"][0]["text"] = MARKUP
+    (second / "examples.json").write_text(json.dumps(examples))
+    with (second / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "train/lo')
+    return first, second
+
+
+def test_the_sections_hold_the_runs_own_numbers(runs):
+    first, second = runs
+    differences, training, _, mix, *_ = sections(read_runs([first.folder, second]))
+    assert differences.tables[0].rows == [["seed", 88, 7]]
+    [line, _] = training.charts[0].lines
+    assert (dict(zip(*line.curve, strict=True)), line.restarts) == (first.series("train/loss"), [2])
+    taken = sum(first.series("mix/images").values())
+    assert mix.tables[0].rows[0][:4] == ["first", "images", "2.7", str(taken)]
+
+
+def test_a_folder_that_is_no_run_is_named(tmp_path):
+    with Job(["report", tmp_path, "--out", tmp_path / "page.html"]) as job:
+        assert f"{tmp_path} is not a run folder" in job.finish(2)
+
+
+@pytest.fixture
+def browser():
+    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("needs chromium and chromedriver on the PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for flag in ("headless", "disable-gpu", "disable-background-networking", "disable-component-update"):
+        options.add_argument(f"--{flag}")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+def test_in_a_browser_every_picture_loads_and_text_stays_text(runs, browser, tmp_path):
+    with Job(["report", runs[0].folder, runs[1], "--out", tmp_path / "page.html"]) as job:
+        job.finish()
+    browser.get((tmp_path / "page.html").as_uri())
+    images = dict(browser.execute_script("return [...document.images].map(i => [i.alt, i.naturalWidth])"))
+    assert all(images.values())
+    assert {"videos: mvm_hog", "videos: t2v_r1", "gradient norm", "images: steps so far"} <= images.keys()
+    assert (images["masked"], images["mvm_vq, predicted"], images["mvm_flow, true"]) == (128, 128, 64)
+    text = browser.find_element("tag name", "body").text
+    assert text.count(MARKUP.replace("\x1b", "\\x1b")) == 2
+    assert "is at rank" in text and "it guessed" in text
+    assert browser.title == "first, <b>second · metaloom"
+    assert browser.get_log("browser") == []

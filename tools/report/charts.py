@@ -1,0 +1,58 @@
+"""Line charts as pictures. Titles and legends are left to the page, which escapes their text."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from metaloom.tools.report.runs import Curve
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#444444")
+_MOST_POINTS, _MOST_MARKED = 400, 30
+
+
+@dataclass(frozen=True)
+class Line:
+    curve: Curve
+    colour: str
+    dashed: bool = False
+    restarts: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: Sequence[Line]
+
+    @property
+    def address(self) -> str:
+        figure = Figure(figsize=(3.4, 2.0))
+        axes = figure.add_axes((0.17, 0.13, 0.79, 0.8))
+        for line in self.lines:
+            steps, values = _thinned(line.curve)
+            marker = "o" if len(steps) <= _MOST_MARKED and not line.dashed else ""
+            style = "--" if line.dashed else "-"
+            axes.plot(steps, values, style, color=line.colour, marker=marker, markersize=2.5, linewidth=1.2)
+            for step in line.restarts:
+                axes.axvline(step, color=line.colour, linestyle=":", linewidth=0.8)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.yaxis.set_major_formatter("{x:.4g}")
+        axes.tick_params(labelsize=8, colors="#555555", length=0)
+        axes.spines[:].set_visible(False)
+        axes.grid(color="#e8e8e8")
+        file = io.BytesIO()
+        figure.savefig(file, format="svg", metadata={"Date": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """A long curve as the means of equal stretches."""
+    points = np.array(curve, float)
+    if points.shape[1] > _MOST_POINTS:
+        points = np.stack([part.mean(1) for part in np.array_split(points, _MOST_POINTS, axis=1)], 1)
+    return points[0], points[1]

@@ -1,0 +1,75 @@
+"""`metaloom report`: one HTML page that needs no other file, no network and no script."""
+
+import base64
+import itertools
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from metaloom.datasets.errors import InputError, printable
+from metaloom.engine import durable
+from metaloom.engine.evaluation import Example
+from metaloom.tools.report.runs import Run, read_runs
+from metaloom.tools.report.sections import colour_of, overview, sections
+
+_MOST_FILES, _MOST_LINES = 6, 8
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"--out should name the page, such as report.html, not {out}.")
+    runs = read_runs(paths)
+    templates = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
+    )
+    template = (files("metaloom.tools") / "report" / "page.html").read_text(encoding="utf-8")
+    try:
+        page = templates.from_string(template).render(
+            runs=runs,
+            colour_of=colour_of,
+            overview=overview(runs),
+            sections=list(sections(runs)),
+            examples=[group for run in runs for group in _examples(run)],
+        )
+    except (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+        raise InputError(
+            f"A .jsonl file in {', '.join(map(str, paths))} is not as training wrote it ({error!r}). "
+            "Undo any edit to it."
+        ) from None
+    with durable.writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    durable.replace_text(out, page)
+
+
+def _as_text(value: object) -> object:
+    return value if hasattr(value, "__html__") else printable(str(value))
+
+
+def _examples(run: Run) -> list[dict[str, Any]]:
+    """What the last evaluation showed of each set: its examples, and the first of its files."""
+    shown = run.examples()
+    groups = []
+    for name, examples in shown.get("sets", {}).items():
+        examples += map(asdict, _files(run.folder.evaluation_files(shown["step"], name)))
+        for kind, own in itertools.groupby(examples, lambda example: example["kind"]):
+            groups.append(
+                {"title": f"{run.name}, step {shown['step']:,}, {name}: {kind}", "items": list(own)}
+            )
+    return groups
+
+
+def _files(folder: Path) -> list[Example]:
+    pictures = [
+        (path.name, "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode())
+        for path in sorted(folder.glob("*.png"))[:_MOST_FILES]
+    ]
+    examples = [Example("Pictures", "", [], pictures)] if pictures else []
+    for path in sorted(path for path in folder.glob("*") if path.suffix != ".png")[:_MOST_FILES]:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            lines = [line.rstrip()[:300] for line in itertools.islice(file, _MOST_LINES)]
+        examples.append(Example("The start of each file", path.name, lines, []))
+    return examples
