@@ -21,42 +21,42 @@ class PictureCaptions:
         self.path, self.sampling = path, sampling
         self.cache: FeatureCache | None = None
         """Stands in for the pixels."""
-        self._dataset = TsvDataset(path)
-        if not self._dataset.is_images:
+        self.dataset = TsvDataset(path)
+        if not self.dataset.is_images:
             raise InputError(f"{path} does not hold still images. For videos, use the pretrain task.")
         if not any(self.texts()):
             raise InputError(f"{path} has no captions. Add them with `metaloom data yaml --caption`.")
 
     @property
     def owners(self) -> np.ndarray:
-        return self._dataset.table.pairs[:, 0]
+        return self.dataset.table.pairs[:, 0]
 
     @property
     def fingerprint(self) -> str:
-        return self._dataset.fingerprint
+        return self.dataset.fingerprint
 
     def key(self, index: int) -> str:
-        return self._dataset.key(index)
+        return self.dataset.key(index)
 
     def caption(self, index: int) -> str:
-        sample = self._dataset.sample(index)
+        sample = self.dataset.sample(index)
         if not sample.caption.text:
             raise BadSampleError(f"{self.path}: a caption of {sample.key} is empty. Write it, or remove it.")
         return sample.caption.text
 
     def image(self, index: int, rng: np.random.Generator | None) -> np.ndarray:
         """uint8 [size, size, 3], or the cached float16 [tokens, width]."""
-        sample = self._dataset.sample(index)
+        sample = self.dataset.sample(index)
         if self.cache:
             return np.asarray(self.cache.read(sample)[0])
-        pixels: np.ndarray = self._dataset.read_clip(sample, self.sampling, rng).frames[0]
+        pixels: np.ndarray = self.dataset.read_clip(sample, self.sampling, rng).frames[0]
         is_mirrored = rng is not None and self.sampling.crop == "random" and rng.random() < 0.5
         return pixels[:, ::-1] if is_mirrored else pixels
 
     def texts(self) -> Iterator[str]:
         """Parses each row once, where `caption` would for each of its captions."""
-        for media, pairs in itertools.groupby(self._dataset.table.grouped_pairs, key=lambda pair: pair[0]):
-            shard, row = self._dataset.locate(int(media))
+        for media, pairs in itertools.groupby(self.dataset.table.grouped_pairs, key=lambda pair: pair[0]):
+            shard, row = self.dataset.locate(int(media))
             with suppress(BadSampleError, IndexError):  # It is reported when it is drawn.
                 captions = shard.row(row)[1]
                 yield from (captions[number].text for _, number in pairs)

@@ -13,7 +13,8 @@ from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.sentence_pairs import CaptionsAlone, ImagesAlone
 from metaloom.datasets.source import Loaded
 from metaloom.datasets.vocabulary import split_words
-from metaloom.engine.evaluation import Evaluator, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.models.evaluations.examples import retrieval_examples
 from metaloom.models.metrics.ranking import match_ranks
 from metaloom.models.metrics.recalls import METRICS, chance_rsum, recall_scores
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
@@ -34,12 +35,11 @@ class RetrievalValidation(Validation):
 
     def evaluate(self, model: RetrievalModel, evaluator: Evaluator) -> Scores:
         name, data, batch = self._name, self._data, self._settings.batch
-        first_captions = np.sort(np.unique(data.owners, return_index=True)[1])[: self._settings.limit]
 
         def encode(loaded: Loaded) -> tuple[list[int], Tensor]:
             return loaded.indices, model.encode_images(loaded.data).cpu()
 
-        encoded, bad = evaluator.map_source(name, ImagesAlone(data), first_captions.tolist(), batch, encode)
+        encoded, bad = evaluator.map_source(name, ImagesAlone(data), self._gallery(), batch, encode)
         gallery = [index for indices, _ in encoded for index in indices]
         blocks = [block.to(evaluator.machine.device) for _, block in encoded]
 
@@ -70,8 +70,17 @@ class RetrievalValidation(Validation):
         }
         return scores
 
+    def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[Example]:
+        if not isinstance(data := self._data, PictureCaptions):
+            return []
+        return evaluator.ranks.on_first(lambda: retrieval_examples(data.dataset, self._gallery(), scores))
+
+    def _gallery(self) -> list[int]:
+        """An image goes by the index of its first caption."""
+        return sorted(np.unique(self._data.owners, return_index=True)[1].tolist())[: self._settings.limit]
+
     def _ranked(self, table: Tensor, queries: list[int], texts: list[str], gallery: list[int]) -> Scores:
-        """`table` is [queries, gallery]. An image goes by the index of its first caption."""
+        """`table` is [queries, gallery]."""
         owners, images = self._data.owners[queries], self._data.owners[gallery]
         matches = torch.from_numpy(owners[:, None] == images)
         # An image none of whose captions could be read is still a wrong answer to the others.

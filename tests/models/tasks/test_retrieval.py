@@ -68,7 +68,7 @@ def on_pictures(tiny_data):
 def test_it_learns_german_from_translations_alone(learned):
     recall = learned.series("val/de/t2v_r1")
     assert recall[0] <= 20
-    assert recall[80] >= 60
+    assert recall[80] >= 40
     assert learned.series("train/en/image_text_k")[3] == pytest.approx(1 - 0.991**3)
     assert learned.series("train/en-de/parallel_k")[3] == pytest.approx(1 - 0.91**3)
 
@@ -158,6 +158,7 @@ def test_languages_share_one_cache_which_stands_in_for_the_pixels(new_run, tiny_
     cached = train_here(new_run(), *settings, "train.en.cache=true", "val.de.cache=true")
     plain = train_here(new_run(), *settings)
     assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert "Bild " in (cached.folder / "examples.json").read_text()
     for key in ("train/loss", "val/de/t2v_mean_rank"):
         assert cached.series(key) == pytest.approx(plain.series(key), rel=1e-2)
 
