@@ -87,4 +87,7 @@ def _numbered(rows: list[Row], path: Path) -> list[tuple[int, str, str]]:
         if len(cells) <= max(number, name) or not _is_number(cells[number]) or not cells[name]:
             raise InputError(f"{path}, line {line}: expected a class name and its number, as on other lines.")
         classes.append((line, cells[name], str(int(re.split("[.,]", cells[number])[0]))))
+    line, last, label = classes[-1]
+    if last.casefold() == "total" and int(label) == sum(int(other) for _, _, other in classes[:-1]):
+        raise InputError(f"{path}, line {line}: this is a spreadsheet's sum, not a class. Remove the line.")
     return classes

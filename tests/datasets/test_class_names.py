@@ -35,6 +35,7 @@ def test_the_usual_forms_agree(text, tmp_path):
         ("0,music,5\n1,news,6", "several columns hold numbers"),
         ("music,0E+00\nnews,1E+00", "none holds whole numbers"),
         ("music\nnews\nMusic", "line 3: 'music' stands for two classes"),
+        ("music,1\nnews,2\nTotal,3", "line 3: this is a spreadsheet's sum"),
         ("music", "fewer than two"),
     ],
 )
