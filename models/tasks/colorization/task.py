@@ -4,6 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.photos import Photos, PhotoSource, open_photos, reading_problems
@@ -66,6 +68,9 @@ class ColorizationTask(Task[Colorizer]):
         if settings.weights and not checkpoint:
             take_published_weights(model.encoder, model.decoder, settings.weights)
         return model
+
+    def blocks(self, model: Colorizer) -> list[nn.Module]:
+        return [model.encoder, model.decoder]
 
     def objectives(self, name: str) -> Collection[str]:
         return (_OBJECTIVE,)

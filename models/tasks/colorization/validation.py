@@ -1,5 +1,6 @@
 """Scores coloured photos, and the same photos left grey, against the originals."""
 
+import io
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
 
 from metaloom.datasets.errors import RunError
 from metaloom.datasets.photos import Photos, PhotoSource, reading_problems
 from metaloom.datasets.source import Loaded
-from metaloom.engine.evaluation import Evaluator, Scores, Validation
-from metaloom.engine.outputs import png_file
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.engine.outputs import picture_address, png_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.likeness import PSNR_CAP, chroma_error, psnr, ssim
 from metaloom.models.tasks.colorization.config import EvaluationSettings
@@ -24,6 +26,8 @@ logger = logging.getLogger("metaloom")
 METRICS = {"psnr": psnr, "ssim": ssim, "chroma_error": chroma_error}
 _FIGURES = ["loss", *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain"))]
 _UNSEEN_CHROMA = 1.0
+_PANELS = ("grey", "truth", "prediction")
+_MOST_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,15 @@ class PhotoValidation(Validation):
         scores.files = {name: strip for batch in batches for name, strip in batch.strips.items()}
         scores.unreadable = bad
         return scores
+
+    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Example]:
+        examples = []
+        for row, strip in zip(scores.predictions[:_MOST_EXAMPLES], scores.files.values(), strict=False):
+            panels = map(picture_address, np.hsplit(np.asarray(Image.open(io.BytesIO(strip))), len(_PANELS)))
+            note = f"Chroma error {row['chroma_error']:.1f}, and {row['grey_chroma_error']:.1f} left grey."
+            pictures = list(zip(_PANELS, panels, strict=True))
+            examples.append(Example("Coloured photos", row["key"], [note], pictures))
+        return examples
 
     def _score(self, model: Colorizer, loaded: Loaded) -> _Batch:
         seen, originals = loaded.data

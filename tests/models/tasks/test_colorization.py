@@ -14,6 +14,7 @@ from tests.engine.jobs import Run, assert_identical
 
 import metaloom
 from metaloom.datasets.errors import InputError
+from metaloom.engine.run_folder import RunFolder
 from metaloom.models.tasks.colorization import config as settings
 from metaloom.models.tasks.colorization import trained
 from metaloom.tools.demo.colorization import write_data
@@ -86,6 +87,8 @@ def test_two_uneven_ranks_equal_one(config, short, tmp_path):
     strips = [path.relative_to(tmp_path) for path in tmp_path.glob("evaluations/*/drawn/*.png")]
     assert len(strips) == 3 * 3
     assert all((short.folder / strip).is_file() for strip in strips)
+    shown = json.loads(RunFolder(tmp_path).examples.read_text())["sets"]["drawn"]
+    assert [example["text"] for example in shown] == ["0000.jpg", "0001.jpg", "0002.jpg"]
 
 
 def test_batching_and_bad_photos_change_no_score(config, learned, tmp_path):
