@@ -20,7 +20,8 @@ class _ElementType:
     """Takes the place of a NumPy dtype, whose own state could declare that raw bytes are Python objects."""
 
     def __init__(self, code: str) -> None:
-        self._code, self._byte_order = code, "="
+        self._code = code
+        self._byte_order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._byte_order = state[1]
@@ -29,13 +30,13 @@ class _ElementType:
         dtype = np.dtype(self._code)
         if dtype.kind not in "biufU":
             raise pickle.UnpicklingError(f"GLOBAL numpy.{dtype.type.__name__} is not allowed")
-        return dtype.newbyteorder(self._byte_order)  # type: ignore[call-overload, no-any-return]
+        return dtype.newbyteorder(self._byte_order)
 
 
 class _Array(np.ndarray):
     def __setstate__(self, state: Any) -> None:
-        version, shape, elements, *content = state
-        super().__setstate__((version, shape, _ElementType.plain(elements), *content))
+        version, shape, elements, is_fortran, data = state
+        super().__setstate__((version, shape, _ElementType.plain(elements), is_fortran, data))
 
 
 _NUMPY = {

@@ -118,6 +118,9 @@ class StepPlan:
 
     def intended_steps(self, start: int, stop: int) -> dict[str, float]:
         """How many of these steps the weights give each dataset, before rounding."""
+        if isinstance(self._mix, SequentialMix):
+            before, after = self.positions(start), self.positions(stop)
+            return {name: (after[name] - before[name]) / each.batch for name, each in self.streams.items()}
         stages = self.stages()
         steps = dict.fromkeys(self._names, 0.0)
         for (since, shares), until in zip(stages.items(), [*list(stages)[1:], stop], strict=True):

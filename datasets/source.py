@@ -92,9 +92,11 @@ def _begin(source: Source, index: int, rng: np.random.Generator) -> Callable[[],
 
     Between two decodes, which empty the processor's caches, that work takes three times as long.
     """
-    if begin := getattr(source, "begin", None):
+    # A subclass that overrides only `example` means that to be called.
+    defining = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), None)
+    if defining and "begin" in defining:
         try:
-            return begin(index, rng)  # type: ignore[no-any-return]
+            return source.begin(index, rng)  # type: ignore[attr-defined, no-any-return]
         except BadSampleError as error:
             return partial(_raise, error)
     return partial(source.example, index, rng)

@@ -41,6 +41,8 @@ class ParallelModel:
         if task.config.compile:
             # Each shape of each block is a graph, and a mix of datasets has a few dozen.
             torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            # Blocks are small enough to overlap with the reduction as they are, without being cut up.
+            torch._dynamo.config.optimize_ddp = False
             task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
         self.batch_norms.start_training()

@@ -191,6 +191,8 @@ class Trainer:
             figures["loss"] * (scale * self.task.loss_weights[objective] / max(counts[name, objective], 1))
             for objective, figures in sums.items()
         ]
+        if not any(term.requires_grad for term in terms):
+            raise shared(InputError(f"freeze: train.{name} has nothing left to train. Change one of them."))
         with self._stopwatch.on_device("backward"):
             self.updater.backward(torch.stack(terms).sum())
         return {

@@ -1,6 +1,6 @@
 """How the encoders' repeated blocks run: plainly, recomputed in the backward pass, or compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -25,6 +25,15 @@ class Block(nn.Module):
         if self.recompute:
             return checkpoint(method, self, *inputs, use_reentrant=False, **options)  # type: ignore[no-any-return]
         return method(self, *inputs, **options)
+
+
+def compile_blocks(blocks: Iterable[nn.Module]) -> None:
+    """A transformers model's blocks are compiled whole, for evaluation too."""
+    for block in blocks:
+        if isinstance(block, Block):
+            block.compiled = True
+        else:
+            block.compile(dynamic=False)
 
 
 @cache

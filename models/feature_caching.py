@@ -21,7 +21,6 @@ from metaloom.engine import durable
 from metaloom.engine.evaluation import Evaluator
 from metaloom.engine.periods import Cadence
 from metaloom.models.frames import PATCH, normalize
-from metaloom.models.video_language import VideoLanguageModel
 from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.encoder import VisionEncoder
 
@@ -116,15 +115,3 @@ class FeatureStore:
             ranks.on_first(lambda: finish(reasons))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-def cached_features(
-    model: VideoLanguageModel,
-    data: Path,
-    sampling: ClipSampling,
-    whole_media: bool,
-    root: Path,
-    evaluator: Evaluator,
-) -> Path:
-    store = FeatureStore(model.vision, model.architecture.vision, root, evaluator)
-    return store.folder(data, sampling, whole_media)

@@ -7,7 +7,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from metaloom.engine.settings import Settings
-from metaloom.models.blocks import Block
 from metaloom.models.frames import hide_patches, normalize
 from metaloom.models.fusion import FusionEncoder, Pairing
 from metaloom.models.heads import ContrastHead, MatchHead, WordHead
@@ -96,14 +95,6 @@ class VideoLanguageModel(nn.Module):
         for module in self.modules():
             if isinstance(module, BertLayer):
                 module.recompute = on
-
-    def compile_blocks(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.compiled = True
-        for block in self.vision.blocks():
-            if not isinstance(block, Block):
-                block.compile(dynamic=False)
 
     def blocks(self) -> list[nn.Module]:
         # The first fusion layer's projections are used outside its own forward call.

@@ -28,4 +28,5 @@ def test_no_folder_shadows_a_library():
 
 
 def test_every_public_name_resolves():
-    assert [getattr(metaloom, name).__name__ for name in metaloom.__all__] == metaloom.__all__
+    assert [name for name in metaloom.__all__ if not hasattr(metaloom, name)] == []
+    assert sorted(name for names in metaloom._MODULES.values() for name in names) == sorted(metaloom.__all__)

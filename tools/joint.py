@@ -68,7 +68,7 @@ class JointTask(Task[nn.ModuleDict]):
         for part in self.parts:
             with problems.at():
                 self._tasks[part] = self._open(part, problems)
-        tasks = self._tasks.values()
+        tasks, self.config = self._tasks.values(), self._resolved(config)
         entries_found = {name: entry for task in tasks for name, entry in task.entries.items()}
         self.entries = {name: entries_found[name] for name in config.train if name in entries_found}
         self.validations = {
@@ -80,6 +80,8 @@ class JointTask(Task[nn.ModuleDict]):
         for name in {n for task in tasks for n, w in task.loss_weights.items() if w != self.loss_weights[n]}:
             problems.add([f"two tasks weigh `{name}` differently. Give it one weight."], "tasks")
         self.tallies = sorted({tally for task in tasks for tally in task.tallies})
+        if not all("flops" in task.tallies for task in tasks):  # A part of the work would read as low use.
+            self.tallies = [tally for tally in self.tallies if tally != "flops"]
         self.starts_from_weights = any(task.starts_from_weights for task in tasks)
 
     def _open(self, part: str, problems: Problems) -> Task[Any]:
@@ -96,7 +98,8 @@ class JointTask(Task[nn.ModuleDict]):
             )
         values = {key: value for key in RunConfig.model_fields if (value := source.get(key)) is not None}
         for section in ("train", "val"):
-            written = {str(name): entry for name, entry in source.get(section, {}).items()}
+            entries = source.get(section) if getattr(self.config, section) else {}
+            written = {str(name): entry for name, entry in entries.items()}
             values[section] = {
                 name: {
                     key: value
@@ -111,6 +114,16 @@ class JointTask(Task[nn.ModuleDict]):
         inner = problems.about(source.moved_up(("tasks", part), values | own | {"task": kind}))
         task = task_class(kind, place)
         return task(inner.validate(task.config_class), inner)
+
+    def _resolved(self, config: JointConfig) -> JointConfig:
+        """With each task's values as it has checked them, so that the run folder's copy has whole paths."""
+        tasks, train, val = dict(config.tasks), dict(config.train), dict(config.val)
+        for part, task in self._tasks.items():
+            own = task.config
+            tasks[part] = own.model_dump(exclude=RunConfig.model_fields.keys() - {"task"})
+            train |= {name: JointEntry(**each.model_dump(), task=part) for name, each in own.train.items()}
+            val |= {name: OfATask(**each.model_dump(), task=part) for name, each in own.val.items()}
+        return config.model_copy(update={"tasks": tasks, "train": train, "val": val})
 
     def _owner(self, entry: str) -> Task[Any]:
         return self._tasks[self.config.train[entry].task]
@@ -171,6 +184,9 @@ def _share(model: nn.ModuleDict, name: str) -> None:
 
 
 def _outline(module: nn.Module) -> object:
-    return type(module), [
-        (name, value.shape, value.requires_grad) for name, value in module.named_parameters()
+    """Its layers with their plain settings, such as rates of dropout, and its parameters' shapes."""
+    layers = [
+        (type(layer), {key: value for key, value in vars(layer).items() if isinstance(value, int | float)})
+        for layer in module.modules()
     ]
+    return layers, [(name, value.shape, value.requires_grad) for name, value in module.named_parameters()]

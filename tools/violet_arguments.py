@@ -132,11 +132,15 @@ class _Conversion:
         train, val = self._yamls("train_yaml"), self._yamls("val_yaml")
         if not (train or val):
             raise InputError(f'{self._path} names no dataset. Add a "train_yaml".')
+        if pictures := [name for name in train | val if _is_images(name)]:
+            self.notes.append(
+                f"Taken for images, with 1 frame and {frames} times the batch: {', '.join(pictures)}."
+            )
         self.config["train"] = {}
         for name, data in (train or val).items():
             # As many pictures fit a GPU as it holds frames of clips.
             own_frames, per_gpu = (1, batch * frames) if _is_images(name) else (frames, batch)
-            self.config["train"][name] = {
+            self.config["train"][_set_name(name)] = {
                 "data": data,
                 "frames": own_frames,
                 "batch": per_gpu * gpus,
@@ -145,7 +149,11 @@ class _Conversion:
                 **prompt,
             }
         self.config["val"] = {
-            name: {"data": data, "frames": 1 if _is_images(name) else frames, "evaluate": "objectives"}
+            _set_name(name): {
+                "data": data,
+                "frames": 1 if _is_images(name) else frames,
+                "evaluate": "objectives",
+            }
             for name, data in val.items()
         }
 
@@ -157,6 +165,7 @@ class _Conversion:
         text = model.pop("text", {}).get("pretrained", "google-bert/bert-base-uncased")
         model.pop("vision", None)
         model["init"] = "imported"
+        self.notes.append("The checkpoint decides the Swin's size, and --text-model the tokenizer.")
         arguments = [str(checkpoint), "--text-model", str(text), "--out", str(self._home / "imported")]
         self.notes.append(f"First convert its checkpoint: metaloom import {shlex.join(arguments)}")
 
@@ -165,9 +174,7 @@ class _Conversion:
         if not isinstance(value, dict):
             paths = [str(path) for path in (value if isinstance(value, list) else [value])]
             value = {re.sub(r"\.ya?ml$", "", path): path for path in paths}
-        named = {
-            re.sub(r"[^\w-]+", "-", name).strip("-"): self._data / str(path) for name, path in value.items()
-        }
+        named = {name: self._data / str(path) for name, path in value.items()}
         self.notes += [
             f"{path} is not there. Check --data-dir." for path in named.values() if not path.exists()
         ]
@@ -198,4 +205,11 @@ class _Conversion:
 
 
 def _is_images(name: str) -> bool:
-    return any(re.sub(r"\d+$", "", word) in _IMAGE_SETS for word in re.split(r"[\W_]+", name.lower()))
+    """Judged by the words of its own name, or by its folder if that is named after one set alone."""
+    path = Path(name)
+    words = [*re.split(r"[\W_]+", path.name), path.parent.name]
+    return any(word.lower().rstrip("0123456789") in _IMAGE_SETS for word in words)
+
+
+def _set_name(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name).strip("-")

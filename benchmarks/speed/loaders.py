@@ -17,6 +17,7 @@ from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSourc
 from metaloom.datasets.clips import cut_clip
 from metaloom.datasets.masking import mask_patches, mask_words
 from metaloom.datasets.media.reels import StillReel
+from metaloom.datasets.parcels import Parcel
 from metaloom.datasets.processes import keep_freed_memory
 from metaloom.models.frames import normalize
 from metaloom.models.targets.registry import TargetsConfig, build_target
@@ -33,6 +34,7 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
         contenders = {
             "bare decoding": _bare(rows),
             "metaloom": _ours(source),
+            "metaloom, with a worker's copy to shared memory": _ours(source, hand_over=True),
             "webdataset, the same work": _webdataset(source, rows, with_text=True),
             "webdataset, frames alone": _webdataset(source, rows, with_text=False),
             "original": _original(data, clips, hog=False),
@@ -60,10 +62,12 @@ def _bare(rows: list[list[bytes]]) -> Iterator[int]:
         yield len(rows)
 
 
-def _ours(source: VideoTextSource, hog: bool = False) -> Iterator[int]:
+def _ours(source: VideoTextSource, hog: bool = False, hand_over: bool = False) -> Iterator[int]:
     target = build_target("mvm_hog_image", TargetsConfig())
     for step in MetaLoader({"clips": Entry(source, BATCH)}).steps():
         batch = step.micro_batches[0].data
+        if hand_over:
+            batch = Parcel.of(batch).open()
         if hog:
             target.targets(normalize(batch.visual), batch.patch_mask.nonzero())
         yield len(batch.visual)

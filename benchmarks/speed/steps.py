@@ -24,6 +24,7 @@ from metaloom.tools.tasks import open_task
 
 CONFIG = """\
 output: run
+steps: 1000
 eval_every: 0
 save_every: 0
 train:
@@ -32,26 +33,32 @@ model: {text: {tokenizer: vocab.txt}}
 masks: {kinds: [random]}
 """
 _ON = {
-    "cpu": {"train.clips.batch": 4, "steps": 2, "log_every": 1, "workers": 1},
-    "cuda": {"train.clips.batch": 20, "steps": 40, "log_every": 20, "compile": True, "precision": "bf16"},
+    "cpu": {"train.clips.batch": 4, "stop_after": 2, "log_every": 1, "workers": 1},
+    "cuda": {
+        "train.clips.batch": 20,
+        "stop_after": 120,
+        "log_every": 60,
+        "compile": True,
+        "precision": "bf16",
+    },
 }
 _HARD = ["train.clips.objectives=mlm,vtm,vtc,mvm_hog_image", "matching={negatives: 1, hard: true}"]
 _COUNTED_STEPS = 16
 
 
 def compare_steps(clips: Clips, rounds: int, device: str, peak_tflops: float | None) -> None:
-    """The first half of each process's steps is its warm-up."""
+    """The first half of each process's steps is its warm-up, which also uses up what was read ahead."""
     clips.stored(398, 224, 4)
     config = clips.folder / "base.yaml"
     config.write_text(CONFIG)
-    values = {"device": device, "workers": max(1, cores_per_rank() - 2)} | _ON[device]
+    values = {"device": device, "workers": max(1, min(12, cores_per_rank() - 1))} | _ON[device]
     common = [f"{key}={value}" for key, value in values.items()]
     contenders = {"baseline": common, "metaloom": common, "metaloom, one hard negative": [*common, *_HARD]}
     flops = {name: _flops_per_clip(name, config, settings, clips) for name, settings in contenders.items()}
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for seed in range(rounds):
         for name, settings in contenders.items():
-            runs[name].append(_train(name, config, [*settings, f"seed={seed}"], values["steps"] // 2))
+            runs[name].append(_train(name, config, [*settings, f"seed={seed}"], values["stop_after"] // 2))
             print(f"{name}: {runs[name][-1]['time/step_s']:.3f} s a step", file=sys.stderr, flush=True)
 
     def series(name: str, key: str) -> list[float]:
@@ -97,7 +104,8 @@ def _train(name: str, config: Path, settings: list[str], warm_up: int) -> dict[s
     ]
     shutil.rmtree(run.path, ignore_errors=True)
     timed = [record for record in records if record["step"] > warm_up]
-    return {key: fmean(record[key] for record in timed) for key in timed[0]}
+    figures = {key: fmean(record[key] for record in timed) for key in timed[0]}
+    return figures | {"time/data_wait": figures["time/data_s"] / figures["time/step_s"]}
 
 
 def _flops_per_clip(name: str, config: Path, settings: list[str], clips: Clips) -> float:

@@ -1,13 +1,16 @@
 """The MetaLoader in someone else's loop."""
 
 import itertools
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from tests.engine.toy import Rows, ToySource
 
 import metaloom
-from metaloom import Entry, InputError, MetaLoader
+from metaloom import ClipSampling, Entry, InputError, MetaLoader, Tokenizer, TsvDataset, VideoTextSource
+from metaloom.datasets.tokenizer import small_vocabulary
 
 ENTRIES = {
     "a": Entry(ToySource(Rows(length=30, bad=(3, 4))), batch=10, micro_batch=4, group=2),
@@ -107,3 +110,14 @@ def test_the_public_names_feed_a_plain_loop(tiny_data):
     steps = itertools.islice(MetaLoader(entries, workers=2).steps(), 6)
     shapes = sorted(tuple(batch.data.visual.shape) for step in steps for batch in step.micro_batches)
     assert shapes == [(4, 3, 32, 32, 3)] * 4 + [(8, 1, 32, 32, 3)] * 2
+
+
+def test_a_subclass_that_overrides_example_is_not_bypassed(tiny_data):
+    class Blank(VideoTextSource):
+        def example(self, index, rng):
+            return replace(super().example(index, rng), visual=np.zeros((1, 32, 32, 3), np.uint8))
+
+    parts = TsvDataset(tiny_data / "data/images.val.yaml"), Tokenizer.from_vocabulary(small_vocabulary([]))
+    for kind, is_blank in ((VideoTextSource, False), (Blank, True)):
+        step = next(MetaLoader({"a": Entry(kind(*parts, ClipSampling(1, 32)), batch=2)}).steps())
+        assert step.micro_batches[0].data.visual.any() != is_blank

@@ -59,6 +59,7 @@ def test_frozen_modules_and_their_statistics_stay_as_they_started(toy):
     assert changed == {f"heads.{head}.{kind}" for head in ("left", "right") for kind in ("weight", "bias")}
     assert "Did you mean 'body'?" in toy("freeze=bdy").train(status=2).output
     assert "nothing is left to train" in toy("freeze=body,heads").train(status=2).output
+    assert "train.a has nothing left to train" in toy("freeze=body,heads.left").train(status=2).output
 
 
 def test_an_evaluation_that_fails_on_one_rank_need_not_end_training(toy, unbroken):

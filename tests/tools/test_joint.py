@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ SMALL = ("train.videos.batch=8", "train.videos.frames=2", "train.images.batch=8"
 
 @pytest.fixture
 def config(tiny_data, tmp_path):
-    text = RECIPE.read_text().replace("../demo", str(tiny_data))
+    text = RECIPE.read_text().replace("../demo", os.path.relpath(tiny_data, tmp_path))
     (tmp_path / "joint.yaml").write_text(text)
     return tmp_path / "joint.yaml"
 
@@ -30,6 +31,7 @@ def test_two_tasks_train_one_encoder_resume_exactly_and_load_apart(config, tmp_p
     }
     assert list(counts.values()) == [4, 2]
 
+    assert open_task(run.folder / "config.yaml", [], ranks=1).config.tasks["pretrain"]["masks"]
     first, second = (metaloom.load(run.folder / "model" / part).module for part in ("pretrain", "retrieval"))
     torch.testing.assert_close(first.vision.state_dict(), second.vision.state_dict(), rtol=0, atol=0)
     with pytest.raises(metaloom.InputError, match=r"several tasks. Name one of .*model/pretrain"):
@@ -45,7 +47,8 @@ def test_each_tasks_problems_are_listed_with_their_place(config):
     assert "steps is the whole run's" in str(caught.value)
 
 
-def test_modules_that_differ_are_not_shared(config):
-    task = open_task(config, ["tasks.retrieval.model.vision.width=8"], ranks=1)
+@pytest.mark.parametrize("setting", ["width=8", "drop_path=0.5"])
+def test_modules_that_differ_are_not_shared(config, setting):
+    task = open_task(config, [f"tasks.retrieval.model.vision.{setting}"], ranks=1)
     with pytest.raises(metaloom.InputError, match=r"pretrain.vision and retrieval.vision differ"):
         task.build_model(None)

@@ -10,7 +10,7 @@ from metaloom.tools.violet_arguments import convert_arguments
 
 ARGUMENTS = {
     "train_yaml": {"webvid2.5m": "train_webvid.yaml", "cc3m": "train_cc3m.yaml"},
-    "val_yaml": ["val_coco2014.yaml", "vggsound/val.yaml"],
+    "val_yaml": ["val_coco2014.yaml", "coco_and_more/vggsound.yaml", "sbu/val.yaml"],
     "pretrain_tasks": ["mtm", "vtm", "mvm"],
     "pretrain_masks": ["bm", "am"],
     "mvm_target": ["hog", "vq", "pixel"],
@@ -52,7 +52,8 @@ def test_every_known_argument_reaches_its_setting(convert, tmp_path):
     assert sizes == {"webvid2-5m": (4, 160, 20), "cc3m": (1, 640, 80)}
     assert {name: entry.frames for name, entry in config.val.items()} == {
         "val_coco2014": 1,
-        "vggsound-val": 4,
+        "coco_and_more-vggsound": 4,
+        "sbu-val": 1,
     }
     entry, model, optimizer = config.train["cc3m"], config.model, config.optimizer
     assert entry.objectives == ("mlm", "vtm", "mvm_hog_image", "mvm_vq", "mvm_pixel")

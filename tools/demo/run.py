@@ -1,5 +1,6 @@
 """`metaloom demo`: from nothing to a trained model and its held-out scores."""
 
+import os
 import shlex
 from importlib import import_module
 from importlib.resources import files
@@ -51,7 +52,7 @@ def run_demo(folder: Path, task: str, train: bool) -> list[str]:
         return [f"Wrote {config}. Train with: metaloom train {shlex.quote(str(config))}"]
     api.train(config)
     run = RunFolder(open_task(config, (), ranks=None).config.output)
-    command = shlex.join(["metaloom", *demo.next_command(run.path, data)])
+    command = shlex.join(["metaloom", *demo.next_command(Path(os.path.relpath(run.path)), data)])
     write_report([run.path], folder / "report.html")
     report = f"Its curves and examples are in {folder / 'report.html'}."
     return ["", *_score_table(demo, run), "", report, "Try the model on held-out input:", f"  {command}"]

@@ -26,7 +26,7 @@ dtype = torch.bfloat16 if on_gpu else torch.float32
 model = Baseline(architecture).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, config.optimizer.betas)
 clips = PlainClips(entry.data.with_suffix(".tsv"), tokenizer_in(Path(sys.argv[1]).parent), hog=True)
-sampler = RandomSampler(clips, num_samples=config.steps * entry.batch)
+sampler = RandomSampler(clips, num_samples=config.stop_after * entry.batch)
 loader = DataLoader(clips, entry.batch, sampler=sampler, num_workers=config.workers, pin_memory=on_gpu)
 limit = matrix_product_rate(device, dtype)
 
@@ -42,5 +42,5 @@ for step, batch in enumerate(loader, 1):
     optimizer.zero_grad()
     figures = {"step": step, "train/loss": loss.item(), "limit": limit}
     seconds, start = time.perf_counter() - start, time.perf_counter()
-    figures |= {"time/step_s": seconds, "time/data_wait": waited / seconds}
+    figures |= {"time/step_s": seconds, "time/data_s": waited}
     print(json.dumps(figures | {"memory/peak_gb": peak_memory_gb(device)}), flush=True)

@@ -22,9 +22,10 @@ from metaloom.engine.evaluation import Evaluator
 from metaloom.engine.problems import Problems
 from metaloom.engine.ranks import gather_held
 from metaloom.engine.task import Sums, Task
+from metaloom.models.blocks import compile_blocks
 from metaloom.models.description import Description, Procedure, Usage
 from metaloom.models.evaluations.validation_set import ValidationSet
-from metaloom.models.feature_caching import cached_features
+from metaloom.models.feature_caching import FeatureStore
 from metaloom.models.guesses import Guesser, Pool
 from metaloom.models.inference import TrainedModel
 from metaloom.models.objectives import HEAD_OF, objective_problems, text_form, visual_objectives
@@ -165,9 +166,11 @@ class PretrainTask(Task[VideoLanguageModel]):
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
         for target in self._targets.values():
             target.to(evaluator.machine.device)
-        for features, data, sampling, whole_media in self._caches:
+        if self._caches:
             root = self.config.cache_dir or cache_folder() / "features"
-            features.open(cached_features(model, data, sampling, whole_media, root, evaluator))
+            store = FeatureStore(model.vision, model.architecture.vision, root, evaluator)
+            for features, data, sampling, whole_media in self._caches:
+                features.open(store.folder(data, sampling, whole_media))
         self._model = model
         frames = {
             name: usage.frames for name, usage in zip(self.config.train, self._procedure.usages, strict=True)
@@ -178,7 +181,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         }
 
     def compile(self, model: VideoLanguageModel) -> None:
-        model.compile_blocks()
+        compile_blocks([*model.blocks(), model.fusion.layers[0]])
         for name, guesser in self._guessers.items():
             self._guessers[name] = replace(guesser, bucketed_to=self._procedure.max_tokens)
 

@@ -22,6 +22,7 @@ from metaloom.engine.exports import find_model, read_weights
 from metaloom.engine.problems import Problems
 from metaloom.engine.ranks import gather_held
 from metaloom.engine.task import Sums, Task
+from metaloom.models.blocks import compile_blocks
 from metaloom.models.feature_caching import FeatureStore
 from metaloom.models.tasks.retrieval.config import (
     ModelSettings,
@@ -168,6 +169,11 @@ class RetrievalTask(Task[RetrievalModel]):
 
     def blocks(self, model: RetrievalModel) -> list[nn.Module]:
         return model.vision.blocks() if model.vision else []
+
+    def compile(self, model: RetrievalModel) -> None:
+        if not model.vision:
+            super().compile(model)  # Which says that there is nothing to compile.
+        compile_blocks(self.blocks(model))
 
     def objectives(self, name: str) -> Collection[str]:
         return [self.config.train[name].objective]
