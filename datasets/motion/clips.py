@@ -33,7 +33,8 @@ class MotionClips:
         self._faults: dict[int, str] = {}
         self._spans = np.zeros((len(records), 4), dtype=np.int64)
         """The first and last row of the learner in `_frames`, then those of the expert."""
-        pieces, labels = list(experts.values()), []
+        pieces = list(experts.values())
+        labels: list[list[str]] = []
         *firsts, rows = np.cumsum([0, *map(len, pieces)]).tolist()
         first_row = dict(zip(experts, firsts, strict=True))
         for index, record in enumerate(records):

@@ -67,8 +67,9 @@ def _perfect(move: str, frames: int) -> np.ndarray:
 
 def _learner(name: str) -> dict[str, Any]:
     rng = keyed_rng("motion demo", name)
-    move, limb, direction = (list(each)[rng.integers(len(each))] for each in (_MOVES, _LIMBS, _FAULTS))
-    clip = _perfect(str(move), int(rng.integers(5, 9)))
+    move, limb = (list(each)[rng.integers(len(each))] for each in (_MOVES, _LIMBS))
+    direction = list(_FAULTS)[rng.integers(len(_FAULTS))]
+    clip = _perfect(move, int(rng.integers(5, 9)))
     clip[:, _LIMBS[limb]] += rng.uniform(0.15, 0.25) * np.array(direction)
     clip += rng.normal(0, 0.01, clip.shape)
     labels = [sentence.format(limb) for sentence in _FAULTS[direction]]

@@ -21,7 +21,7 @@ class Reading(NamedTuple):
 
 
 class MotionModel(nn.Module):
-    def __init__(self, encoder: GraphEncoder, t5: nn.Module, bridge_dropout: float) -> None:
+    def __init__(self, encoder: GraphEncoder, t5: Any, bridge_dropout: float) -> None:
         super().__init__()
         self.encoder = encoder
         self.t5: Any = t5
@@ -73,7 +73,7 @@ class MotionModel(nn.Module):
             **(for_beams if decoding.beams > 1 else {}),
         )
         tokens = self.t5.generate(
-            encoder_outputs=BaseModelOutput(last_hidden_state=memory),  # type: ignore[arg-type]
+            encoder_outputs=BaseModelOutput(last_hidden_state=memory),
             decoder_input_ids=torch.tensor([opening] * len(memory), device=memory.device),
         )
         return tokens[:, len(opening) :].tolist()  # type: ignore[no-any-return]
