@@ -12,8 +12,8 @@ $(INSTALLED): pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
-	@# A test oracle only; its own requirements would pull in torchvision.
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps dall-e==0.1 attrs
+	@# Test oracles only; their own requirements would pull in torchvision.
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps dall-e==0.1 attrs pycocoevalcap==1.2
 	touch $@
 
 demo: install
