@@ -1,5 +1,5 @@
-# LAVSE with LIWE on Multi30k, as published: English and German captions of Flickr30k's region features,
-# and Multi30k's translations in every step. docs/tasks/retrieval.md shows the files.
+# LAVSE with LIWE on Multi30k, with the paper's settings: English and German captions,
+# region features, and translations in every step. docs/tasks/retrieval.md shows the files.
 #
 #   DATA_PATH=/path/to/data metaloom train yaml/retrieval.yaml
 #

@@ -20,7 +20,7 @@ def recall_scores(t2v: np.ndarray, owners: np.ndarray, v2t: np.ndarray, images: 
     ranks = np.concatenate([t2v, v2t])
 
     def measure(rows: np.ndarray) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         for direction, own in (("t2v", rows[rows < len(t2v)]), ("v2t", rows[rows >= len(t2v)])):
             figures |= {f"{direction}_{name}": value for name, value in rank_metrics(ranks[own]).items()}
             figures[f"{direction}_median_rank"] //= 1  # Rounded down, as this literature reports it.

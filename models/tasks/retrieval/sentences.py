@@ -50,7 +50,7 @@ class SentenceEncoder(nn.Module):
     def forward(self, sentences: Sequence[str], pooled: bool = True) -> Tensor:
         """Unit vectors: [B, D], or unpooled [B, L, D] with zeros as padding."""
         ids, present = self._numbered(sentences)
-        lengths, device = present.sum(1), self.gru.weight_ih_l0.device
+        lengths, device = present.sum(1), next(self.parameters()).device
         vectors = on_present(self.words, ids.to(device), present.to(device))
         # Autocast does not cover a packed GRU on every device, and rounding would build up along a sentence.
         with torch.autocast(device.type, enabled=False):
