@@ -270,6 +270,17 @@ def convert(
 
 
 @app.command()
+def recipes(folder: Annotated[Path, Argument(metavar="DIR", help="Where they go.")] = Path("yaml")) -> None:
+    """Copy the shipped recipes to a folder. They look for data/ and runs/ beside it.
+
+    Example: metaloom recipes yaml
+    """
+    from metaloom.tools.recipes import copy_recipes
+
+    _print(copy_recipes(folder))
+
+
+@app.command()
 def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `dataset`.")] = "pretrain") -> None:
     """Print the JSON Schema of a task's config or of a dataset yaml, for completion in an editor.
 

@@ -1,0 +1,18 @@
+import pytest
+
+from metaloom import InputError
+from metaloom.datasets.extras import require_extra
+from metaloom.tools.recipes import copy_recipes
+
+
+def test_recipes_are_copied_and_an_edited_one_is_kept(tmp_path):
+    (tmp_path / "joint.yaml").write_text("mine")
+    lines = copy_recipes(tmp_path)
+    assert [line for line in lines if "kept" in line] == [f"{tmp_path / 'joint.yaml'} differs, and was kept"]
+    assert (tmp_path / "joint.yaml").read_text() == "mine"
+    assert "webvid" in (tmp_path / "violetv2.yaml").read_text()
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it():
+    with pytest.raises(InputError, match=r"Run: pip install 'scipy>=[\d.]+'$"):
+        require_extra("segmentation", "no_such_module")
