@@ -237,7 +237,7 @@ def test_a_pair_that_moves_too_far_adds_nothing(monkeypatch):
         ("mvm_feature", {"feature": {"teacher": "./gone"}}, "no such model folder"),
         ("mvm_feature", {"feature": {"teacher": __file__, "subdivide": 2}}, "subdivide applies only"),
         ("mvm_depth", {}, "Set targets.depth.teacher"),
-        ("mvm_flow", {}, 'pip install ".[flow]"'),
+        ("mvm_flow", {}, "pip install 'opencv"),
     ],
 )
 def test_problems_come_with_their_fix(monkeypatch, name, settings, message):

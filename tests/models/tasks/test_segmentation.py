@@ -138,7 +138,7 @@ def test_a_wrong_config_is_refused(data, tmp_path, setting, message):
 
 def test_a_missing_extra_is_named(data, tmp_path, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install .*\[segmentation\]"):
+    with pytest.raises(InputError, match=r"pip install .scipy"):
         train(data, tmp_path)
 
 
