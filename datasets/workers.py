@@ -21,7 +21,7 @@ from metaloom.datasets.parcels import Parcel
 from metaloom.datasets.processes import STOP_SIGNALS, exit_with_parent, keep_freed_memory
 from metaloom.datasets.source import Job, Loaded, Source
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _DYING_SECONDS = 0.5, 5
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ class Workers:
             try:
                 return next(results, None)
             except (RuntimeError, OSError, EOFError) as error:
+                is_waiting = "DataLoader timed out" in str(error)
+                # A dying worker's connections break a moment before it has an exit status.
+                deadline = time.monotonic() + (0 if is_waiting else _DYING_SECONDS)
+                while time.monotonic() < deadline and all(p.exitcode is None for p in processes):
+                    time.sleep(0.01)
                 for number, process in enumerate(processes):
                     if process.exitcode is not None:
                         raise RunError(
@@ -89,7 +94,7 @@ class Workers:
                             f"A loader worker has spent over {self.timeout:g} s {reader.activity(number)}. "
                             "Remove that sample, or raise `sample_timeout` if the storage is just slow."
                         ) from None
-                if "DataLoader timed out" not in str(error):
+                if not is_waiting:
                     raise
 
 

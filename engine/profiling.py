@@ -13,7 +13,7 @@ from metaloom.engine.settings import Settings
 
 logger = logging.getLogger("metaloom")
 
-_STARVED = 0.1
+_STARVED, _WORTH_SAYING_SECONDS = 0.1, 10
 _LONG_ENOUGH_SECONDS = 0.01
 
 
@@ -54,15 +54,17 @@ class Tracer:
 
 
 class LoaderWatch:
-    """Speaks once. The first report is left out, because it includes starting the workers."""
+    """Speaks once, when real time has been lost. The first report includes starting the workers."""
 
     def __init__(self, workers: int) -> None:
-        self._workers, self._reports, self._has_spoken = workers, 0, False
+        self._workers, self._reports, self._lost_seconds = workers, 0, 0.0
 
-    def note(self, data_wait: float) -> None:
+    def note(self, data_wait: float, seconds: float) -> None:
         self._reports += 1
-        if self._reports > 1 and data_wait > _STARVED and not self._has_spoken:
-            self._has_spoken = True
+        if self._reports == 1 or data_wait <= _STARVED or self._lost_seconds > _WORTH_SAYING_SECONDS:
+            return
+        self._lost_seconds += data_wait * seconds
+        if self._lost_seconds > _WORTH_SAYING_SECONDS:
             logger.warning(
                 "Training waits for data %.0f%% of the time, with %d loader worker(s) per rank. Raise "
                 "`workers` if there are cores to spare, or pack the media at the size that you train on.",

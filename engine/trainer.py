@@ -208,8 +208,9 @@ class Trainer:
             values = self._meter.summary(steps_left=self.total - self.progress.step)
             intended = self.loader.plan.intended_steps(self._reported_step, self.progress.step)
             values |= {f"planned/{name}": steps for name, steps in intended.items()}
+            seconds = values["time/step_s"] * (self.progress.step - self._reported_step)
+            self._loader_watch.note(values["time/data_wait"], seconds)
             self._reported_step = self.progress.step
-            self._loader_watch.note(values["time/data_wait"])
             self.report(values | {"memory/peak_gb": peak_memory_gb(self.machine.device)})
             self._faults.note_updates(outcomes)
 

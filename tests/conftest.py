@@ -68,6 +68,11 @@ def own_cache(tmp_path_factory):
         yield
 
 
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, so that the other worker is not left idle at the end.
+    items.sort(key=lambda item: item.path.name != "test_demo.py")
+
+
 def pytest_configure(config):
     # The engine filters this out on import, and pytest resets the filters for each test.
     config.addinivalue_line("filterwarnings", "ignore:torch.distributed is disabled")

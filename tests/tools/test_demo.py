@@ -12,6 +12,9 @@ def metaloom(*arguments, folder):
 
 
 def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path):
+    metaloom("demo", "--no-train", folder=tmp_path)
+    config = tmp_path / "demo/config.yaml"
+    config.write_text(config.read_text().replace("steps: 600", "steps: 300"))  # Half of it is enough to tell.
     done = metaloom("demo", folder=tmp_path)
     assert done.returncode == 0, done.stderr
     records = map(json.loads, (tmp_path / "demo/run/metrics.jsonl").read_text().splitlines())
@@ -25,6 +28,7 @@ def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path):
     assert [key for key in losses if not after[key] < 0.7 * before[key]] == []
 
     assert "chance" in done.stdout
+    assert "Top retrievals" in (tmp_path / "demo/report.html").read_text()
     scored = metaloom(*shlex.split(done.stdout.splitlines()[-1])[1:], "--json", folder=tmp_path)
     own, other = json.loads(scored.stdout)
     assert own["match"] > other["match"]
