@@ -38,15 +38,10 @@ class ClipSampling:
 
 @dataclass(frozen=True)
 class Clip:
-    cuts: list[Pixels]
-    """Each frame's square, often still a view of the whole frame, so that a batch need copy it only once."""
+    frames: NDArray[np.uint8]
+    """[T, size, size, 3], RGB."""
     stretched: bool
     """There were too few frames, so some are repeated."""
-
-    @property
-    def frames(self) -> NDArray[np.uint8]:
-        """[T, size, size, 3], RGB."""
-        return np.stack(self.cuts)
 
 
 def read_media(source: MediaSource, sampling: ClipSampling, view: tuple[int, int] = (0, 1)) -> Clip:
@@ -82,17 +77,17 @@ def cut_clip(
     down, across = (0.5, 0.5) if rng is None else (rng.random(), rng.random())
     frames = reel.take(spread(len(reel), sampling.frames, rng, view))
     size = sampling.size
-    cuts: list[Pixels] = []
+    clip = np.empty((sampling.frames, size, size, 3), np.uint8)
     moments: set[float] = set()
-    for frame in frames:
+    for slot, frame in enumerate(frames):
         if frame.moment in moments:
-            cuts.append(cuts[-1])
+            clip[slot] = clip[slot - 1]
         elif sampling.crop == "pad":
-            cuts.append(_pad(frame.pixels(size), size))
+            clip[slot] = _pad(frame.pixels(size), size)
         else:
-            cuts.append((_crop if rng is None else _quick_crop)(frame.pixels(size), size, down, across))
+            clip[slot] = (_crop if rng is None else _quick_crop)(frame.pixels(size), size, down, across)
         moments.add(frame.moment)
-    return Clip(cuts, stretched=len(moments) < sampling.frames)
+    return Clip(clip, stretched=len(moments) < sampling.frames)
 
 
 def _crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:

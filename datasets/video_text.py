@@ -77,7 +77,7 @@ class VideoTextSource:
             if self.features:
                 return Example(self.features.read(sample), False, *rest)
             clip = self.dataset.read_clip(sample, self.sampling, rng)
-            return Example(clip.cuts, clip.stretched, *rest)
+            return Example(clip.frames, clip.stretched, *rest)
 
         return finish
 

@@ -14,8 +14,7 @@ from metaloom.datasets.tokenizer import Tokens
 
 @dataclass(frozen=True)
 class Example:
-    visual: np.ndarray | list[np.ndarray]
-    """Frame by frame."""
+    visual: np.ndarray
     stretched: bool
     texts: list[Tokens]
     word_mask: NDArray[np.bool_]
@@ -95,10 +94,9 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
     identity = np.array([example.identity for example in examples])
     rival_noise = _without_kin(np.stack([example.rival_noise for example in examples]), identity)
     options = np.array([len(example.texts) for example in examples])
-    frames = np.stack([frame for example in examples for frame in example.visual])
     words, patches = word_mask.sum(1), patch_mask.sum((1, 2, 3))
     return VideoTextBatch(
-        visual=torch.from_numpy(frames).unflatten(0, (len(examples), -1)),
+        visual=torch.from_numpy(np.stack([example.visual for example in examples])),
         texts=texts,
         word_mask=torch.from_numpy(word_mask),
         patch_mask=torch.from_numpy(patch_mask),

@@ -85,7 +85,7 @@ def _webdataset(source: VideoTextSource, rows: list[list[bytes]], with_text: boo
 
     def example(sample: dict) -> tuple:
         reel = StillReel(sample["frames.pyd"].__getitem__, range(len(sample["frames.pyd"])))
-        frames = cut_clip(reel, SAMPLING, rng).cuts
+        frames = cut_clip(reel, SAMPLING, rng).frames
         if not with_text:
             return (frames,)
         tokens = source.tokenizer.encode(sample["json"][rng.integers(len(sample["json"]))]["caption"], 32)
@@ -95,15 +95,8 @@ def _webdataset(source: VideoTextSource, rows: list[list[bytes]], with_text: boo
         return frames, ids, words, mask_patches(kind, (FRAMES, 7, 7), 0.15, rng)
 
     pipeline = webdataset.WebDataset(str(shard), resampled=True, shardshuffle=False).shuffle(100)
-    for frames, *_ in pipeline.decode().map(example).batched(BATCH, _collate):
+    for frames, *_ in pipeline.decode().map(example).batched(BATCH):
         yield len(torch.from_numpy(frames))
-
-
-def _collate(samples: list[tuple]) -> list[np.ndarray]:
-    """Copies each frame once, as ours does."""
-    clips, *rest = zip(*samples, strict=True)
-    frames = np.stack([frame for clip in clips for frame in clip])
-    return [frames.reshape(len(clips), FRAMES, SIZE, SIZE, 3), *map(np.stack, rest)]
 
 
 def _original(data: Path, clips: Clips, hog: bool) -> Iterator[int]:
