@@ -84,11 +84,7 @@ class PhotoRows:
         return len(self._media)
 
     def key(self, index: int) -> str:
-        shard, row = self._dataset.locate(self._media[index])
-        try:
-            return shard.visual.key(row)
-        except BadSampleError:
-            return f"{shard.visual.path.name}, row {row}"
+        return self._dataset.media_key(self._media[index])
 
     def read(self, index: int, min_side: int) -> Pixels:
         shard, row = self._dataset.locate(self._media[index])

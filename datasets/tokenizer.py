@@ -28,17 +28,23 @@ class Tokens:
     is_cut: bool = False
 
 
+def open_backend(definition: str, origin: str) -> tokenizers.Tokenizer:
+    """From the contents of a tokenizer.json. It neither pads nor cuts, whatever the file says."""
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{origin}: this is not a tokenizer.json file ({error}).") from None
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
 class Tokenizer:
     """Wraps the contents of a tokenizer.json. A caption that spells out a special token stays plain text."""
 
     def __init__(self, definition: str, origin: str = "tokenizer") -> None:
         self.definition = definition
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(f"{origin}: this is not a tokenizer.json file ({error}).") from None
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._backend = open_backend(definition, origin)
         self._backend.encode_special_tokens = True
         for names in _SPECIAL_TOKENS:
             found = [self._backend.token_to_id(name) for name in names]

@@ -106,7 +106,10 @@ class TsvDataset:
         return np.flatnonzero(is_used)
 
     def key(self, index: int) -> str:
-        shard, row = self.locate(self.media_of(index))
+        return self.media_key(self.media_of(index))
+
+    def media_key(self, media: int) -> str:
+        shard, row = self.locate(media)
         try:
             return shard.visual.key(row)
         except BadSampleError:

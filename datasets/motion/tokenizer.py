@@ -1,8 +1,7 @@
 """Text to T5's token ids, and back."""
 
-import tokenizers
-
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.tokenizer import open_backend
 
 
 class T5Tokenizer:
@@ -10,12 +9,7 @@ class T5Tokenizer:
 
     def __init__(self, definition: str, origin: str) -> None:
         self.definition = definition
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(f"{origin}: this is not a tokenizer.json file ({error}).") from None
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._backend = open_backend(definition, origin)
         start, end = map(self._backend.token_to_id, ("<pad>", "</s>"))
         if start is None or end is None:
             raise InputError(f"{origin}: the vocabulary needs the tokens <pad> and </s>. Give a T5's.")
