@@ -77,11 +77,14 @@ def write_video(path, times=None, codec="libx264", step=4, container_options=Non
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, rate=10, options={"g": "12", **options})
-        stream.width, stream.height, stream.pix_fmt = 48, 32, "yuv420p"
+        # On frames as small as the others', x265's lookahead writes past its buffers and corrupts the heap.
+        stream.width, stream.height = (128, 96) if codec == "libx265" else (48, 32)
+        stream.pix_fmt = "yuv420p"
         if codec == "mpeg4":
             stream.codec_context.qmax = 2
         for n, time in enumerate(times or range(60)):
-            frame = av.VideoFrame.from_ndarray(np.full((32, 48, 3), step * n, np.uint8), format="rgb24")
+            pixels = np.full((stream.height, stream.width, 3), step * n, np.uint8)
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts, frame.time_base = time, Fraction(1, 10)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
