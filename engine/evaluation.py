@@ -1,6 +1,7 @@
 """Evaluation that counts each example once, and gives the same numbers on any number of ranks."""
 
 import contextlib
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ from metaloom.datasets.source import BadSample, Job, Loaded, Source
 from metaloom.engine.machine import Machine
 from metaloom.engine.ranks import Ranks
 from metaloom.engine.signals import StopRequest
+
+logger = logging.getLogger("metaloom")
 
 Result = TypeVar("Result")
 
@@ -38,6 +41,14 @@ class Scores:
         self.predictions += other.predictions
         self.unreadable = list({bad.index: bad for bad in self.unreadable + other.unreadable}.values())
 
+    def leave_out(self, name: str, unreadable: list[BadSample]) -> None:
+        """Counts, lists and warns of the samples of the set `name` that these scores do not cover."""
+        self.unreadable = unreadable
+        self.values["unreadable"] = len(unreadable)
+        self.protocol["unreadable_keys"] = list(dict.fromkeys(bad.key for bad in unreadable))
+        if unreadable:
+            logger.warning("%s, and are left out: %s", _summary(name, unreadable), unreadable[0].reason)
+
     def as_json(self) -> dict[str, Any]:
         """All but the predictions. JSON has no NaN, so a figure that is not finite is null."""
 
@@ -47,6 +58,14 @@ class Scores:
         intervals = {key: list(map(number, ends)) for key, ends in self.intervals.items()}
         values = {key: number(value) for key, value in self.values.items()}
         return {**values, "intervals": intervals, "protocol": self.protocol}
+
+
+def nothing_to_evaluate(name: str, unreadable: list[BadSample]) -> RunError:
+    return RunError(f"{_summary(name, unreadable)}, which leaves nothing to evaluate: {unreadable[0].reason}")
+
+
+def _summary(name: str, unreadable: list[BadSample]) -> str:
+    return f"{name}: {len(unreadable)} sample(s) cannot be read, such as {unreadable[0].key}"
 
 
 @dataclass(frozen=True)
@@ -94,9 +113,8 @@ class Evaluator:
 
         by_rank = self.ranks.collect(run)
         ordered = [by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(len(jobs))]
-        return [result for results, _ in ordered for result in results], [
-            s for _, bad in ordered for s in bad
-        ]
+        unreadable = [sample for _, bad in ordered for sample in bad]
+        return [result for results, _ in ordered for result in results], unreadable
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

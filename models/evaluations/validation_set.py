@@ -1,6 +1,5 @@
 """One dataset with the evaluations chosen for it, used alike by training and by `metaloom eval`."""
 
-import logging
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -9,13 +8,13 @@ from statistics import fmean
 from metaloom.datasets import annotations
 from metaloom.datasets.captions import Caption
 from metaloom.datasets.class_names import ClassNames
-from metaloom.datasets.errors import InputError, RunError
+from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.gallery import GallerySource, gallery_items
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.tokenizer import Tokenizer, Tokens
 from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
 from metaloom.models.description import Procedure
 from metaloom.models.evaluations import classification, retrieval
 from metaloom.models.evaluations.config import EvaluationSettings
@@ -27,8 +26,6 @@ from metaloom.models.objectives import HEAD_OF, objective_problems, visual_objec
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import TARGETS
 from metaloom.models.video_language import VideoLanguageModel
-
-logger = logging.getLogger("metaloom")
 
 _FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
 
@@ -123,14 +120,9 @@ class ValidationSet(Validation):
         if self._kinds & {"retrieval", "classification"}:
             scores.add(self._rank(model, indices, evaluator))
 
-        if scores.unreadable:
-            first = scores.unreadable[0]
-            summary = f"{self.name}: {len(scores.unreadable)} sample(s) cannot be read, such as {first.key}"
-            if not scores.values:
-                raise RunError(f"{summary}, which leaves nothing to evaluate: {first.reason}")
-            logger.warning("%s, and are left out: %s", summary, first.reason)
-        scores.values["unreadable"] = len(scores.unreadable)
-        scores.protocol["unreadable_keys"] = list(dict.fromkeys(bad.key for bad in scores.unreadable))
+        if scores.unreadable and not scores.values:
+            raise nothing_to_evaluate(self.name, scores.unreadable)
+        scores.leave_out(self.name, scores.unreadable)
         scores.values["score"] = self._headline(scores.values)
         return scores
 

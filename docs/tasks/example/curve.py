@@ -77,7 +77,9 @@ class HeldOut(metaloom.Validation):
             work=lambda loaded: squared_errors(model, loaded.data).cpu().numpy(),
         )
         error = float(np.concatenate(batches).mean())
-        return metaloom.Scores({"score": -error, "error": error, "unreadable": len(bad)})
+        scores = metaloom.Scores({"score": -error, "error": error})
+        scores.leave_out(self._name, bad)
+        return scores
 
 
 class TrainedCurve(metaloom.Trained):

@@ -1,7 +1,6 @@
 """Scores coloured photos, and the same photos left grey, against the originals."""
 
 import io
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +9,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from metaloom.datasets.errors import RunError
 from metaloom.datasets.photos import Photos, PhotoSource, reading_problems
 from metaloom.datasets.source import Loaded
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.outputs import picture_address, png_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.likeness import PSNR_CAP, chroma_error, psnr, ssim
 from metaloom.models.tasks.colorization.config import EvaluationSettings
 from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
-
-logger = logging.getLogger("metaloom")
 
 METRICS = {"psnr": psnr, "ssim": ssim, "chroma_error": chroma_error}
 _FIGURES = ["loss", *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain"))]
@@ -56,11 +52,8 @@ class PhotoValidation(Validation):
         chosen = range(len(source))[: self.settings.limit]
         work = partial(self._score, model)
         batches, bad = evaluator.map_source(self.name, source, chosen, self.settings.batch, work)
-        if bad:
-            summary = f"{self.name}: {len(bad)} photo(s) cannot be read"
-            if not batches:
-                raise RunError(f"{summary}, which leaves nothing to evaluate: {bad[0].reason}")
-            logger.warning("%s, and are left out: %s", summary, bad[0].reason)
+        if not batches:
+            raise nothing_to_evaluate(self.name, bad)
 
         indices = [index for batch in batches for index in batch.indices]
         table = np.concatenate([batch.figures for batch in batches])
@@ -68,19 +61,14 @@ class PhotoValidation(Validation):
         scores.values |= {
             "photos": len(indices),
             "already_grey": int((table[:, _FIGURES.index("grey_chroma_error")] < _UNSEEN_CHROMA).sum()),
-            "unreadable": len(bad),
             "score": -scores.values["chroma_error"],
         }
-        scores.protocol = model.shape.model_dump() | {
-            "scored_size": size,
-            "psnr_cap": round(PSNR_CAP, 1),
-            "unreadable_keys": [sample.key for sample in bad],
-        }
+        scores.protocol = model.shape.model_dump() | {"scored_size": size, "psnr_cap": round(PSNR_CAP, 1)}
         scores.predictions = [
             {"key": source.key(index), **_named(row)} for index, row in zip(indices, table, strict=True)
         ]
         scores.files = {name: strip for batch in batches for name, strip in batch.strips.items()}
-        scores.unreadable = bad
+        scores.leave_out(self.name, bad)
         return scores
 
     def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Example]:

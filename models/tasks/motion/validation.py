@@ -1,7 +1,6 @@
 """Generated texts against their references, beside the best that one fixed sentence does."""
 
 import json
-import logging
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import safetensors.numpy
 
 from metaloom.datasets.motion.clips import MotionClips
 from metaloom.datasets.source import Loaded
-from metaloom.engine.evaluation import Evaluator, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.outputs import csv_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.text_overlap import CiderD, Words, bleu, bleu_counts, rouge_l, words_of
@@ -19,8 +18,6 @@ from metaloom.models.tasks.motion.config import Decoding, EvalSettings
 from metaloom.models.tasks.motion.description import Description
 from metaloom.models.tasks.motion.model import MotionModel
 from metaloom.models.tasks.motion.writing import Written, write_texts
-
-logger = logging.getLogger("metaloom")
 
 METRICS = ("bleu1", "bleu4", "rouge_l", "cider_d")
 _BASELINE_CLIPS = 1000
@@ -71,20 +68,19 @@ class MotionValidation(Validation):
         batches, bad = evaluator.map_source(
             self._name, source, range(len(source)), self._settings.batch, work
         )
-        if bad:
-            logger.warning("%d clip(s) cannot be read, and are left out. %s", len(bad), bad[0].reason)
+        if not batches:
+            raise nothing_to_evaluate(self._name, bad)
         outcomes = [outcome for batch in batches for outcome in batch]
         scores = self._scored(outcomes)
-        scores.values |= {"score": scores.values["cider_d"], "clips": len(outcomes), "unreadable": len(bad)}
-        scores.unreadable = bad
+        scores.values |= {"score": scores.values["cider_d"], "clips": len(outcomes)}
         scores.protocol = {
             **self._settings.model_dump(include={*Decoding.model_fields, "augmented"}),
             **self._description.procedure.model_dump(),
             "segment": self._settings.segment or self._description.procedure.segment,
             "words": "lower case, without punctuation",
             "baseline": self._description.baseline,
-            "unreadable_keys": [sample.key for sample in bad],
         }
+        scores.leave_out(self._name, bad)
         return scores
 
     def _run(self, model: MotionModel, loaded: Loaded) -> list[_Outcome]:

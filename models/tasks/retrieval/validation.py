@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions
-from metaloom.datasets.errors import RunError
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.sentence_pairs import CaptionsAlone, ImagesAlone
 from metaloom.datasets.source import Loaded
 from metaloom.datasets.vocabulary import split_words
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
 from metaloom.models.evaluations.examples import retrieval_examples
 from metaloom.models.metrics.ranking import match_ranks
 from metaloom.models.metrics.recalls import METRICS, chance_rsum, recall_scores
@@ -52,22 +51,21 @@ class RetrievalValidation(Validation):
         compared, bad_captions = evaluator.map_source(name, CaptionsAlone(data), wanted, batch, compare)
         bad += bad_captions
         if not compared:
-            raise RunError(f"{name}: no image could be read with a caption. The first: {bad[0].reason}")
+            raise nothing_to_evaluate(name, bad)
         queries = [index for indices, _, _ in compared for index in indices]
         texts = [text for _, own, _ in compared for text in own]
         scores = self._ranked(torch.cat([rows for _, _, rows in compared]), queries, texts, gallery)
 
         architecture = model.architecture
-        scores.unreadable = bad
-        scores.values |= {"queries": len(queries), "gallery": len(gallery), "unreadable": len(bad)}
+        scores.values |= {"queries": len(queries), "gallery": len(gallery)}
         scores.protocol = {
             "similarity": architecture.similarity,
             **({"size": architecture.size, "crop": "center"} if architecture.vision else {}),
             "limit": self._settings.limit,
             "queries_cut_short": sum(len(split_words(text)) > architecture.text.max_words for text in texts),
             "ties": "count against the model",
-            "unreadable_keys": [sample.key for sample in bad],
         }
+        scores.leave_out(name, bad)
         return scores
 
     def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[Example]:

@@ -13,7 +13,7 @@ from metaloom.datasets.frame_features.labels import FrameLabels
 from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.datasets.frame_features.windows import Windows
 from metaloom.datasets.source import Loaded
-from metaloom.engine.evaluation import Evaluator, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.outputs import csv_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.segments import boundary_scores, changes, frame_scores
@@ -58,14 +58,14 @@ class SegmentationSet(Validation):
             self._name, source, range(len(source)), 1, lambda loaded: self._examine(model, loaded)
         )
         if not videos:
-            raise RunError(f"{self._name}: no video could be read. The first: {bad[0].reason}")
+            raise nothing_to_evaluate(self._name, bad)
         names, table = list(videos[0].figures), np.array([list(video.figures.values()) for video in videos])
         scores = bootstrapped(
             lambda chosen: dict(zip(names, table[chosen].mean(axis=0).tolist(), strict=True)),
             range(len(videos)),
         )
         score = scores.values["mof"] if self._labels else -scores.values["prediction_loss"]
-        scores.values |= {"score": score, "videos": len(videos), "unreadable": len(bad)}
+        scores.values |= {"score": score, "videos": len(videos)}
         scores.protocol = self._procedure.model_dump() | {"only": self._settings.only, "mean": "over videos"}
         if self._labels:
             mapping = self._labels.mapping and self._labels.mapping.name
@@ -74,7 +74,7 @@ class SegmentationSet(Validation):
                 "tolerance": self._settings.tolerance,
                 "mapping": mapping,
             }
-        scores.unreadable = bad
+        scores.leave_out(self._name, bad)
         scores.predictions = rows = [{**video.about, **video.figures} for video in videos]
         scores.files = {name: content for video in videos for name, content in video.files.items()}
         scores.files["videos.csv"] = csv_file(list(rows[0]), (list(row.values()) for row in rows))
