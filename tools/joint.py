@@ -13,7 +13,7 @@ from metaloom.datasets.loader import MicroBatch
 from metaloom.engine.config import RunConfig, TrainEntry
 from metaloom.engine.config_files import spelling
 from metaloom.engine.descriptions import write_description
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation
+from metaloom.engine.evaluation import Evaluator, Exhibit, Scores, Validation
 from metaloom.engine.problems import Problems
 from metaloom.engine.settings import CommaList, Settings
 from metaloom.engine.task import Sums, Task
@@ -49,7 +49,7 @@ class _PartValidation(Validation):
     def evaluate(self, model: nn.ModuleDict, evaluator: Evaluator) -> Scores:
         return self.inner.evaluate(model[self.part], evaluator)
 
-    def examples(self, model: nn.ModuleDict, evaluator: Evaluator, scores: Scores) -> list[Example]:
+    def examples(self, model: nn.ModuleDict, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
         return self.inner.examples(model[self.part], evaluator, scores)
 
 

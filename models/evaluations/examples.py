@@ -13,7 +13,7 @@ from metaloom.datasets.media.reels import spread
 from metaloom.datasets.source import Loaded
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text import VideoTextSource
-from metaloom.engine.evaluation import Evaluator, Example, Scores
+from metaloom.engine.evaluation import Evaluator, Exhibit, Scores
 from metaloom.engine.outputs import picture_address
 from metaloom.models.attended_masks import moved_to_attention
 from metaloom.models.frames import PATCH
@@ -31,12 +31,12 @@ def masked_examples(
     source: VideoTextSource,
     indices: list[int],
     evaluator: Evaluator,
-) -> list[Example]:
+) -> list[Exhibit]:
     """With the masks that the evaluation had."""
     visual = visual_objectives(guesser.objectives)
     words = [objective for objective in guesser.objectives if objective in ("mlm", "answer")]
 
-    def show(loaded: Loaded) -> list[Example]:
+    def show(loaded: Loaded) -> list[Exhibit]:
         batch = moved_to_attention(model, loaded.data) if guesser.attended_masks else loaded.data
         guesses = replace(guesser, objectives=[*words, *visual], attended_masks=False)(model, batch, Pool())
         frames, mask = batch.visual.cpu() / 255, batch.patch_mask.cpu()
@@ -49,7 +49,7 @@ def masked_examples(
                 for label, patches in zip(("predicted", "true"), drawn, strict=True):
                     views[f"{objective}, {label}"] = _pasted(0.75 + frames / 4, hidden, patches.cpu())
         return [
-            Example(
+            Exhibit(
                 "Masked patches and words" if visual else "Masked words",
                 source.dataset.sample(index).caption.text,
                 [note for objective in words for note in _filled_in(guesses[objective], number, source)],
@@ -64,7 +64,7 @@ def masked_examples(
     return [each for batch in evaluator.map_source(name, source, chosen, _SHOWN, show)[0] for each in batch]
 
 
-def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[Example]:
+def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[Exhibit]:
     queries = [row for row in scores.predictions if row["evaluation"] == "t2v"]
     if not queries:
         return []
@@ -79,7 +79,7 @@ def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) 
         )
 
     return [
-        Example(
+        Exhibit(
             "Top retrievals",
             query["text"],
             [f"Its own, {query['key']}, is at rank {query['rank']}."],

@@ -14,7 +14,7 @@ from metaloom.datasets.gallery import GallerySource, gallery_items
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.tokenizer import Tokenizer, Tokens
 from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
 from metaloom.models.description import Procedure
 from metaloom.models.evaluations import classification, retrieval
 from metaloom.models.evaluations.config import EvaluationSettings
@@ -126,7 +126,7 @@ class ValidationSet(Validation):
         scores.values["score"] = self._headline(scores.values)
         return scores
 
-    def examples(self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores) -> list[Example]:
+    def examples(self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
         source = self.procedure.source(self.dataset, self._tokenizer, self.usage, features=None)
         guesser = Guesser.for_source(source, self.usage.objectives, self._targets, self.procedure.matching)
         unreadable = {bad.index for bad in scores.unreadable}

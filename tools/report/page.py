@@ -12,7 +12,7 @@ import jinja2
 
 from metaloom.datasets.errors import InputError, printable
 from metaloom.engine import durable
-from metaloom.engine.evaluation import Example
+from metaloom.engine.evaluation import Exhibit
 from metaloom.tools.report.runs import Run, read_runs
 from metaloom.tools.report.sections import colour_of, overview, sections
 
@@ -62,14 +62,14 @@ def _examples(run: Run) -> list[dict[str, Any]]:
     return groups
 
 
-def _files(folder: Path) -> list[Example]:
+def _files(folder: Path) -> list[Exhibit]:
     pictures = [
         (path.name, "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode())
         for path in sorted(folder.glob("*.png"))[:_MOST_FILES]
     ]
-    examples = [Example("Pictures", "", [], pictures)] if pictures else []
+    examples = [Exhibit("Pictures", "", [], pictures)] if pictures else []
     for path in sorted(path for path in folder.glob("*") if path.suffix != ".png")[:_MOST_FILES]:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             lines = [line.rstrip()[:300] for line in itertools.islice(file, _MOST_LINES)]
-        examples.append(Example("The start of each file", path.name, lines, []))
+        examples.append(Exhibit("The start of each file", path.name, lines, []))
     return examples

@@ -11,7 +11,7 @@ from PIL import Image
 
 from metaloom.datasets.photos import Photos, PhotoSource, reading_problems
 from metaloom.datasets.source import Loaded
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.outputs import picture_address, png_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.likeness import PSNR_CAP, chroma_error, psnr, ssim
@@ -71,13 +71,13 @@ class PhotoValidation(Validation):
         scores.leave_out(self.name, bad)
         return scores
 
-    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Example]:
+    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
         examples = []
         for row, strip in zip(scores.predictions[:_MOST_EXAMPLES], scores.files.values(), strict=False):
             panels = map(picture_address, np.hsplit(np.asarray(Image.open(io.BytesIO(strip))), len(_PANELS)))
             note = f"Chroma error {row['chroma_error']:.1f}, and {row['grey_chroma_error']:.1f} left grey."
             pictures = list(zip(_PANELS, panels, strict=True))
-            examples.append(Example("Coloured photos", row["key"], [note], pictures))
+            examples.append(Exhibit("Coloured photos", row["key"], [note], pictures))
         return examples
 
     def _score(self, model: Colorizer, loaded: Loaded) -> _Batch:

@@ -12,7 +12,7 @@ from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.sentence_pairs import CaptionsAlone, ImagesAlone
 from metaloom.datasets.source import Loaded
 from metaloom.datasets.vocabulary import split_words
-from metaloom.engine.evaluation import Evaluator, Example, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
 from metaloom.models.evaluations.examples import retrieval_examples
 from metaloom.models.metrics.ranking import match_ranks
 from metaloom.models.metrics.recalls import METRICS, chance_rsum, recall_scores
@@ -68,7 +68,7 @@ class RetrievalValidation(Validation):
         scores.leave_out(name, bad)
         return scores
 
-    def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[Example]:
+    def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
         if not isinstance(data := self._data, PictureCaptions):
             return []
         return evaluator.ranks.on_first(lambda: retrieval_examples(data.dataset, self._gallery(), scores))
