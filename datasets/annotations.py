@@ -4,7 +4,7 @@ import contextlib
 
 from metaloom.datasets.captions import Caption
 from metaloom.datasets.errors import BadSampleError
-from metaloom.datasets.media.reels import spread
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv_dataset import TsvDataset
 
 _SAMPLES = 200
@@ -18,7 +18,7 @@ _WHAT = {
 
 def some_captions(dataset: TsvDataset) -> list[Caption]:
     captions = []
-    for index in spread(len(dataset), min(len(dataset), _SAMPLES)):
+    for index in at_most(_SAMPLES, len(dataset)):
         with contextlib.suppress(BadSampleError):
             captions.append(dataset.sample(index).caption)
     return captions

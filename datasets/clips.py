@@ -12,7 +12,8 @@ from PIL import Image
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.files import frame_files, open_media, thinned
 from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
-from metaloom.datasets.media.reels import MAX_FRAMES, Reel, spread
+from metaloom.datasets.media.reels import MAX_FRAMES, Reel
+from metaloom.datasets.spreading import spread
 from metaloom.datasets.text_files import missing_file
 
 _Still = Image.Image | NDArray[Any]

@@ -13,7 +13,7 @@ from PIL import Image, ImageEnhance
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.files import frame_files, is_image_name
 from metaloom.datasets.media.images import Pixels, decode_image, resize
-from metaloom.datasets.media.reels import spread
+from metaloom.datasets.spreading import at_most, spread
 from metaloom.datasets.text_files import missing_file
 from metaloom.datasets.tsv.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.tsv.linelists import read_linelist
@@ -107,7 +107,7 @@ def open_photos(path: Path) -> Photos:
 def reading_problems(photos: Photos) -> list[str]:
     """Tries a few. One bad photo is no reason not to start, but nothing except bad ones is."""
     errors = []
-    for index in spread(len(photos), min(len(photos), _PHOTOS_TO_TRY)):
+    for index in at_most(_PHOTOS_TO_TRY, len(photos)):
         try:
             photos.read(index, min_side=1)
             return []

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.array_files import open_array
+from metaloom.datasets.cache import cached
 from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.media.reels import spread
 from metaloom.datasets.sentence_files import SentenceFile
-from metaloom.datasets.tsv.cache import cached
+from metaloom.datasets.spreading import at_most
 
 _HASHED_ROWS = 16
 
@@ -43,7 +43,7 @@ class RegionFile:
     def fingerprint(self) -> str:
         """Of a few rows, because the file can hold tens of gigabytes."""
         digest = hashlib.sha256(str(self.array.shape).encode())
-        for row in spread(len(self), min(len(self), _HASHED_ROWS)):
+        for row in at_most(_HASHED_ROWS, len(self)):
             digest.update(self.array[row].tobytes())
         return digest.hexdigest()[:16]
 

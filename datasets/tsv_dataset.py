@@ -12,11 +12,12 @@ from typing import Literal, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from metaloom.datasets.cache import media_stamps
 from metaloom.datasets.captions import WHOLE, Caption, Span
 from metaloom.datasets.clips import Clip, ClipSampling, cut_clip
 from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.media.reels import Reel, spread
-from metaloom.datasets.tsv.cache import media_stamps
+from metaloom.datasets.media.reels import Reel
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.tsv.sample_table import open_sample_table
 from metaloom.datasets.tsv.shards import Shard, open_shards, placed
@@ -91,7 +92,7 @@ class TsvDataset:
     @cached_property
     def is_images(self) -> bool:
         frame_counts = set()
-        for index in spread(len(self), min(len(self), _ROWS_TO_JUDGE)):
+        for index in at_most(_ROWS_TO_JUDGE, len(self)):
             with suppress(BadSampleError):
                 frame_counts.add(len(self.reel(self.media_of(index))))
         return frame_counts == {1}

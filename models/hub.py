@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from metaloom.datasets.errors import InputError
+from metaloom.datasets.errors import InputError, some_of
 from metaloom.models.frames import MEAN, STD
-from metaloom.models.weights import some_names
 
 log = logging.getLogger("metaloom")
 
@@ -101,7 +100,7 @@ def load_with_gaps(
         )
     if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
         raise InputError(
-            f"{name_or_dir}: the shapes of {some_names(misshapen)} disagree with config.json. "
+            f"{name_or_dir}: the shapes of {some_of(misshapen)} disagree with config.json. "
             "Restore the config that was saved with these weights."
         )
     return model, set(report["missing_keys"])
@@ -111,7 +110,7 @@ def refuse_gaps(name_or_dir: str, needed: set[str]) -> None:
     """Raise if there are tensors that the model needs and its files lack."""
     if needed:
         raise InputError(
-            f"{name_or_dir} lacks {len(needed)} tensors that the model uses ({some_names(sorted(needed))}). "
+            f"{name_or_dir} lacks {len(needed)} tensors that the model uses ({some_of(sorted(needed))}). "
             "Give a complete model of the right kind."
         )
 

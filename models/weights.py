@@ -4,7 +4,7 @@ import logging
 import pickle
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from metaloom.datasets.errors import InputError
+from metaloom.datasets.errors import InputError, some_of
 
 log = logging.getLogger("metaloom")
 
 _WRAPPERS = ("state_dict", "model", "module")
-_NAMES_SHOWN = 4
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -143,11 +142,5 @@ def idle_parameters(module: nn.Module, output: Tensor) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) not in reached]
 
 
-def some_names(names: Sequence[str]) -> str:
-    """The first few names, and how many more there are."""
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
 def _phrases(*groups: tuple[list[str], str]) -> list[str]:
-    return [f"{len(names)} {state} ({some_names(names)})" for names, state in groups if names]
+    return [f"{len(names)} {state} ({some_of(names)})" for names, state in groups if names]

@@ -20,7 +20,8 @@ from metaloom.datasets.media.reels import StillReel
 from metaloom.datasets.parcels import Parcel
 from metaloom.datasets.processes import keep_freed_memory
 from metaloom.models.frames import normalize
-from metaloom.models.targets.registry import TargetsConfig, build_target
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.registry import build_target
 
 SAMPLING, BATCH = ClipSampling(FRAMES, SIZE), 20
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from metaloom.datasets.cache import cached
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.frame_features.files import (
     FramesIn,
@@ -16,7 +17,6 @@ from metaloom.datasets.frame_features.files import (
     is_table,
     read_stored,
 )
-from metaloom.datasets.tsv.cache import cached
 
 
 class FeatureVideos:

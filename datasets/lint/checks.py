@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.lint.problems import Problem, some_of
+from metaloom.datasets.errors import BadSampleError, InputError, some_of
+from metaloom.datasets.lint.problems import Problem
 from metaloom.datasets.lint.rows import RowReport, Tally, check_row, sample_of_rows
 from metaloom.datasets.threads import map_in_order
 from metaloom.datasets.tsv.dataset_yaml import DatasetYaml, read_dataset_yaml

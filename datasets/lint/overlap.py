@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metaloom.datasets.errors import BadSampleError
+from metaloom.datasets.errors import BadSampleError, some_of
 from metaloom.datasets.keys import KeyParts
-from metaloom.datasets.lint.problems import Problem, some_of
+from metaloom.datasets.lint.problems import Problem
 from metaloom.datasets.media.images import resize
-from metaloom.datasets.media.reels import spread
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv.tsv_file import MAX_KEY_BYTES, decode_key
 from metaloom.datasets.tsv_dataset import TsvDataset
 
@@ -80,6 +80,6 @@ def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -
 def _thumbnails(dataset: TsvDataset, media: int) -> NDArray[np.int16]:
     """[frames, values]: a few whole frames, squashed to a few pixels."""
     reel = dataset.reel(media)
-    frames = reel.take(spread(len(reel), min(len(reel), _THUMBNAIL_FRAMES)))
+    frames = reel.take(at_most(_THUMBNAIL_FRAMES, len(reel)))
     side = _THUMBNAIL_SIDE
     return np.array([resize(frame.pixels(4 * side), side, side).ravel() for frame in frames], np.int16)

@@ -14,8 +14,3 @@ class Problem:
 
     def __str__(self) -> str:
         return self.message
-
-
-def some_of(names: list[str], shown: int = 5) -> str:
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest

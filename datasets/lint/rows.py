@@ -7,7 +7,7 @@ from typing import Any
 from metaloom.datasets.captions import WHOLE, Span
 from metaloom.datasets.errors import BadSampleError
 from metaloom.datasets.media.images import plain_jpeg_shape
-from metaloom.datasets.media.reels import spread
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv.shards import placed
 from metaloom.datasets.tsv_dataset import TsvDataset
 
@@ -55,9 +55,9 @@ def check_row(dataset: TsvDataset, media: int, every_frame: bool) -> RowReport:
 def sample_of_rows(dataset: TsvDataset, count: int) -> list[int]:
     """Evenly spaced media, and the last in use in as many shards, where files are cut short."""
     used = dataset.used_media()
-    evenly = used[[0, *spread(len(used), min(count, len(used)))]]
+    evenly = used[[0, *at_most(count, len(used))]]
     ends = dataset.shard_starts[1:]
-    last = used[used.searchsorted([ends[shard] for shard in spread(len(ends), min(count, len(ends)))]) - 1]
+    last = used[used.searchsorted([ends[shard] for shard in at_most(count, len(ends))]) - 1]
     return sorted({*evenly.tolist(), *last.tolist()})
 
 

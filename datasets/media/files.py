@@ -8,7 +8,8 @@ from metaloom.datasets.captions import WHOLE, Span
 from metaloom.datasets.errors import BadSampleError
 from metaloom.datasets.keys import IMAGE_EXTENSIONS
 from metaloom.datasets.media.images import is_still_file
-from metaloom.datasets.media.reels import PACKED_FRAMES, Picture, Reel, StillReel, spread
+from metaloom.datasets.media.reels import PACKED_FRAMES, Picture, Reel, StillReel
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.text_files import missing_file
 
 
@@ -30,7 +31,7 @@ def open_media(path: Path, wanted: int, span: Span = WHOLE) -> Reel:
 
 def thinned(fetch: Callable[[int], Picture], count: int, wanted: int) -> Reel:
     """Those of `count` loose frames that `pack` would keep."""
-    return StillReel(fetch, spread(count, min(count, max(PACKED_FRAMES, wanted))))
+    return StillReel(fetch, at_most(max(PACKED_FRAMES, wanted), count))
 
 
 def frame_files(folder: Path) -> list[Path]:

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from metaloom.datasets.cache import cached
 from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns
 from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.captions import Caption, format_cell, is_json_cell
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.keys import join_keys, same_key
-from metaloom.datasets.tsv.cache import cached, written_whole
 from metaloom.datasets.tsv.line_index import index_paths, write_indexes
 from metaloom.datasets.tsv.tsv_file import TsvFile, decode_key
+from metaloom.datasets.whole_files import written_whole
 
 
 @dataclass

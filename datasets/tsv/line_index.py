@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from metaloom.datasets.cache import cached
 from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv.cache import cached, written_whole
 from metaloom.datasets.tsv.number_files import read_number_table
+from metaloom.datasets.whole_files import written_whole
 
 MAX_ROW_BYTES = 256 * 2**20
 

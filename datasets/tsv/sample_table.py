@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metaloom.datasets.cache import cached
 from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv.cache import cached
 from metaloom.datasets.tsv.dataset_yaml import DatasetYaml
 from metaloom.datasets.tsv.line_index import stale_index_fix
 from metaloom.datasets.tsv.linelists import read_linelist

@@ -9,8 +9,8 @@ from einops import rearrange
 from torch import Tensor
 
 from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.media.reels import spread
 from metaloom.datasets.source import Loaded
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text import VideoTextSource
 from metaloom.engine.evaluation import Evaluator, Exhibit, Scores
@@ -60,7 +60,7 @@ def masked_examples(
 
     if not (words or visual):
         return []
-    chosen = [indices[place] for place in spread(len(indices), min(len(indices), _SHOWN))]
+    chosen = [indices[place] for place in at_most(_SHOWN, len(indices))]
     return [each for batch in evaluator.map_source(name, source, chosen, _SHOWN, show)[0] for each in batch]
 
 
@@ -68,7 +68,7 @@ def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) 
     queries = [row for row in scores.predictions if row["evaluation"] == "t2v"]
     if not queries:
         return []
-    queries = [queries[place] for place in spread(len(queries), min(len(queries), _SHOWN))]
+    queries = [queries[place] for place in at_most(_SHOWN, len(queries))]
     wanted = {key for query in queries for key in (query["key"], *query["top"])}
     index_of = {key: index for index in reversed(indices) if (key := dataset.key(index)) in wanted}
 

@@ -95,11 +95,6 @@ def as_pictures(values: Tensor) -> Tensor:
     return ((values - low) / (high - low).clamp(min=1e-6)).clamp(0, 1).expand(-1, -1, -1, -1, 3)
 
 
-def full_precision(like: Tensor) -> torch.autocast:
-    """A context that switches autocast off on the tensor's device."""
-    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
-
-
 def on_needed_clips(
     teacher: Callable[[Tensor], Tensor], frames: Tensor, where: Tensor, *, per_frame: bool
 ) -> tuple[Tensor, Tensor]:

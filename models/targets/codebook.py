@@ -5,7 +5,6 @@ exactly. A cell therefore gets the same code in any batch, whatever order the su
 """
 
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
@@ -19,8 +18,10 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.whole_files import written_whole
 from metaloom.models.frames import denormalize, patches_at
-from metaloom.models.targets.base import CELL, full_precision
+from metaloom.models.precision import full_precision
+from metaloom.models.targets.base import CELL
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "metaloom_codebook"
@@ -52,14 +53,10 @@ class Codebook(nn.Module):
 
     def save(self, path: Path) -> None:
         content = save({"pictures": self.pictures.contiguous()}, {_VERSION_KEY: str(FORMAT_VERSION)})
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(content)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with written_whole(path) as file:
+                file.write(content)
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from metaloom.datasets.errors import InputError
 from metaloom.models.frames import denormalize, patches_at
-from metaloom.models.targets.base import CELLS, full_precision, on_needed_clips
+from metaloom.models.precision import full_precision
+from metaloom.models.targets.base import CELLS, on_needed_clips
 from metaloom.models.weights import take_weights
 
 _GROUPS = 4

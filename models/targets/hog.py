@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.models.frames import PATCH, patches_at
-from metaloom.models.targets.base import CELL, CELLS, HeadShape, VisualTarget, as_pictures, full_precision
+from metaloom.models.precision import full_precision
+from metaloom.models.targets.base import CELL, CELLS, HeadShape, VisualTarget, as_pictures
 from metaloom.models.targets.config import TargetsConfig
 
 ORIENTATIONS = 9

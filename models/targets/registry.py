@@ -12,8 +12,6 @@ from metaloom.models.targets.hog import HogImageTarget, HogTarget
 from metaloom.models.targets.pixel import PixelTarget
 from metaloom.models.targets.vq import VqTarget
 
-__all__ = ["TARGETS", "TargetsConfig", "build_target", "target_problems"]
-
 TARGETS: dict[str, type[VisualTarget]] = {
     "mvm_pixel": PixelTarget,
     "mvm_hog": HogTarget,

@@ -11,8 +11,9 @@ from metaloom.datasets.captions import WHOLE
 from metaloom.datasets.clips import ClipSampling, cut_clip, is_image, read_media
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.images import decode_image
-from metaloom.datasets.media.reels import StillReel, spread
+from metaloom.datasets.media.reels import StillReel
 from metaloom.datasets.media.videos import VideoReel
+from metaloom.datasets.spreading import spread
 
 
 def saved(image, kind, **options):

@@ -13,7 +13,8 @@ from metaloom.models.attended_masks import attention_received, moved_to_attentio
 from metaloom.models.frames import normalize
 from metaloom.models.guesses import Guesser, Pool, cross_entropy
 from metaloom.models.objectives import MatchingConfig
-from metaloom.models.targets.registry import TargetsConfig, build_target
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.registry import build_target
 from metaloom.models.text.bert import TextShape
 from metaloom.models.video_language import Architecture, Heads, VideoLanguageModel
 from metaloom.models.vision.config import SwinShape

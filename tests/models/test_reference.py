@@ -16,7 +16,8 @@ from metaloom.models.description import load_model
 from metaloom.models.fusion import Pairing
 from metaloom.models.guesses import Guesser, Pool
 from metaloom.models.objectives import MatchingConfig
-from metaloom.models.targets.registry import TargetsConfig, build_target
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.registry import build_target
 from metaloom.models.violet_checkpoint import convert
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv.cache import written_whole
 from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.whole_files import written_whole
 
 
 def check_yaml_name(out: Path) -> None:

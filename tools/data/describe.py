@@ -8,7 +8,7 @@ from metaloom.datasets.caption_files.caption_file import Columns
 from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.errors import BadSampleError, InputError, RunError
 from metaloom.datasets.keys import same_key
-from metaloom.datasets.media.reels import spread
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.text_files import missing_file
 from metaloom.datasets.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
 from metaloom.datasets.tsv.line_index import add_missing_indexes
@@ -74,7 +74,7 @@ def _open_visual(path: Path, out: Path) -> TsvFile:
     """Refuses a file in which none of a few rows is media, such as a caption TSV given by mistake."""
     file = _open_with_both_indexes(path)
     errors = []
-    for row in spread(file.rows, min(file.rows, _ROWS_TRIED)):
+    for row in at_most(_ROWS_TRIED, file.rows):
         try:
             with placed(file, row):
                 open_row(file, row, out.parent.resolve(), 1)

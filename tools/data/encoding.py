@@ -10,7 +10,8 @@ from metaloom.datasets.captions import Span
 from metaloom.datasets.errors import BadSampleError
 from metaloom.datasets.media.files import open_media
 from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
-from metaloom.datasets.media.reels import Frame, StillReel, spread
+from metaloom.datasets.media.reels import Frame, StillReel
+from metaloom.datasets.spreading import at_most
 from metaloom.datasets.tsv.line_index import MAX_ROW_BYTES
 from metaloom.datasets.tsv.visual_rows import format_row
 
@@ -29,7 +30,7 @@ class Encoding:
         reel = open_media(path, self.frames, span)
         images: list[bytes] = []
         moments: list[float] = []
-        for frame in reel.take(spread(len(reel), min(len(reel), self.frames))):
+        for frame in reel.take(at_most(self.frames, len(reel))):
             images.append(images[-1] if moments[-1:] == [frame.moment] else self._jpeg(frame))
             moments.append(frame.moment)
         row = format_row(key, images, None if isinstance(reel, StillReel) else moments, span)

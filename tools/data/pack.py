@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from metaloom.datasets.cache import media_stamps
 from metaloom.datasets.caption_files.caption_file import Columns
 from metaloom.datasets.errors import BadSampleError, InputError, RunError
 from metaloom.datasets.media.reels import MAX_FRAMES, PACKED_FRAMES
 from metaloom.datasets.threads import map_in_order
-from metaloom.datasets.tsv.cache import media_stamps
 from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
 from metaloom.datasets.tsv.joined_captions import write_caption_tsv
 from metaloom.datasets.tsv.line_index import write_indexes

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv.cache import written_whole
+from metaloom.datasets.whole_files import written_whole
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 from metaloom.datasets import annotations
+from metaloom.datasets.cache import cache_folder
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.tokenizer import Tokenizer
-from metaloom.datasets.tsv.cache import cache_folder
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.engine.evaluation import Evaluator
 from metaloom.engine.problems import Problems

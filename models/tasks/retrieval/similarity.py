@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from metaloom.models.precision import full_precision
 from metaloom.models.tasks.retrieval.config import Similarity
 
 _SHARPNESS = 9.0
@@ -11,7 +12,7 @@ _SHARPNESS = 9.0
 
 def similarities(kind: Similarity, sentences: Tensor, images: Tensor) -> Tensor:
     """[S, D] and [I, D] for cosine, otherwise [S, words, D] and [I, regions, D] -> float32 [S, I]."""
-    with torch.autocast(sentences.device.type, enabled=False):  # bf16 would tie many of the scores.
+    with full_precision(sentences):  # bf16 would tie many of the scores.
         if kind == "cosine":
             return sentences @ images.T
         return _attended(sentences, images).T if kind == "scan_t2i" else _attended(images, sentences)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from metaloom.datasets.cache import cache_folder
 from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, open_captioned_images
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
@@ -15,7 +16,6 @@ from metaloom.datasets.feature_cache import FeatureCache
 from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.sentence_pairs import ImagePairs, Pairs, TranslationPairs
-from metaloom.datasets.tsv.cache import cache_folder
 from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
 from metaloom.engine.evaluation import Evaluator, Validation
 from metaloom.engine.exports import find_model, read_weights

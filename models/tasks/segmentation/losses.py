@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from metaloom.models.precision import full_precision
 from metaloom.models.tasks.segmentation.model import frames_present
 
 FEWEST_CLIPS = 4
@@ -29,7 +30,7 @@ def contrast_losses(terms: Tensor, lengths: Tensor, clip: int, temperature: floa
     """
     most = terms.shape[1] // clip
     present = frames_present(clip_counts(lengths, clip), most)
-    with torch.autocast(terms.device.type, enabled=False):
+    with full_precision(terms):
         clips = normalize(terms[:, : most * clip].unflatten(1, (most, clip)).sum(2), dim=-1)
         similarity = clips @ clips.mT / temperature
     places = torch.arange(most, device=terms.device)

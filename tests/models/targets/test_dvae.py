@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from metaloom.datasets.errors import InputError
 from metaloom.models.frames import normalize
-from metaloom.models.targets.registry import TargetsConfig, build_target
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.registry import build_target
 
 PICKLERS = {
     "torch": torch.save,

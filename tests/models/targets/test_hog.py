@@ -5,8 +5,9 @@ from einops import rearrange
 from skimage.feature import hog
 
 from metaloom.models.frames import normalize
+from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.targets.hog import hog_picture
-from metaloom.models.targets.registry import TargetsConfig, build_target
+from metaloom.models.targets.registry import build_target
 
 
 def every_patch(frames):

@@ -14,7 +14,8 @@ from metaloom.datasets.errors import InputError
 from metaloom.models.frames import hide_patches, normalize
 from metaloom.models.targets.base import HeadShape, build_head
 from metaloom.models.targets.codebook import fit_codebook
-from metaloom.models.targets.registry import TARGETS, TargetsConfig, build_target, target_problems
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.registry import TARGETS, build_target, target_problems
 from metaloom.models.vision.build import build_encoder
 from metaloom.models.vision.config import SwinShape
 

@@ -6,10 +6,9 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from metaloom.datasets.errors import InputError
 
@@ -59,19 +58,6 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
 def media_stamps(path: Path) -> list[tuple[str, int, int, int]]:
     """Changes whenever a media file, or a folder of frames, does."""
     return sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))
-
-
-@contextmanager
-def written_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is complete."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _build(entry: Path, build: Callable[[Path], None]) -> None:
