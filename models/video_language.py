@@ -1,6 +1,6 @@
 """The video-language model: a vision encoder, a text encoder, fusion, and the heads that a run needs."""
 
-from typing import Self, cast
+from typing import cast
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -75,23 +75,13 @@ class VideoLanguageModel(nn.Module):
         self.heads.update(
             {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
         )
-        self._vision_is_frozen = False
 
     @property
     def contrast(self) -> ContrastHead:
         return cast(ContrastHead, self.heads["contrast"])
 
-    def freeze_vision(self) -> None:
-        self._vision_is_frozen = True
-        self.vision.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.vision.train(mode and not self._vision_is_frozen)
-        return self
-
     def set_activation_checkpointing(self, on: bool) -> None:
-        self.vision.set_activation_checkpointing(on and not self._vision_is_frozen)
+        self.vision.set_activation_checkpointing(on and not self.vision.is_frozen)
         for module in self.modules():
             if isinstance(module, BertLayer):
                 module.recompute = on

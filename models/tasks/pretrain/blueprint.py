@@ -113,7 +113,7 @@ class Blueprint:
         if checkpoint is None:
             self._load_starting_weights(model)
         if self._config.vision.freeze:
-            model.freeze_vision()
+            model.vision.freeze()
         return model
 
     def _load_starting_weights(self, model: VideoLanguageModel) -> None:

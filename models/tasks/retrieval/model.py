@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 import torch
 from pydantic import PositiveInt
@@ -62,18 +61,6 @@ class RetrievalModel(nn.Module):
         nn.init.zeros_(self.regions.bias)
         self.text = SentenceEncoder(architecture.text, vocabulary, architecture.width)
         self._is_pooled = architecture.similarity == "cosine"
-        self._vision_is_frozen = False
-
-    def freeze_vision(self) -> None:
-        assert self.vision
-        self._vision_is_frozen = True
-        self.vision.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.vision and self._vision_is_frozen:
-            self.vision.eval()
-        return self
 
     def encode_images(self, images: Tensor) -> Tensor:
         """uint8 [B, H, W, 3] or features [B, R, C] -> unit vectors [B, D]; for cross-attention [B, R, D]."""

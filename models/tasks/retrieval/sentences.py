@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from metaloom.datasets.vocabulary import PAD, Vocabulary, split_words
 from metaloom.models.padding import on_present
+from metaloom.models.precision import full_precision
 from metaloom.models.tasks.retrieval.config import TextConfig
 
 
@@ -53,7 +54,7 @@ class SentenceEncoder(nn.Module):
         lengths, device = present.sum(1), next(self.parameters()).device
         vectors = on_present(self.words, ids.to(device), present.to(device))
         # Autocast does not cover a packed GRU on every device, and rounding would build up along a sentence.
-        with torch.autocast(device.type, enabled=False):
+        with full_precision(vectors):
             packed = pack_padded_sequence(vectors.float(), lengths, batch_first=True, enforce_sorted=False)
             states: PackedSequence
             states, last = self.gru(packed)

@@ -142,8 +142,8 @@ class RetrievalTask(Task[RetrievalModel]):
         if self._init and not checkpoint:
             tensors = read_weights(self._init)
             take_weights(model, tensors, source=str(self._init), allow_mismatch=config.allow_mismatch)
-        if config.vision.freeze:
-            model.freeze_vision()
+        if model.vision and config.vision.freeze:
+            model.vision.freeze()
         elif model.vision:
             model.vision.set_activation_checkpointing(self.config.activation_checkpointing)
         return model
