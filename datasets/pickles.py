@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -69,8 +70,8 @@ _ALLOWED = {
 def unpickle(path: Path, stand_ins: Mapping[str, type] = MappingProxyType({})) -> Any:
     """Plain values, arrays and tensors from a file of `pickle.dump` or `torch.save`.
 
-    `stand_ins` are inert classes for other dotted names. Any name beyond those is an UnpicklingError that
-    says "GLOBAL name", as torch's does. A damaged file fails with almost any type of error.
+    `stand_ins` are inert classes for other dotted names. Any name beyond those is an error that
+    `refused_name` recognises. A damaged file fails with almost any type of error.
     """
     allowed = {**_ALLOWED, **stand_ins}
 
@@ -95,3 +96,9 @@ def unpickle(path: Path, stand_ins: Mapping[str, type] = MappingProxyType({})) -
             )
             return torch.load(io.BytesIO(file.read()), "cpu", pickle_module=restricted, weights_only=False)
         return Unpickler(file).load()
+
+
+def refused_name(error: Exception) -> str | None:
+    """The class or function that `unpickle`, or torch with `weights_only`, would not load."""
+    refused = re.search(r"GLOBAL (\S+)", str(error))
+    return refused[1] if refused and isinstance(error, pickle.UnpicklingError) else None

@@ -14,12 +14,12 @@ from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.datasets.tsv_dataset import TsvDataset
 from metaloom.datasets.video_text import VideoTextSource
 from metaloom.engine.descriptions import reading_description, write_description
-from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.exports import find_model
 from metaloom.engine.settings import Settings
 from metaloom.models.objectives import MaskConfig, MatchingConfig, text_form, visual_objectives
 from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.video_language import Architecture, VideoLanguageModel
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 _TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
 
@@ -116,5 +116,5 @@ def load_model(path: Path) -> tuple[VideoLanguageModel, Description]:
     folder = find_model(path)
     description = Description.read(folder)
     model = VideoLanguageModel(description.architecture)
-    take_weights(model, read_weights(folder), source=str(folder))
+    take_saved_weights(model, folder)
     return model.eval(), description

@@ -18,6 +18,26 @@ log = logging.getLogger("metaloom")
 Colour = tuple[float, float, float]
 
 
+def find_file(name_or_dir: str, file: str) -> Path | None:
+    """One of a model's files, from its folder, the cache or the Hub, in that order."""
+    folder = Path(name_or_dir)
+    if folder.is_dir():
+        return folder / file if (folder / file).is_file() else None
+    if folder.exists():
+        raise InputError(f"{folder} is a file. Give the folder that holds the model's config.json.")
+    if folder.is_absolute() or name_or_dir.startswith("."):
+        raise InputError(f"{folder}: there is no such model folder. Check the path.")
+
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        cached = try_to_load_from_cache(name_or_dir, file)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name_or_dir, file))
+    except (OSError, ValueError, EntryNotFoundError):
+        return None
+
+
 def read_config(name_or_dir: str) -> dict[str, Any]:
     """A model's config.json. This does not import transformers, and a cached model needs no network."""
     config = _read_json(name_or_dir, "config.json")
@@ -31,7 +51,7 @@ def read_config(name_or_dir: str) -> dict[str, Any]:
 def read_pixel_statistics(name_or_dir: str) -> tuple[Colour, Colour]:
     """The mean and deviation by which a vision model wants pixels from 0 to 1 to be normalised."""
     for file in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
-        if _locate(name_or_dir, file) is None:
+        if find_file(name_or_dir, file) is None:
             continue
         settings = _read_json(name_or_dir, file)
         settings = settings.get("image_processor", settings)
@@ -149,7 +169,7 @@ def _quietly(failure: str) -> Iterator[None]:
 
 
 def _read_json(name_or_dir: str, file: str) -> dict[str, Any]:
-    path = _locate(name_or_dir, file)
+    path = find_file(name_or_dir, file)
     if path is None and Path(name_or_dir).is_dir():
         raise InputError(f"{name_or_dir} has no {file}. Give a folder written by save_pretrained.")
     if path is None:
@@ -164,25 +184,6 @@ def _read_json(name_or_dir: str, file: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a JSON object. Copy or download it again.")
     return content
-
-
-def _locate(name_or_dir: str, file: str) -> Path | None:
-    folder = Path(name_or_dir)
-    if folder.is_dir():
-        return folder / file if (folder / file).is_file() else None
-    if folder.exists():
-        raise InputError(f"{folder} is a file. Give the folder that holds the model's config.json.")
-    if folder.is_absolute() or name_or_dir.startswith("."):
-        raise InputError(f"{folder}: there is no such model folder. Check the path.")
-
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        cached = try_to_load_from_cache(name_or_dir, file)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name_or_dir, file))
-    except (OSError, ValueError, EntryNotFoundError):
-        return None
 
 
 def _colour(value: Any) -> Colour:

@@ -1,8 +1,6 @@
 """Reading weight files without running their code, and loading them with nothing left out silently."""
 
 import logging
-import pickle
-import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,6 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from metaloom.datasets.errors import InputError, some_of
+from metaloom.datasets.pickles import refused_name
+from metaloom.engine.exports import read_weights
 
 log = logging.getLogger("metaloom")
 
@@ -54,10 +54,9 @@ def _read(path: Path) -> Any:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     """What to tell the user when a weights file could not be decoded."""
-    refused = re.search(r"GLOBAL (\S+)", str(error))
-    if refused and isinstance(error, pickle.UnpicklingError):
+    if refused := refused_name(error):
         return InputError(
-            f"{path} holds a pickled {refused[1]}, and loading that could run code. "
+            f"{path} holds a pickled {refused}, and loading that could run code. "
             "If you trust the file, load it yourself and save only its state_dict."
         )
     return InputError(f"{path} is damaged, or is not a file of weights. Copy or download it again.")
@@ -129,6 +128,11 @@ def take_weights(
     module.load_state_dict({name: tensors[name] for name in report.taken}, strict=False)
     log.log(logging.WARNING if mismatches else logging.INFO, "%s: %s.", source, report.summary())
     return report
+
+
+def take_saved_weights(module: nn.Module, folder: Path) -> None:
+    """From an export or a checkpoint of this very architecture."""
+    take_weights(module, read_weights(folder), source=str(folder), fix="Copy the model again.")
 
 
 def idle_parameters(module: nn.Module, output: Tensor) -> list[str]:

@@ -1,7 +1,5 @@
 """Files of skeleton clips: CoachMe's pickled lists of dicts, and single .npy arrays."""
 
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ import torch
 
 from metaloom.datasets.array_files import open_array
 from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.pickles import unpickle
+from metaloom.datasets.pickles import refused_name, unpickle
 from metaloom.datasets.text_files import missing_file
 
 JOINTS = 22
@@ -42,10 +40,9 @@ def _read_pickle(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except Exception as error:  # A damaged file fails with almost any type of error.
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        if refused and isinstance(error, pickle.UnpicklingError):
+        if refused := refused_name(error):
             raise InputError(
-                f"{path} holds a pickled {refused[1]}, and loading that could run code. Write the file with "
+                f"{path} holds a pickled {refused}, and loading that could run code. Write the file with "
                 "pickle.dump, from lists, dicts, strings, numbers, tensors and arrays of numbers."
             ) from None
         raise InputError(

@@ -1,6 +1,5 @@
 """The `model.text` section of a config, and the tokenizer and shape that it leads to."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.text_files import read_text
 from metaloom.datasets.tokenizer import Tokenizer
 from metaloom.engine.settings import NameOrPath, Settings
-from metaloom.models.hub import read_config
+from metaloom.models.hub import find_file, read_config
 from metaloom.models.text.bert import TextShape
 
 BERT_BASE = "google-bert/bert-base-uncased"
@@ -96,13 +95,9 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer.from_vocabulary(read_text(path).removesuffix("\n").split("\n"), name)
     if path.suffix == ".json":
         return Tokenizer(read_text(path), name)
-    if (path / "tokenizer.json").is_file():
-        return Tokenizer(read_text(path / "tokenizer.json"), name)
+    if file := find_file(name, "tokenizer.json"):
+        return Tokenizer(read_text(file), name)
     read_config(name)  # Says what is wrong with a name or folder, without importing transformers.
-    from huggingface_hub import hf_hub_download
-
-    with contextlib.suppress(OSError, ValueError):
-        return Tokenizer(read_text(Path(hf_hub_download(name, "tokenizer.json"))), name)
     from transformers import AutoTokenizer
 
     try:

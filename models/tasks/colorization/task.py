@@ -10,7 +10,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.photos import Photos, PhotoSource, open_photos, reading_problems
 from metaloom.datasets.text_files import missing_file
-from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.exports import find_model
 from metaloom.engine.problems import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelConfig, Shape
@@ -18,7 +18,7 @@ from metaloom.models.tasks.colorization.large import take_published_weights
 from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.trained import TrainedColorizer
 from metaloom.models.tasks.colorization.validation import PhotoValidation
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 _OBJECTIVE = "colour"
 
@@ -63,8 +63,7 @@ class ColorizationTask(Task[Colorizer]):
         settings = self.config.model
         model = Colorizer(settings.shape)
         if settings.init and not checkpoint:
-            folder = find_model(settings.init)
-            take_weights(model, read_weights(folder), source=str(folder), fix="Copy the model again.")
+            take_saved_weights(model, find_model(settings.init))
         if settings.weights and not checkpoint:
             take_published_weights(model.encoder, model.decoder, settings.weights)
         return model

@@ -11,14 +11,13 @@ from PIL import Image
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.images import Pixels, resize, to_rgb
 from metaloom.datasets.photos import open_photos, photo_files, read_photo
-from metaloom.engine.exports import read_weights
 from metaloom.engine.outputs import png_file
 from metaloom.engine.trained import Prediction, Trained
 from metaloom.models.tasks.colorization.config import EvaluationSettings, PredictSettings, Shape
 from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
 from metaloom.models.tasks.colorization.validation import PhotoValidation
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 _PIXELS_AT_ONCE = 2**20
 
@@ -30,7 +29,7 @@ class TrainedColorizer(Trained):
 
     def __init__(self, folder: Path) -> None:
         self.module = Colorizer(Shape.read(folder)).eval()
-        take_weights(self.module, read_weights(folder), source=str(folder), fix="Copy the model again.")
+        take_saved_weights(self.module, folder)
 
     def colorize(self, photo: str | os.PathLike[str] | Image.Image) -> Image.Image:
         """The photo upright and at its own size, with the model's colours in place of any that it had."""

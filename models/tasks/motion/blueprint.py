@@ -8,13 +8,13 @@ from metaloom.datasets.extras import require_extra
 from metaloom.datasets.motion.files import Experts
 from metaloom.datasets.motion.tokenizer import T5Tokenizer
 from metaloom.datasets.text_files import read_text
-from metaloom.engine.exports import find_model, read_weights
-from metaloom.models.hub import read_config
+from metaloom.engine.exports import find_model
+from metaloom.models.hub import find_file, read_config
 from metaloom.models.tasks.motion.config import ModelConfig
 from metaloom.models.tasks.motion.description import TOKENIZER, Architecture, Description, Procedure
 from metaloom.models.tasks.motion.lora import add_adapters
 from metaloom.models.tasks.motion.model import MotionModel
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 _T5 = "google-t5/t5-base"
 _TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
@@ -57,15 +57,8 @@ def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
     config = read_config(name)
     if config["model_type"] != "t5":
         raise InputError(f"{name} is a {config['model_type']} model. Choose a T5, such as {_T5}.")
-    path = Path(name, TOKENIZER)
-    if not Path(name).is_dir():
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
-        try:
-            path = Path(hf_hub_download(name, TOKENIZER))
-        except (OSError, ValueError, EntryNotFoundError):
-            raise InputError(f"{name}: its {TOKENIZER} cannot be fetched. Give a folder with one.") from None
+    if not (path := find_file(name, TOKENIZER)):
+        raise InputError(f"{name}: its {TOKENIZER} cannot be found or fetched. Give a folder with one.")
     tokenizer = T5Tokenizer(read_text(path), str(path))
     if len(tokenizer) > config.get("vocab_size", len(tokenizer)):
         raise InputError(f"{path} has more tokens than config.json's vocab_size. Give the model's own.")
@@ -88,5 +81,5 @@ def starting_model(config: ModelConfig, architecture: Architecture, is_resumed: 
 def load_into(model: MotionModel, folder: Path, saved: Architecture) -> Any:
     """Gives a model without adapters the weights of a saved one. Returns the adapters, if that has any."""
     adapters = add_adapters(model, saved.lora) if saved.lora else None
-    take_weights(model, read_weights(folder), source=str(folder), fix="Copy the model again.")
+    take_saved_weights(model, folder)
     return adapters

@@ -18,13 +18,12 @@ from metaloom.datasets.media.files import frame_files
 from metaloom.datasets.region_features import RegionFile
 from metaloom.datasets.sentence_files import SentenceFile
 from metaloom.engine.evaluation import Validation
-from metaloom.engine.exports import read_weights
 from metaloom.engine.settings import ConfigPath, Settings
 from metaloom.engine.trained import Prediction, Trained
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
 from metaloom.models.tasks.retrieval.model import RetrievalModel, read_model_description
 from metaloom.models.tasks.retrieval.validation import RetrievalValidation
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 ImageInput = Path | str | Image.Image | np.ndarray
 """A picture (a file, or uint8 [H, W, 3]), or one image's region features as floats [R, C]."""
@@ -55,7 +54,7 @@ class TrainedRetrieval(Trained):
     def __init__(self, folder: Path) -> None:
         self.architecture, vocabulary = read_model_description(folder)
         self.module = RetrievalModel(self.architecture, vocabulary).eval()
-        take_weights(self.module, read_weights(folder), source=str(folder), fix="Copy the model again.")
+        take_saved_weights(self.module, folder)
 
     @torch.no_grad()
     def embed_texts(self, texts: Sequence[str]) -> Tensor:

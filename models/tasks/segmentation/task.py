@@ -11,7 +11,7 @@ from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.datasets.frame_features.windows import Windows
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.engine.descriptions import write_description
-from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.exports import find_model
 from metaloom.engine.problems import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.padding import on_present
@@ -20,7 +20,7 @@ from metaloom.models.tasks.segmentation.losses import FEWEST_CLIPS, clip_counts,
 from metaloom.models.tasks.segmentation.model import FramePredictor, frames_present
 from metaloom.models.tasks.segmentation.trained import Segmenter, read_description
 from metaloom.models.tasks.segmentation.validation import SegmentationSet, check_width
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 
 class SegmentationTask(Task[FramePredictor]):
@@ -88,8 +88,7 @@ class SegmentationTask(Task[FramePredictor]):
         config = self.config
         model = FramePredictor(self._architecture, config.model.dropout, config.activation_checkpointing)
         if config.model.init and not checkpoint:
-            weights = read_weights(find_model(config.model.init))
-            take_weights(model, weights, source=str(config.model.init), fix="Copy the model again.")
+            take_saved_weights(model, find_model(config.model.init))
         return model
 
     def blocks(self, model: FramePredictor) -> list[nn.Module]:

@@ -14,7 +14,6 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.extras import require_extra
 from metaloom.datasets.frame_features.files import by_frame, find_feature_files, finite_copy, read_stored
 from metaloom.engine.descriptions import reading_description
-from metaloom.engine.exports import read_weights
 from metaloom.engine.problems import Problems
 from metaloom.engine.trained import Prediction, Trained
 from metaloom.models.tasks.segmentation.config import (
@@ -28,7 +27,7 @@ from metaloom.models.tasks.segmentation.files import video_files
 from metaloom.models.tasks.segmentation.model import FramePredictor
 from metaloom.models.tasks.segmentation.segmenting import Segmentation, predict_frames, segment
 from metaloom.models.tasks.segmentation.validation import SegmentationSet, check_width
-from metaloom.models.weights import take_weights
+from metaloom.models.weights import take_saved_weights
 
 Video = np.ndarray | str | os.PathLike[str]
 """A file of features, or its array."""
@@ -49,7 +48,7 @@ class Segmenter(Trained):
     def __init__(self, folder: Path) -> None:
         architecture, self._procedure = read_description(folder)
         self.module = FramePredictor(architecture).eval()
-        take_weights(self.module, read_weights(folder), source=str(folder), fix="Copy the model again.")
+        take_saved_weights(self.module, folder)
 
     def segment(self, video: Video, **settings: Any) -> Segmentation:
         """The settings are `frames_in`, `clusters`, `radius` and `error_weight`."""
