@@ -70,7 +70,7 @@ class TsvDataset:
     def __getitem__(self, index: int) -> Item:
         """A sample without randomness, in a form that torch's default collation takes."""
         sample = self.sample(index)
-        sampling = self._sampling or ClipSampling(1 if self.is_images else 4, 224)
+        sampling = self._sampling or ClipSampling(self.usual_frames, 224)
         return Item(
             key=sample.key, caption=sample.caption.text, frames=self.read_clip(sample, sampling).frames
         )
@@ -96,6 +96,11 @@ class TsvDataset:
             with suppress(BadSampleError):
                 frame_counts.add(len(self.reel(self.media_of(index))))
         return frame_counts == {1}
+
+    @property
+    def usual_frames(self) -> int:
+        """How many to take when nothing says."""
+        return 1 if self.is_images else 4
 
     def media_of(self, index: int) -> int:
         return self._pair(index)[0]

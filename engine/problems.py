@@ -4,7 +4,7 @@ import contextlib
 import copy
 import types
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -89,6 +89,15 @@ class Problems:
     def raise_if_any(self) -> None:
         if self._found:
             raise InputError(*dict.fromkeys(self._found))
+
+
+def from_keywords(config_class: type[Config], keywords: Mapping[str, object]) -> Config:
+    """Settings given in a call, checked as if on the command line. None keeps the default."""
+    given = [f"{key}={value}" for key, value in keywords.items() if value is not None]
+    problems = Problems.in_overrides(given)
+    settings = problems.validate(config_class)
+    problems.raise_if_any()
+    return settings
 
 
 def _mend(values: dict[Any, Any], keys: tuple[str | int, ...]) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from metaloom.datasets import feature_cache
+from metaloom.datasets.cache import cache_folder
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.gallery import GallerySource, gallery_items
 from metaloom.datasets.source import Loaded
@@ -30,10 +31,13 @@ _FRAMES_AT_ONCE = 32
 
 
 class FeatureStore:
-    """One encoder's caches under `root`."""
+    """One encoder's caches under `root`, or else in the user's cache folder."""
 
-    def __init__(self, vision: VisionEncoder, shape: VisionShape, root: Path, evaluator: Evaluator) -> None:
-        self._vision, self._shape, self._root, self._evaluator = vision, shape, root, evaluator
+    def __init__(
+        self, vision: VisionEncoder, shape: VisionShape, root: Path | None, evaluator: Evaluator
+    ) -> None:
+        self._vision, self._shape, self._evaluator = vision, shape, evaluator
+        self._root = root or cache_folder() / "features"
         self._given: dict[tuple[str, ClipSampling], list[Path]] = defaultdict(list)
 
     def folder(self, data: Path, sampling: ClipSampling, whole_media: bool = False) -> Path:

@@ -24,7 +24,7 @@ def loader_speed(
     if size % PATCH:
         raise InputError(f"--size must be a multiple of {PATCH}, not {size}.")
     dataset = TsvDataset(data)
-    sampling = ClipSampling(frames or (1 if dataset.is_images else 4), size)
+    sampling = ClipSampling(frames or dataset.usual_frames, size)
     source = VideoTextSource(dataset, _tokenizer(tokenizer), sampling)
     loader = MetaLoader({str(data): Entry(source, batch)}, workers=workers)
     torch.set_num_threads(1)  # This and the next line make this process like a worker.

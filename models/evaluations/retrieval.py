@@ -13,16 +13,12 @@ from metaloom.models.evaluations.config import EvaluationSettings
 from metaloom.models.evaluations.scoring import GalleryScorer
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.ranking import (
-    RECALL_AT,
     leaders,
     match_ranks,
     rank_metrics,
     reranked_match_ranks,
 )
 
-_DIRECTIONS = ("t2v", "v2t")
-RECALLS = [f"{direction}_r{k}" for direction in _DIRECTIONS for k in RECALL_AT]
-METRICS = [*RECALLS, *(f"{d}_{kind}_rank" for d in _DIRECTIONS for kind in ("median", "mean"))]
 _LEADERS = 5
 
 

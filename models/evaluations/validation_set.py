@@ -22,6 +22,7 @@ from metaloom.models.evaluations.examples import masked_examples, retrieval_exam
 from metaloom.models.evaluations.objectives import evaluate_objectives
 from metaloom.models.evaluations.scoring import GalleryScorer
 from metaloom.models.guesses import Guesser
+from metaloom.models.metrics.ranking import RANK_METRICS, RECALLS
 from metaloom.models.objectives import HEAD_OF, objective_problems, visual_objectives
 from metaloom.models.targets.base import VisualTarget
 from metaloom.models.targets.registry import TARGETS
@@ -91,7 +92,7 @@ class ValidationSet(Validation):
     def metric_names(self) -> list[str]:
         names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
         names += [f"{name}_accuracy" for name in self.usage.objectives if name in HEAD_OF or name == "mvm_vq"]
-        names += retrieval.METRICS if "retrieval" in self._kinds else []
+        names += RANK_METRICS if "retrieval" in self._kinds else []
         return [*names, *(classification.METRICS if "classification" in self._kinds else ())]
 
     def check_files(self) -> list[str]:
@@ -179,8 +180,8 @@ class ValidationSet(Validation):
 
     def _headline(self, values: Mapping[str, float]) -> float:
         """The mean recall or the accuracy in percent; failing those, the weighted loss, negated."""
-        if retrieval.RECALLS[0] in values:
-            return fmean(values[key] for key in retrieval.RECALLS)
+        if RECALLS[0] in values:
+            return fmean(values[key] for key in RECALLS)
         for key in ("class_accuracy", "choice_accuracy", "answer_accuracy"):
             if key in values:
                 return 100 * values[key]

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 RECALL_AT = (1, 5, 10)
+RECALLS = [f"{direction}_r{k}" for direction in ("t2v", "v2t") for k in RECALL_AT]
+RANK_METRICS = [*RECALLS, "t2v_median_rank", "t2v_mean_rank", "v2t_median_rank", "v2t_mean_rank"]
 
 
 def shortlisted(scores: Tensor, matches: Tensor, size: int) -> Tensor:

@@ -6,10 +6,9 @@ import numpy as np
 
 from metaloom.engine.evaluation import Scores
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.ranking import RECALL_AT, rank_metrics
+from metaloom.models.metrics.ranking import RANK_METRICS, RECALL_AT, RECALLS, rank_metrics
 
-_RECALLS = [f"{direction}_r{k}" for direction in ("t2v", "v2t") for k in RECALL_AT]
-METRICS = ["rsum", *_RECALLS, "t2v_median_rank", "t2v_mean_rank", "v2t_median_rank", "v2t_mean_rank"]
+METRICS = ["rsum", *RANK_METRICS]
 
 
 def recall_scores(t2v: np.ndarray, owners: np.ndarray, v2t: np.ndarray, images: np.ndarray) -> Scores:
@@ -24,7 +23,7 @@ def recall_scores(t2v: np.ndarray, owners: np.ndarray, v2t: np.ndarray, images: 
         for direction, own in (("t2v", rows[rows < len(t2v)]), ("v2t", rows[rows >= len(t2v)])):
             figures |= {f"{direction}_{name}": value for name, value in rank_metrics(ranks[own]).items()}
             figures[f"{direction}_median_rank"] //= 1  # Rounded down, as this literature reports it.
-        return {"rsum": sum(figures[name] for name in _RECALLS), **figures}
+        return {"rsum": sum(figures[name] for name in RECALLS), **figures}
 
     return bootstrapped(measure, np.concatenate([owners, images]).tolist())
 

@@ -177,7 +177,7 @@ def preview(
     from metaloom.tools.data.terminal import say, warn
 
     dataset = TsvDataset(data)
-    sampling = ClipSampling(frames if frames is not None else 1 if dataset.is_images else 4, size, crop)
+    sampling = ClipSampling(dataset.usual_frames if frames is None else frames, size, crop)
 
     from metaloom.tools.data.preview import Preview  # loads torch, so only once the dataset has opened
 

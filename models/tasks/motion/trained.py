@@ -11,7 +11,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.motion.clips import MotionClips
 from metaloom.datasets.motion.files import read_records
 from metaloom.datasets.randomness import keyed_rng
-from metaloom.engine.problems import Problems
+from metaloom.engine.problems import from_keywords
 from metaloom.engine.trained import Prediction, Trained
 from metaloom.models.tasks.motion.blueprint import load_into
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings, PredictSettings
@@ -38,9 +38,7 @@ class TrainedMotion(Trained):
         A model that compares with experts needs the `motion_type`. `decoding` may set `beams`,
         `repetition_penalty` and `length_penalty`.
         """
-        problems = Problems.in_overrides([f"{key}={value}" for key, value in decoding.items()])
-        settings = problems.validate(Decoding)
-        problems.raise_if_any()
+        settings = from_keywords(Decoding, decoding)
         record = {"video_name": "given", "coordinates": coordinates, "motion_type": motion_type}
         return self._written(MotionClips([record], "write()", self.description.experts), [0], settings)[0]
 

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from metaloom.datasets import annotations
-from metaloom.datasets.cache import cache_folder
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
@@ -38,7 +37,8 @@ from metaloom.models.video_language import VideoLanguageModel
 
 logger = logging.getLogger("metaloom")
 
-_VIDEO_FRAMES = 4
+_FRAMES_IF_UNOPENED = 4
+"""Lets the rest of an entry be checked when its dataset has a problem of its own."""
 
 
 class PretrainTask(Task[VideoLanguageModel]):
@@ -167,8 +167,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         for target in self._targets.values():
             target.to(evaluator.machine.device)
         if self._caches:
-            root = self.config.cache_dir or cache_folder() / "features"
-            store = FeatureStore(model.vision, model.architecture.vision, root, evaluator)
+            store = FeatureStore(model.vision, model.architecture.vision, self.config.cache_dir, evaluator)
             for features, data, sampling, whole_media in self._caches:
                 features.open(store.folder(data, sampling, whole_media))
         self._model = model
@@ -236,5 +235,5 @@ def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:
 
 
 def _usage(entry: PretrainEntry, dataset: TsvDataset | None) -> Usage:
-    frames = entry.frames or (1 if dataset is not None and dataset.is_images else _VIDEO_FRAMES)
+    frames = entry.frames or (_FRAMES_IF_UNOPENED if dataset is None else dataset.usual_frames)
     return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop, prompt=entry.prompt)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from metaloom.datasets.cache import cache_folder
 from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, open_captioned_images
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
@@ -160,8 +159,7 @@ class RetrievalTask(Task[RetrievalModel]):
     def prepare(self, model: RetrievalModel, evaluator: Evaluator) -> None:
         if not (model.vision and self._architecture.vision):
             return
-        root = self.config.cache_dir or cache_folder() / "features"
-        store = FeatureStore(model.vision, self._architecture.vision, root, evaluator)
+        store = FeatureStore(model.vision, self._architecture.vision, self.config.cache_dir, evaluator)
         # The largest first, so that a language which captions only some of its pictures finds them done.
         for data in sorted(self._images.values(), key=lambda data: -len(np.unique(data.owners))):
             if isinstance(data, PictureCaptions) and data.cache:

@@ -14,7 +14,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.extras import require_extra
 from metaloom.datasets.frame_features.files import by_frame, find_feature_files, finite_copy, read_stored
 from metaloom.engine.descriptions import reading_description
-from metaloom.engine.problems import Problems
+from metaloom.engine.problems import from_keywords
 from metaloom.engine.trained import Prediction, Trained
 from metaloom.models.tasks.segmentation.config import (
     Architecture,
@@ -53,12 +53,12 @@ class Segmenter(Trained):
     def segment(self, video: Video, **settings: Any) -> Segmentation:
         """The settings are `frames_in`, `clusters`, `radius` and `error_weight`."""
         require_extra("segmentation", "scipy")
-        overrides = _checked(settings)
+        overrides = from_keywords(Overrides, settings)
         return segment(*self._predict(video, overrides), self._procedure.overridden(overrides))
 
     def encode(self, video: Video, frames_in: str | None = None) -> np.ndarray:
         """The predicted features, the same way round as the video's."""
-        overrides = _checked({"frames_in": frames_in})
+        overrides = from_keywords(Overrides, {"frames_in": frames_in})
         return self._as_stored(self._predict(video, overrides)[0], overrides)
 
     def validation(self, data: Path, settings: EvalSettings) -> SegmentationSet:
@@ -94,12 +94,3 @@ class Segmenter(Trained):
     def _as_stored(self, frames: Tensor, settings: Overrides) -> np.ndarray:
         is_by_row = self._procedure.overridden(settings).frames_in == "rows"
         return (frames if is_by_row else frames.T).contiguous().cpu().numpy()
-
-
-def _checked(settings: dict[str, Any]) -> Overrides:
-    problems = Problems.in_overrides(
-        [f"{key}={value}" for key, value in settings.items() if value is not None]
-    )
-    overrides = problems.validate(Overrides)
-    problems.raise_if_any()
-    return overrides
