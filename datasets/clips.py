@@ -75,7 +75,7 @@ def cut_clip(
     if sampling.crop != "random":
         rng = None
     # The crop is drawn first, so that it does not depend on how many frames the reel has.
-    down, across = (0.5, 0.5) if rng is None else (rng.random(), rng.random())
+    place = None if rng is None else (rng.random(), rng.random())
     frames = reel.take(spread(len(reel), sampling.frames, rng, view))
     size = sampling.size
     clip = np.empty((sampling.frames, size, size, 3), np.uint8)
@@ -85,16 +85,18 @@ def cut_clip(
             clip[slot] = clip[slot - 1]
         elif sampling.crop == "pad":
             clip[slot] = _pad(frame.pixels(size), size)
+        elif place:
+            clip[slot] = _crop_at(frame.pixels(size), size, *place)
         else:
-            clip[slot] = (_crop if rng is None else _quick_crop)(frame.pixels(size), size, down, across)
+            clip[slot] = _crop_middle(frame.pixels(size), size)
         moments.add(frame.moment)
     return Clip(clip, stretched=len(moments) < sampling.frames)
 
 
-def _crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
-    """Resizes the short side to `size`, and cuts a square at the given fractions of the room to spare."""
+def _crop_middle(pixels: Pixels, size: int) -> Pixels:
+    """Resizes the short side to `size`, and cuts out the middle square."""
     height, width = scaled_shape(pixels, size)
-    top, left = int(down * (height - size + 1) - 1e-9), int(across * (width - size + 1) - 1e-9)
+    top, left = (height - size) // 2, (width - size) // 2
     if (height, width) == pixels.shape[:2]:
         return pixels[top : top + size, left : left + size]
     rows, columns = pixels.shape[:2]
@@ -107,8 +109,8 @@ def _crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
     return resize(pixels, size, size, box)
 
 
-def _quick_crop(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
-    """Like `_crop`, but the square starts at a whole pixel of the original, which a random one may."""
+def _crop_at(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
+    """A square at these fractions of the room to spare. It starts at a whole pixel, which is faster."""
     rows, columns = pixels.shape[:2]
     side = min(rows, columns)
     top, left = int(down * (rows - side + 1)), int(across * (columns - side + 1))

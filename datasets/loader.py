@@ -91,19 +91,16 @@ class MetaLoader:
         workers: int | Workers = 0,
         origin: Origin | None = None,
     ) -> None:
-        rules = {
-            "A MetaLoader needs at least one entry without `every_step`.": any(
-                not entry.every_step for entry in entries.values()
-            ),
-            f"rank is {rank}; with world_size {world_size}, give 0 to {world_size - 1}.": 0
-            <= rank
-            < world_size,
-            f"order is {order!r}; choose from {', '.join(get_args(Order))}.": order in get_args(Order),
-            "temperature must be above 0, or such numbers by step from 0.": _is_schedule(
-                temperature, above=0
-            ),
-        }
-        problems = [problem for problem, holds in rules.items() if not holds] or [
+        problems = []
+        if all(entry.every_step for entry in entries.values()):
+            problems.append("A MetaLoader needs at least one entry without `every_step`.")
+        if not 0 <= rank < world_size:
+            problems.append(f"rank is {rank}; with world_size {world_size}, give 0 to {world_size - 1}.")
+        if order not in get_args(Order):
+            problems.append(f"order is {order!r}; choose from {', '.join(get_args(Order))}.")
+        if not _is_schedule(temperature, above=0):
+            problems.append("temperature must be above 0, or such numbers by step from 0.")
+        problems = problems or [
             f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)
         ]
         if problems:

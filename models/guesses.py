@@ -120,9 +120,8 @@ class Guesser:
         def own_tokens(name: str) -> tuple[Tensor, Tensor]:
             """The patches [B, T, h*w, D] and text [B, L, D] of a pairing, valid where they were read."""
             tokens = _put_back(fused[name], pairings[name].read, video.shape[1] + text.shape[1])
-            return tokens[:, : video.shape[1]].unflatten(1, (frames, -1))[:, :, 1:], tokens[
-                :, video.shape[1] :
-            ]
+            visual_part, text_part = tokens[:, : video.shape[1]], tokens[:, video.shape[1] :]
+            return visual_part.unflatten(1, (frames, -1))[:, :, 1:], text_part
 
         patches, words = own_tokens("own") if "own" in fused else (video, text)
         for name in self.objectives:
