@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -71,6 +72,11 @@ def own_cache(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     # The longest test goes first, so that the other worker is not left idle at the end.
     items.sort(key=lambda item: item.path.name != "test_demo.py")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 def pytest_configure(config):

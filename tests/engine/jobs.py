@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import metaloom
 from metaloom.engine.checkpoint_format import checkpoints_in
 from metaloom.engine.run_folder import JsonLines
 from metaloom.engine.tensor_store import read_whole
@@ -100,6 +101,11 @@ class Run:
     def train(self, *settings, status=0, traceback=False, **options):
         with self.start(*settings, **options) as job:
             self.output = job.finish(status, traceback)
+        return self
+
+    def train_here(self, *settings):
+        """In this process, which is quicker where one rank and no signal will do."""
+        metaloom.train(self.config, [*self._settings, *settings])
         return self
 
     def records(self, name="metrics"):

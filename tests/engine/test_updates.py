@@ -13,13 +13,7 @@ from metaloom.engine import updates
 from metaloom.engine.optimizer_config import OptimizerConfig
 from metaloom.engine.updates import Updater
 
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda",
-        marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")],
-    ),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def twins(device):

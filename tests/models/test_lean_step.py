@@ -25,9 +25,7 @@ from metaloom.models.text import renaming
 from metaloom.models.text.attention import attend
 from metaloom.tools.tasks import open_task
 
-CUDA = pytest.param(
-    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-)
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def prepared(tiny_data, *settings):

@@ -30,9 +30,7 @@ def folder(tmp_path_factory):
 
 
 def train(folder, name, *settings):
-    """In this process, which has imported transformers already."""
-    metaloom.train(folder / "config.yaml", [f"output={folder / name}", *QUICK, *settings])
-    return Run(folder / "config.yaml", folder / name)
+    return Run(folder / "config.yaml", folder / name).train_here(*QUICK, *settings)
 
 
 @pytest.fixture(scope="module")

@@ -49,14 +49,9 @@ def new_run(data):
     return lambda *settings: Run(data / "config.yaml", data / f"run{next(numbers)}", *settings)
 
 
-def train_here(run, *settings):
-    metaloom.train(run.config, [f"output={run.folder}", *settings])
-    return run
-
-
 @pytest.fixture(scope="module")
 def learned(new_run):
-    return train_here(new_run(), "steps=80", "eval_first=true")
+    return new_run().train_here("steps=80", "eval_first=true")
 
 
 def on_pictures(tiny_data):
@@ -110,11 +105,11 @@ def test_predict_finds_images_and_sentences(learned, data, tmp_path):
 
 
 def test_a_resumed_run_is_identical_and_keeps_its_shape(new_run):
-    resumed = train_here(new_run(), "stop_after=2")
+    resumed = new_run().train_here("stop_after=2")
     assert resumed.saved_steps() == [2]
     with pytest.raises(InputError, match=r"model\.similarity was cosine"):
-        train_here(resumed, "model.similarity=scan_t2i")
-    assert_identical(train_here(resumed), train_here(new_run()))
+        resumed.train_here("model.similarity=scan_t2i")
+    assert_identical(resumed.train_here(), new_run().train_here())
 
 
 @pytest.mark.parametrize(
@@ -126,20 +121,20 @@ def test_a_resumed_run_is_identical_and_keeps_its_shape(new_run):
 )
 def test_ranks_do_not_change_the_maths(new_run, ranks, settings):
     settings = [*settings, "steps=2", "sync_batch_norm=true", "optimizer.kind=sgd"]
-    alone, together = train_here(new_run(), *settings), new_run(*settings).train(ranks=ranks)
+    alone, together = new_run().train_here(*settings), new_run(*settings).train(ranks=ranks)
     torch.testing.assert_close(together.weights(), alone.weights(), rtol=1e-4, atol=1e-5)
     for key in ("train/loss", "train/grad_norm", "val/de/rsum"):
         assert together.series(key) == pytest.approx(alone.series(key), rel=1e-4)
 
 
 def test_init_takes_the_weights_and_the_vocabulary(new_run, learned):
-    run = train_here(new_run(), f"model.init={learned.folder}", "steps=0", "train.en-de=null")
+    run = new_run().train_here(f"model.init={learned.folder}", "steps=0", "train.en-de=null")
     assert run.series("val/score")[0] == learned.series("val/score")[80]
 
 
 def test_pictures_train_the_vision_encoder(new_run, tiny_data, tmp_path):
     settings = [*on_pictures(tiny_data), "model.text.embedding=table", "model.similarity=scan_i2t"]
-    run = train_here(new_run(), *settings, "val.de=null", "save_every=1")
+    run = new_run().train_here(*settings, "val.de=null", "save_every=1")
     before, after = run.state(1), run.state(2)
     assert any(not before[name].equal(after[name]) for name in before if name.startswith("model/vision."))
     for name in ("val0000.png", "val0001.png"):
@@ -155,8 +150,8 @@ def test_languages_share_one_cache_which_stands_in_for_the_pixels(new_run, tiny_
     (tmp_path / "de.yaml").write_text(f"img: {pictures}\ncaption: de.json\n")
     settings = [*on_pictures(tiny_data), f"val.de.data={tmp_path / 'de.yaml'}", "model.vision.freeze=true"]
     settings += ["train.en.crop=center", "optimizer.kind=sgd", f"cache_dir={tmp_path / 'cache'}"]
-    cached = train_here(new_run(), *settings, "train.en.cache=true", "val.de.cache=true")
-    plain = train_here(new_run(), *settings)
+    cached = new_run().train_here(*settings, "train.en.cache=true", "val.de.cache=true")
+    plain = new_run().train_here(*settings)
     assert len(list((tmp_path / "cache").iterdir())) == 1
     assert "Bild " in (cached.folder / "examples.json").read_text()
     for key in ("train/loss", "val/de/t2v_mean_rank"):
@@ -180,4 +175,4 @@ def test_languages_share_one_cache_which_stands_in_for_the_pixels(new_run, tiny_
 )
 def test_a_wrong_config_says_what_to_do(new_run, tiny_data, settings, message):
     with pytest.raises(InputError, match=message):
-        train_here(new_run(), *(setting.format(tiny=tiny_data / "data") for setting in settings))
+        new_run().train_here(*(setting.format(tiny=tiny_data / "data") for setting in settings))

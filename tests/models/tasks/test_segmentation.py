@@ -44,8 +44,7 @@ def data(tmp_path_factory):
 
 
 def train(data, folder, *settings):
-    metaloom.train(data / "config.yaml", [f"output={folder}", *settings])
-    return Run(data / "config.yaml", folder)
+    return Run(data / "config.yaml", folder).train_here(*settings)
 
 
 @pytest.fixture(scope="module")
