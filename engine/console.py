@@ -67,7 +67,7 @@ def _by_set(values: Mapping[str, float], section: str) -> dict[str, dict[str, fl
         first, *rest = key.split("/")
         if first == section and len(rest) == 2:
             sets.setdefault(rest[0], {})[rest[1]] = value
-    return sets
+    return dict(sorted(sets.items()))
 
 
 def _headlines(figures: Mapping[str, float]) -> dict[str, float]:
