@@ -7,6 +7,7 @@ import numpy as np
 
 from metaloom.datasets.array_files import open_array
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.folders import files_below
 from metaloom.datasets.text_files import read_text
 
 FramesIn = Literal["rows", "columns"]
@@ -23,10 +24,10 @@ def find_feature_files(folder: Path) -> dict[str, Path]:
         raise InputError(f"{folder} {state}. Give a folder of feature files, or one that holds features/.")
     folder = next((folder / name for name in _FEATURE_FOLDERS if (folder / name).is_dir()), folder)
     found: dict[str, Path] = {}
-    for path in sorted(folder.rglob("*")):
+    for path in files_below(folder):
         key = path.relative_to(folder).with_suffix("").as_posix()
-        is_hidden, is_about_labels = "/." in f"/{key}", key.startswith(("groundTruth/", "mapping"))
-        if path.suffix.lower() not in _SUFFIXES or is_hidden or is_about_labels or path.is_dir():
+        is_about_labels = key.partition("/")[0] in ("groundTruth", "mapping")
+        if path.suffix.lower() not in _SUFFIXES or is_about_labels:
             continue
         if found.setdefault(key, path) != path:
             raise InputError(f"{found[key]} and {path} are both the video '{key}'. Move one of them away.")

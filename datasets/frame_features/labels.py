@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from metaloom.datasets.errors import InputError, did_you_mean
+from metaloom.datasets.folders import files_below
 from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.datasets.keys import join_keys
 from metaloom.datasets.text_files import read_text
@@ -75,7 +76,7 @@ class FrameLabels:
 
 def _paired(videos: FeatureVideos, folder: Path) -> dict[int, Path]:
     files: dict[str, Path] = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+    for path in files_below(folder):
         name = re.sub(r"(?i)\.(txt|csv)$", "", path.relative_to(folder).as_posix())
         if files.setdefault(name, path) != path:
             raise InputError(f"{files[name]} and {path} label the same video. Move one of them away.")

@@ -36,6 +36,19 @@ def test_windows_cover_every_frame_and_only_short_videos_are_padded(tmp_path, su
     np.testing.assert_array_equal(batch.features, [np.pad(frames(3), ((0, 3), (0, 0))), frames(11)[5:]])
 
 
+def test_linked_folders_are_read_and_only_the_labels_are_passed_over(tmp_path):
+    elsewhere = write(tmp_path / "elsewhere", {"features/a.npy": frames(3), "labels/a.txt": "x\nx\ny\n"})
+    files = {"mapping_room.npy": frames(2), "mapping.txt": "0 x\n1 y\n", "groundTruth/mapping_room": "x\ny\n"}
+    folder = write(tmp_path / "set", files)
+    (folder / "tea").symlink_to(elsewhere / "features")
+    (folder / "groundTruth/tea").symlink_to(elsewhere / "labels")
+    (folder / "loop").symlink_to(folder)
+    videos = FeatureVideos(folder, "rows")
+    labels = FrameLabels(videos, folder / "groundTruth", None)
+    found = {videos.key(index): classes.tolist() for index, classes in labels.classes.items()}
+    assert found == {"mapping_room": [0, 1], "tea/a": [0, 0, 1]}
+
+
 def test_orientation_is_never_guessed(tmp_path):
     write(tmp_path, {"a.npy": frames(11), "b.npy": frames(9)})
     with pytest.raises(InputError, match=r"rows`, .*a\.npy is 11 frames of 3 .*columns`, 3 frames of 11"):

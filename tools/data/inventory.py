@@ -1,9 +1,7 @@
 """Finds the media in a folder and gives each its captions."""
 
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, E
 from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.captions import Caption
 from metaloom.datasets.errors import InputError
+from metaloom.datasets.folders import by_folder
 from metaloom.datasets.keys import MEDIA_EXTENSIONS, KeyParts, join_keys
 from metaloom.datasets.media.files import in_number_order, is_image_name
 from metaloom.datasets.text_files import missing_file, read_text
@@ -96,29 +95,12 @@ def row_keys(names: list[str]) -> dict[str, str]:
 
 def _list(root: Path) -> _Listing:
     listing = _Listing()
-    for prefix, names in _walk(root):
+    for prefix, names in by_folder(root):
         listing.files += [prefix + name for name in names if KeyParts.of(name).extension in MEDIA_EXTENSIONS]
         listing.texts += [prefix + name for name in names if name.lower().endswith(".txt")]
         if prefix and (images := [prefix + name for name in names if is_image_name(name)]):
             listing.image_folders[prefix.rstrip("/")] = images
     return listing
-
-
-def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each folder's visible files. Links are followed, except back up to a folder that contains them."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
-
-    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        relative = here.relative_to(root)
-        if here.is_symlink() and any((root / above).samefile(here) for above in relative.parents):
-            subfolders.clear()
-            continue
-        subfolders[:] = in_number_order(name for name in subfolders if name[0] != "." and name != "__MACOSX")
-        prefix = f"{relative.as_posix()}/" if relative.parts else ""
-        yield prefix, in_number_order(name for name in files if not name.startswith("."))
 
 
 def _units(listing: _Listing, matched: set[str]) -> list[str]:
