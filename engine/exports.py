@@ -73,8 +73,13 @@ def find_model(path: Path) -> Path:
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     is_part = not any((folder / name).exists() for name in (WEIGHTS, MANIFEST))
-    if is_part and (folder.parent / DESCRIPTION).exists():  # One task of a joint model.
-        prefix, tensors = f"{folder.name}.", read_weights(folder.parent)
+    if is_part:  # One task of a joint model.
+        part = folder.resolve()
+        if not (part.parent / DESCRIPTION).exists():
+            raise InputError(
+                f"{folder} has no {WEIGHTS}. Copy it again; for a task of a joint run, the folder above."
+            )
+        prefix, tensors = f"{part.name}.", read_weights(part.parent)
         return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
     if (folder / MANIFEST).is_file():
         from metaloom.engine.tensor_store import read_whole  # Slow to import, and exports do without.

@@ -10,6 +10,7 @@ from torch import nn
 
 from metaloom.datasets.errors import InputError, did_you_mean
 from metaloom.datasets.loader import MicroBatch
+from metaloom.datasets.vocabulary import Vocabulary
 from metaloom.engine.config import RunConfig, TrainEntry
 from metaloom.engine.config_files import spelling
 from metaloom.engine.descriptions import write_description
@@ -178,15 +179,27 @@ def _share(model: nn.ModuleDict, name: str) -> None:
         raise InputError(f"share: no two tasks have a module '{name}'.{did_you_mean(name, known)}")
     first, *others = having
     for other in others:
+        if _vocabularies(modules[other]) != _vocabularies(modules[first]):
+            raise InputError(
+                f"share: {first} and {other} have other vocabularies, each from its own task's text. "
+                "Start both tasks from one `model.init`, or put their entries under one task."
+            )
         if _outline(modules[other]) != _outline(modules[first]):
             raise InputError(f"share: {first} and {other} differ. Give them the same settings.")
         model.set_submodule(other, modules[first])
 
 
+def _vocabularies(module: nn.Module) -> list[Vocabulary]:
+    return [
+        each for layer in module.modules() for each in vars(layer).values() if isinstance(each, Vocabulary)
+    ]
+
+
 def _outline(module: nn.Module) -> object:
     """Its layers with their plain settings, such as rates of dropout, and its parameters' shapes."""
+    plain = int | float | Settings
     layers = [
-        (type(layer), {key: value for key, value in vars(layer).items() if isinstance(value, int | float)})
+        (type(layer), {key: value for key, value in vars(layer).items() if isinstance(value, plain)})
         for layer in module.modules()
     ]
     return layers, [(name, value.shape, value.requires_grad) for name, value in module.named_parameters()]
