@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from metaloom.datasets.errors import InputError, RunError
 from metaloom.engine import durable
 from metaloom.engine.checkpoint_format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
-from metaloom.engine.descriptions import DESCRIPTION
+from metaloom.engine.config import AnyRunConfig
+from metaloom.engine.descriptions import DESCRIPTION, reading_description
 from metaloom.engine.ranks import Ranks
 
 WEIGHTS = "model.safetensors"
@@ -69,6 +70,15 @@ def find_model(path: Path) -> Path:
         )
     state = "holds no model or checkpoint" if path.exists() else "does not exist"
     raise InputError(f"{path} {state}. Give a run folder or an exported model folder.")
+
+
+def find_start(init: Path, config: AnyRunConfig) -> Path:
+    """What describes the model that a run starts from. If that is gone, the run's own checkpoint does."""
+    if not init.exists() and (saved := checkpoints_in(config.output / "checkpoints")):
+        with reading_description(saved[max(saved)]) as values:
+            if values["task"] == config.task:  # In a joint run it is not.
+                return saved[max(saved)]
+    return find_model(init)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

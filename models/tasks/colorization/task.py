@@ -10,7 +10,7 @@ from metaloom.datasets.errors import InputError
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.photos import Photos, PhotoSource, open_photos, reading_problems
 from metaloom.datasets.text_files import missing_file
-from metaloom.engine.exports import find_model
+from metaloom.engine.exports import find_model, find_start
 from metaloom.engine.problems import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelConfig, Shape
@@ -45,7 +45,7 @@ class ColorizationTask(Task[Colorizer]):
             with problems.at("val", name, "data"):
                 self.validations[name] = PhotoValidation(name, open_photos(settings.data), settings)
         with problems.at("model", "init"):
-            _check_init(config.model)
+            _check_init(config)
         with problems.at("model", "weights"):
             _check_weights(config.model)
         if config.activation_checkpointing:
@@ -85,12 +85,13 @@ class ColorizationTask(Task[Colorizer]):
         self.config.model.shape.write(folder)
 
 
-def _check_init(settings: ModelConfig) -> None:
+def _check_init(config: ColorizationConfig) -> None:
+    settings = config.model
     if settings.init is None:
         return
     if settings.init.is_file():
         raise InputError(f"{settings.init} is a file. Give a model's folder, or use `model.weights`.")
-    stored = Shape.read(find_model(settings.init))
+    stored = Shape.read(find_start(settings.init, config))
     if (stored.network, stored.space) != (settings.network, settings.space):
         fix = f"Set model.network={stored.network} and model.space={stored.space}."
         raise InputError(f"{settings.init} is another kind of model. {fix}")

@@ -8,9 +8,9 @@ from metaloom.datasets.extras import require_extra
 from metaloom.datasets.motion.files import Experts
 from metaloom.datasets.motion.tokenizer import T5Tokenizer
 from metaloom.datasets.text_files import read_text
-from metaloom.engine.exports import find_model
+from metaloom.engine.exports import find_model, find_start
 from metaloom.models.hub import find_file, read_config
-from metaloom.models.tasks.motion.config import ModelConfig
+from metaloom.models.tasks.motion.config import ModelConfig, MotionConfig
 from metaloom.models.tasks.motion.description import TOKENIZER, Architecture, Description, Procedure
 from metaloom.models.tasks.motion.lora import add_adapters
 from metaloom.models.tasks.motion.model import MotionModel
@@ -20,11 +20,12 @@ _T5 = "google-t5/t5-base"
 _TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
 
 
-def planned_description(config: ModelConfig, experts: Experts) -> Description:
+def planned_description(run: MotionConfig, experts: Experts) -> Description:
     """Reads small files only."""
+    config = run.model
     if config.lora and not config.init:
         raise InputError("`lora` adapts an encoder that is trained already. Set `init`, or remove `lora`.")
-    init = Description.read(find_model(config.init)) if config.init else None
+    init = Description.read(find_start(config.init, run)) if config.init else None
     if config.lora or (init and init.architecture.lora):
         require_extra("motion", "peft")
     if init:

@@ -36,7 +36,7 @@ class MotionTask(Task[MotionModel]):
         with problems.at("model", "experts"):
             experts = read_experts(config.model.experts) if config.model.experts else {}
         with problems.at("model") as attempt:
-            description = planned_description(config.model, experts)
+            description = planned_description(config, experts)
         if attempt.failed:
             return
 

@@ -9,14 +9,14 @@ from torch import nn
 
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.tokenizer import Tokenizer
-from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.exports import find_start, read_weights
 from metaloom.engine.problems import Problems
 from metaloom.engine.settings import Settings
 from metaloom.models.description import Description
 from metaloom.models.frames import PATCH
 from metaloom.models.hub import load_pretrained_tensors
 from metaloom.models.targets.base import HeadShape
-from metaloom.models.tasks.pretrain.config import ModelConfig
+from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.text import renaming
 from metaloom.models.text.bert import TextShape
 from metaloom.models.video_language import Architecture, Heads, VideoLanguageModel
@@ -29,13 +29,13 @@ Shape = TypeVar("Shape", bound=Settings)
 
 
 class Blueprint:
-    def __init__(self, config: ModelConfig, problems: Problems) -> None:
+    def __init__(self, run: PretrainConfig, problems: Problems) -> None:
         """Reads small files only, and notes all that is wrong with them."""
-        self._config = config
+        self._config = config = run.model
         self._init: Description | None = None
         with problems.at("model", "init") as attempt:
             if config.init:
-                self._init_folder = find_model(config.init)
+                self._init_folder = find_start(config.init, run)
                 self._init = Description.read(self._init_folder)
         self.size = config.size or (self._init.procedure.size if self._init else 224)
         self.max_tokens = config.max_tokens or (self._init.procedure.max_tokens if self._init else 32)

@@ -50,7 +50,7 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
         self.config = config
-        self._blueprint = blueprint = Blueprint(config.model, problems)
+        self._blueprint = blueprint = Blueprint(config, problems)
         self.starts_from_weights = blueprint.has_starting_weights
         objectives = dict.fromkeys(name for entry in config.train.values() for name in entry.objectives)
         self.loss_weights = {name: config.loss_weights.get(name, 1.0) for name in objectives}

@@ -17,7 +17,7 @@ from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.sentence_pairs import ImagePairs, Pairs, TranslationPairs
 from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
 from metaloom.engine.evaluation import Evaluator, Validation
-from metaloom.engine.exports import find_model, read_weights
+from metaloom.engine.exports import find_start, read_weights
 from metaloom.engine.problems import Problems
 from metaloom.engine.ranks import gather_held
 from metaloom.engine.task import Sums, Task
@@ -105,7 +105,7 @@ class RetrievalTask(Task[RetrievalModel]):
         return data
 
     def _starting_model(self, init: Path) -> Path:
-        folder = find_model(init)
+        folder = find_start(init, self.config)
         embedding = read_model_description(folder)[0].text.embedding
         if embedding != self.config.model.text.embedding:
             raise InputError(f"{init} has the vocabulary of another model.text.embedding. Set {embedding}.")

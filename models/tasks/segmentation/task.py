@@ -11,7 +11,7 @@ from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.datasets.frame_features.windows import Windows
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.engine.descriptions import write_description
-from metaloom.engine.exports import find_model
+from metaloom.engine.exports import find_model, find_start
 from metaloom.engine.problems import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.padding import on_present
@@ -43,6 +43,9 @@ class SegmentationTask(Task[FramePredictor]):
             return
 
         self._architecture = shape = self._choose_architecture(next(iter(train.values())).width, problems)
+        # So that the run folder's copy of the config has the shape that `init` gave.
+        model = config.model.model_copy(update=shape.model_dump(include=set(Shape.model_fields)))
+        self.config = config.model_copy(update={"model": model})
         spans = {name: min(shape.window, int(videos.lengths.max())) for name, videos in train.items()}
         self._procedure = Procedure(
             **config.segments.model_dump(), frames_in=config.frames_in, span=max(spans.values())
@@ -62,7 +65,7 @@ class SegmentationTask(Task[FramePredictor]):
         shape = Architecture(features=features, **model.model_dump(include=set(Shape.model_fields)))
         if model.init:
             with problems.at("model", "init"):
-                shape = read_description(find_model(model.init))[0]
+                shape = read_description(find_start(model.init, self.config))[0]
                 for key in sorted(model.model_fields_set & Shape.model_fields.keys()):
                     if getattr(model, key) != (theirs := getattr(shape, key)):
                         problems.add([f"it is {theirs} in {model.init}. Leave it out here."], "model", key)

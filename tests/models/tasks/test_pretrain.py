@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from tests.engine.jobs import Run, assert_identical
 
 import metaloom
 from metaloom.models.description import load_model
@@ -178,3 +179,15 @@ def test_resuming_with_another_codebook_is_refused(train_tiny, tiny_data, tmp_pa
     )
     with pytest.raises(metaloom.InputError, match="not the one that this run has learned"):
         train_tiny("steps=2", "val=null", f"output={run}", f"targets.vq.codebook={tmp_path / 'codes'}")
+
+
+def test_a_run_resumes_after_the_model_that_it_started_from_is_gone(tiny_data, tiny_run, tmp_path):
+    start = shutil.copytree(tiny_run / "model", tmp_path / "start")
+    settings = (f"model.init={start}", "model.vision=null", "model.text=null", "steps=2", "val=null")
+    run, unbroken = (Run(tiny_data / "config.yaml", tmp_path / name, *settings) for name in "ab")
+    unbroken.train_here()
+    run.train_here("stop_after=1")
+    shutil.rmtree(start)
+    assert_identical(run.train_here(), unbroken)
+    with pytest.raises(metaloom.InputError, match="start does not exist"):
+        run.train_here(f"output={tmp_path / 'new'}")

@@ -13,6 +13,7 @@ from metaloom.datasets import extras
 from metaloom.datasets.errors import InputError
 from metaloom.tools.demo.segmentation import write_data
 from metaloom.tools.prediction import predict_with
+from metaloom.tools.tasks import open_task
 
 CONFIG = """\
 task: segmentation
@@ -142,9 +143,11 @@ def test_a_missing_extra_is_named(data, tmp_path, monkeypatch):
 
 
 def test_a_run_starts_from_another_and_keeps_its_shape(data, run, tmp_path):
-    tuned = train(data, tmp_path, f"model.init={run.folder}", "steps=1", "loss_weights.contrast=0")
+    start = f"model.init={run.folder}", "model.window=null"
+    tuned = train(data, tmp_path, *start, "steps=1", "loss_weights.contrast=0")
     assert tuned.series("val/actions/prediction_loss")[0] == run.series("val/actions/prediction_loss")[120]
     assert tuned.series("train/loss")[1] == pytest.approx(0.5 * tuned.series("train/actions/prediction")[1])
+    assert open_task(tuned.folder / "config.yaml", [], ranks=1).config.model.window == 24
     with pytest.raises(InputError, match=r"model\.width: it is 32 in"):
         train(data, tmp_path, f"model.init={run.folder}", "model.width=16")
     with pytest.raises(InputError, match=r"model\.layers was 1, and is now 2"):
