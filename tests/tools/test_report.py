@@ -6,6 +6,8 @@ import pytest
 from selenium import webdriver
 from tests.engine.jobs import Job, Run
 
+from metaloom.engine.outputs import write_files
+from metaloom.engine.run_folder import RunFolder
 from metaloom.tools.report.runs import read_runs
 from metaloom.tools.report.sections import sections
 
@@ -26,6 +28,8 @@ def runs(tiny_data, tmp_path_factory):
     examples = json.loads((second / "examples.json").read_text())
     examples["sets"]["videos"][0]["text"] = MARKUP
     (second / "examples.json").write_text(json.dumps(examples))
+    files = {"texts.csv": b"key,a table", "attention.safetensors": b"\0not text"}
+    write_files(RunFolder(second).evaluation_files(4, "videos"), files)
     with (second / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "train/lo')
     return first, second
@@ -73,5 +77,6 @@ def test_in_a_browser_every_picture_loads_and_text_stays_text(runs, browser, tmp
     text = browser.find_element("tag name", "body").text
     assert text.count(MARKUP.replace("\x1b", "\\x1b")) == 2
     assert "is at rank" in text and "it guessed" in text
+    assert "key,a table" in text and "not text" not in text
     assert browser.title == "first, <b>second · metaloom"
     assert browser.get_log("browser") == []

@@ -16,6 +16,7 @@ from metaloom.engine.evaluation import Exhibit
 from metaloom.tools.report.runs import Run, read_runs
 from metaloom.tools.report.sections import colour_of, overview, sections
 
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".md")
 _MOST_FILES, _MOST_LINES = 6, 8
 
 
@@ -68,7 +69,7 @@ def _files(folder: Path) -> list[Exhibit]:
         for path in sorted(folder.glob("*.png"))[:_MOST_FILES]
     ]
     examples = [Exhibit("Pictures", "", [], pictures)] if pictures else []
-    for path in sorted(path for path in folder.glob("*") if path.suffix != ".png")[:_MOST_FILES]:
+    for path in sorted(path for path in folder.glob("*") if path.suffix in _TEXT_SUFFIXES)[:_MOST_FILES]:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             lines = [line.rstrip()[:300] for line in itertools.islice(file, _MOST_LINES)]
         examples.append(Exhibit("The start of each file", path.name, lines, []))

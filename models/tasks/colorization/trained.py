@@ -20,6 +20,7 @@ from metaloom.models.tasks.colorization.validation import PhotoValidation
 from metaloom.models.weights import take_saved_weights
 
 _PIXELS_AT_ONCE = 2**20
+_RESULT = ".colour.png"
 
 
 class TrainedColorizer(Trained):
@@ -39,15 +40,14 @@ class TrainedColorizer(Trained):
         return PhotoValidation(str(data), open_photos(data), settings)
 
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
-        files = [file for path in inputs for file in (photo_files(path) if path.is_dir() else [path])]
-        for file in files:
+        for file in [file for path in inputs for file in _photos_at(path)]:
             pixels = _pixels_of(file)
             picture = self._coloured(pixels)
             if settings.beside_grey:
                 no_chroma = torch.zeros(1, self.module.space.target_channels, 1, 1)
                 picture = np.hstack([self._painted(pixels, no_chroma), picture])
             values = {"photo": str(file), "width": pixels.shape[1], "height": pixels.shape[0]}
-            yield Prediction(values, {f"{file.stem}.colour.png": png_file(picture)})
+            yield Prediction(values, {file.stem + _RESULT: png_file(picture)})
 
     @torch.no_grad()
     def _coloured(self, pixels: Pixels) -> Pixels:
@@ -65,6 +65,15 @@ class TrainedColorizer(Trained):
             grey, _ = space.split(as_pictures(torch.tensor(pixels[None, band])))
             painted[band] = as_pixels(space.join(grey, chroma[:, :, band]))[0].numpy()
         return painted
+
+
+def _photos_at(path: Path) -> list[Path]:
+    """One photo, or a folder's, without what an earlier `predict` wrote there."""
+    if not path.is_dir():
+        return [path]
+    files = photo_files(path)
+    results = {file.stem + _RESULT for file in files}
+    return [file for file in files if file.name not in results]
 
 
 def _pixels_of(photo: str | os.PathLike[str] | Image.Image) -> Pixels:

@@ -50,7 +50,12 @@ class TrainedMotion(Trained):
         if settings.motion_type and not self.description.experts:
             raise InputError("motion_type: this model was trained without experts. Remove it.")
         for path in inputs:
-            records = [{"motion_type": settings.motion_type, **record} for record in read_records(path)]
+            records = [
+                {**record, "motion_type": settings.motion_type}
+                if record.get("motion_type") is None
+                else record
+                for record in read_records(path)
+            ]
             is_bare = path.suffix.lower() == ".npy"
             segment = "whole" if is_bare else settings.segment or self.description.procedure.segment
             clips = MotionClips(records, str(path), self.description.experts, segment)

@@ -61,7 +61,7 @@ class MotionValidation(Validation):
         self._name, self._clips, self._description, self._settings = name, clips, description, settings
 
     def metric_names(self) -> Collection[str]:
-        return ("score", "loss", *METRICS)
+        return ("score", "loss", *METRICS, "cider_d_gain")
 
     def evaluate(self, model: MotionModel, evaluator: Evaluator) -> Scores:
         source, work = self._description.source(self._clips, "together"), partial(self._run, model)

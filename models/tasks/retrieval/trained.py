@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from metaloom.datasets.captioned_images import open_captioned_images
@@ -32,7 +32,7 @@ _AT_ONCE = 64
 
 
 class PredictSettings(Settings):
-    text: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
+    text: str = ""
     """Find the best images for this sentence."""
     captions: ConfigPath | None = None
     """Find each image's best sentences in this file, which has one on each line."""
@@ -100,11 +100,11 @@ class TrainedRetrieval(Trained):
             yield Prediction({"image": name, "texts": _best(row, texts, settings.top)})
 
     def _named_images(self, path: Path) -> Iterator[tuple[str, ImageInput]]:
-        """The rows of a feature file, the pictures in a folder, or one picture."""
+        """The rows of a feature file without their repeats, the pictures in a folder, or one picture."""
         if path.suffix.lower() == ".npy":
             file = RegionFile(path)
             self.architecture.check_takes(path, file.width)
-            yield from ((f"{path}[{row}]", file.regions(row)) for row in range(len(file)))
+            yield from ((f"{path}[{row}]", file.regions(row)) for row in np.unique(file.first_copies()))
         elif pictures := frame_files(path) if path.is_dir() else [path]:
             yield from ((str(picture), picture) for picture in pictures)
         else:
@@ -126,11 +126,16 @@ class TrainedRetrieval(Trained):
     def _as_array(self, image: ImageInput) -> np.ndarray:
         if self.architecture.vision:
             return np.asarray(read_media(image, self.architecture.sampling).frames[0])
+        if isinstance(image, str | Path) and Path(image).suffix.lower() == ".npy":
+            raise InputError(f"{image} is a file of many images. Give its array, from numpy.load.")
         if isinstance(image, str | Path | Image.Image):
             self.architecture.check_takes(image if isinstance(image, str | Path) else "The input", None)
         regions = np.asarray(image, np.float32)
         if regions.ndim != 2 or not np.isfinite(regions).all() or not regions.any():
-            raise InputError("Give a list of images, each as finite [regions, width] that are not all zeros.")
+            raise InputError(
+                "Give a list of images, each as finite [regions, width] that are not all zeros. "
+                "For one vector an image, give `features[:, None]`."
+            )
         self.architecture.check_takes("The input", regions.shape[1])
         return regions
 

@@ -68,6 +68,9 @@ def test_eval_predict_and_load_give_the_texts_of_training_in_any_batch(folder, t
 
     with pytest.raises(InputError, match=r"needs a `motion_type`.*Punch, Kick"):
         list(predict_with(trained.folder, [folder / "data/left-arm-too-low.npy"], [], tmp_path))
+    (untyped := tmp_path / "untyped.pkl").write_bytes(pickle.dumps([{**records[3], "motion_type": None}]))
+    [row] = predict_with(trained.folder, [untyped], [f"motion_type={records[3]['motion_type']}"], tmp_path)
+    assert row["text"] == one.text
 
 
 def test_fine_tuning_with_lora_resumes_exactly_and_can_be_started_from(folder):
