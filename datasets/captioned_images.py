@@ -1,8 +1,9 @@
 """Images with captions, whether they are pictures in a TSV dataset or region features."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.feature_cache import FeatureCache
+from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.region_features import RegionCaptions
+from metaloom.datasets.source import none_readable
 from metaloom.datasets.tsv_dataset import TsvDataset
 
 
@@ -72,3 +75,11 @@ def open_captioned_images(data: Path, features: Path | None, sampling: ClipSampl
     if features:
         raise InputError(f"`features` goes with a caption file, and {data} has its own images. Remove it.")
     return PictureCaptions(data, sampling)
+
+
+def reading_problems(sets: Collection[CaptionedImages]) -> list[str]:
+    problems = start_up_errors(data.path for data in sets if isinstance(data, PictureCaptions))
+    for data in sets:
+        if isinstance(data, RegionCaptions):
+            problems += none_readable(data.path, len(data.owners), partial(data.image, rng=None))
+    return problems

@@ -13,14 +13,13 @@ from PIL import Image, ImageEnhance
 from metaloom.datasets.errors import BadSampleError, InputError
 from metaloom.datasets.media.files import frame_files, is_image_name
 from metaloom.datasets.media.images import Pixels, decode_image, resize
-from metaloom.datasets.spreading import at_most, spread
+from metaloom.datasets.source import none_readable
+from metaloom.datasets.spreading import spread
 from metaloom.datasets.text_files import missing_file
 from metaloom.datasets.tsv.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.tsv.linelists import read_linelist
 from metaloom.datasets.tsv.shards import placed
 from metaloom.datasets.tsv_dataset import TsvDataset
-
-_PHOTOS_TO_TRY = 8
 
 
 def read_photo(path: Path, min_side: int | None = None) -> Pixels:
@@ -105,15 +104,7 @@ def open_photos(path: Path) -> Photos:
 
 
 def reading_problems(photos: Photos) -> list[str]:
-    """Tries a few. One bad photo is no reason not to start, but nothing except bad ones is."""
-    errors = []
-    for index in at_most(_PHOTOS_TO_TRY, len(photos)):
-        try:
-            photos.read(index, min_side=1)
-            return []
-        except BadSampleError as error:
-            errors.append(error)
-    return [f"{photos.path}: none of the {len(errors)} photos tried can be read. Replace them. {errors[0]}"]
+    return none_readable(photos.path, len(photos), lambda index: photos.read(index, min_side=1))
 
 
 @dataclass(frozen=True)

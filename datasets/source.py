@@ -9,8 +9,10 @@ import numpy as np
 
 from metaloom.datasets.errors import BadSampleError, RunError
 from metaloom.datasets.randomness import keyed_rng
+from metaloom.datasets.spreading import at_most
 
 _MOST_ATTEMPTS = 50
+_SAMPLES_TO_TRY = 8
 
 
 class Source(Protocol):
@@ -82,9 +84,21 @@ class Job:
             else:
                 raise RunError(
                     f"{self.dataset}: {_MOST_ATTEMPTS} samples in a row could not be read. "
-                    f"Check it with `metaloom data lint`. The last was {bad[-1].key}: {bad[-1].reason}"
+                    f"Mend its data, or leave it out. The last was {bad[-1].key}: {bad[-1].reason}"
                 )
         return Loaded(source.collate(examples) if examples else None, indices, bad)
+
+
+def none_readable(name: object, count: int, read: Callable[[int], object]) -> list[str]:
+    """Tries a few samples. One bad one is no reason not to start, but nothing except bad ones is."""
+    errors = []
+    for index in at_most(_SAMPLES_TO_TRY, count):
+        try:
+            read(index)
+            return []
+        except BadSampleError as error:
+            errors.append(error)
+    return [f"{name}: none of the {len(errors)} samples tried can be read. Replace them. {errors[0]}"]
 
 
 def _begin(source: Source, index: int, rng: np.random.Generator) -> Callable[[], Any]:

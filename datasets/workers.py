@@ -87,7 +87,7 @@ class Workers:
                     if process.exitcode is not None:
                         raise RunError(
                             f"A loader worker died with status {process.exitcode} {reader.activity(number)}. "
-                            "If memory ran out, lower `workers`; otherwise run `metaloom data lint`."
+                            "If memory ran out, lower `workers`; otherwise check that sample."
                         ) from None
                     if reader.seconds_busy(number) > self.timeout:
                         raise RunError(

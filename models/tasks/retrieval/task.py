@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, open_captioned_images
+from metaloom.datasets.captioned_images import (
+    CaptionedImages,
+    PictureCaptions,
+    open_captioned_images,
+    reading_problems,
+)
 from metaloom.datasets.clips import ClipSampling
 from metaloom.datasets.errors import InputError
 from metaloom.datasets.feature_cache import FeatureCache
-from metaloom.datasets.lint.checks import start_up_errors
 from metaloom.datasets.loader import Entry, MicroBatch
 from metaloom.datasets.sentence_pairs import ImagePairs, Pairs, TranslationPairs
 from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
@@ -123,7 +127,7 @@ class RetrievalTask(Task[RetrievalModel]):
         return Architecture(**settings, region_width=first.region_width)
 
     def check_files(self) -> list[str]:
-        return start_up_errors(data.path for data in self._images.values() if data.region_width is None)
+        return reading_problems(self._images.values())
 
     def identity(self) -> dict[str, Any]:
         may_change: Any = {"size": True, "text": {"max_words", "min_count"}, "vision": {"drop_path"}}

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions
-from metaloom.datasets.lint.checks import start_up_errors
+from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, reading_problems
 from metaloom.datasets.sentence_pairs import CaptionsAlone, ImagesAlone
 from metaloom.datasets.source import Loaded
 from metaloom.datasets.vocabulary import split_words
@@ -30,7 +29,7 @@ class RetrievalValidation(Validation):
         return ["score", *METRICS]
 
     def check_files(self) -> list[str]:
-        return start_up_errors([self._data.path]) if isinstance(self._data, PictureCaptions) else []
+        return reading_problems([self._data])
 
     def evaluate(self, model: RetrievalModel, evaluator: Evaluator) -> Scores:
         name, data, batch = self._name, self._data, self._settings.batch

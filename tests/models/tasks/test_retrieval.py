@@ -91,6 +91,13 @@ def test_unreadable_samples_are_left_out_and_counted(learned, data, tmp_path):
     assert (result["queries"], result["gallery"], result["unreadable"]) == (8, 5, 3)
 
 
+def test_a_set_with_nothing_readable_is_refused_before_training(new_run, tmp_path):
+    np.save(tmp_path / "x_ims.npy", np.zeros((2, 3, 32), np.float32))
+    (tmp_path / "x_caps.txt").write_text("a\nb\nc\nd\n")
+    with pytest.raises(InputError, match=r"x_caps\.txt: none of the 4 samples tried .* is all zeros"):
+        new_run().train_here(f"val.de.data={tmp_path}/x_caps.txt")
+
+
 def test_predict_finds_images_and_sentences(learned, data, tmp_path):
     features, captions = data / "dev_ims.npy", data / "dev_caps.de.txt"
     [found] = predict_with(learned.folder, [features], next_command(learned.folder, data)[-1:], tmp_path)
