@@ -34,6 +34,10 @@ def test_once_installed_it_trains_evaluates_and_predicts(tmp_path, monkeypatch):
         metaloom.train(config, [f"output={run}", f"train.sine.data={config}"])
     metaloom.train(config, [f"output={run}", "device=cpu", "threads=1"])
 
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(metaloom.InputError, match=r"empty\.txt: it is empty"):
+        metaloom.evaluate(run, tmp_path / "empty.txt")
+
     xs, ys = np.loadtxt(EXAMPLE / "val.txt").T
     [result] = metaloom.evaluate(run, EXAMPLE / "val.txt", ["workers=0"])
     [prediction] = predict_with(run, [EXAMPLE / "val.txt"], [], tmp_path / "out")

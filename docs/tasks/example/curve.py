@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import metaloom
@@ -21,15 +22,18 @@ class HeldOutEntry(metaloom.Settings):
 
 
 class CurveConfig(metaloom.RunConfig[PointsEntry, HeldOutEntry]):
-    width: int = 32
+    width: PositiveInt = 32
 
 
 def read_numbers(path: Path, columns: int) -> Tensor:
     """[N, columns]. An InputError reaches the user as a message, without a traceback."""
+    fix = f"Give a UTF-8 file with {columns} number(s) on each line."
     try:
-        return torch.from_numpy(np.loadtxt(path, np.float32, usecols=range(columns), ndmin=2))
+        if not (lines := path.read_text(encoding="utf-8-sig").strip().splitlines()):
+            raise ValueError("it is empty.")
+        return torch.from_numpy(np.loadtxt(lines, np.float32, usecols=range(columns), ndmin=2))
     except (OSError, ValueError) as error:
-        raise metaloom.InputError(f"{path}: {error} Give {columns} number(s) on each line.") from None
+        raise metaloom.InputError(f"{path}: {error} {fix}") from None
 
 
 def make_network(width: int) -> nn.Module:
