@@ -35,7 +35,7 @@ def train(folder, name, *settings):
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    return train(folder, "trained", "steps=100")
+    return train(folder, "trained", "steps=400")
 
 
 def test_it_learns_to_beat_the_best_single_sentence(trained):
@@ -51,11 +51,11 @@ def test_eval_predict_and_load_give_the_texts_of_training_in_any_batch(folder, t
 
     records = pickle.loads(val.read_bytes())
     (tmp_path / "val.pkl").write_bytes(pickle.dumps([{"video_name": "broken"}, *records]))
-    (scores,) = metaloom.evaluate(trained.checkpoint(100), tmp_path / "val.pkl", "batch=5", out=tmp_path)
+    (scores,) = metaloom.evaluate(trained.checkpoint(400), tmp_path / "val.pkl", "batch=5", out=tmp_path)
     assert json.loads((tmp_path / "texts.json").read_text()) == texts
     assert (scores["clips"], scores["unreadable"]) == (12, 1)
     for key in ("loss", "bleu4", "baseline_rouge_l"):
-        assert scores[key] == pytest.approx(trained.series(f"val/learners/{key}")[100], rel=1e-4)
+        assert scores[key] == pytest.approx(trained.series(f"val/learners/{key}")[400], rel=1e-4)
 
     rows = predict_with(trained.folder, [val], ["batch=7"], tmp_path)
     assert {row["video_name"]: row["text"] for row in rows} == texts
