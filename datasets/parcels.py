@@ -6,7 +6,10 @@ micro-batches would run out of descriptors.
 
 import io
 import math
+import os
 import pickle
+import sys
+import tempfile
 from typing import Any, NamedTuple
 
 import torch
@@ -30,16 +33,13 @@ class Parcel(NamedTuple):
         packer = _Packer(outline)
         packer.dump(value)
         try:
-            storage = torch.UntypedStorage._new_shared(packer.size)
-        except RuntimeError as error:
+            storage = _shared_block(packer.tensors, packer.size)
+        except OSError as error:
             raise RunError(
-                f"A loader worker found no shared memory for a batch: {error}. Enlarge /dev/shm (in Docker, "
-                "with --shm-size), or lower `workers`."
+                f"A loader worker found no memory for a batch: {error.strerror}. "
+                "Lower `workers` or `micro_batch`, or raise the limit."
             ) from None
-        memory = torch.empty(0, dtype=torch.uint8).set_(storage)
-        for place, tensor in packer.tensors:
-            _view(memory, *place).copy_(tensor)
-        return cls(outline.getvalue(), memory)
+        return cls(outline.getvalue(), torch.empty(0, dtype=torch.uint8).set_(storage))
 
     def open(self) -> Any:
         return _Unpacker(self).load()
@@ -67,6 +67,24 @@ class _Unpacker(pickle.Unpickler):
 
     def persistent_load(self, place: _Place) -> Tensor:
         return _view(self._memory, *place)
+
+
+def _shared_block(tensors: list[tuple[_Place, Tensor]], size: int) -> torch.UntypedStorage:
+    """Written as a file: torch's own block is zeroed, faulted in page by page, and bound by /dev/shm."""
+    has_memfd = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("batch"), "r+b") if has_memfd else tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        for (start, _, _), tensor in tensors:
+            file.seek(start)
+            file.write(_bytes_of(tensor))
+        file.flush()
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined, no-any-return]
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # One element counts as contiguous with any stride, which a view of another type refuses.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _view(memory: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -24,6 +24,7 @@ class Pair(NamedTuple):
 def test_a_parcel_keeps_values_types_and_nesting():
     grid = torch.arange(12.0).view(3, 4)
     tensors = [grid.T, grid[:, 1:], grid > 3, grid.bfloat16(), torch.tensor(7), torch.zeros(0, 3).byte()]
+    tensors += [grid[1, 1:], grid[:1, 2], grid[0, :1].expand(3)]
     opened = Parcel.of({"pair": Pair(tensors, ("text", 3))}).open()["pair"]
     assert opened.right == ("text", 3)
     torch.testing.assert_close(opened.left, tensors, rtol=0, atol=0)
@@ -85,7 +86,7 @@ def test_a_lack_of_shared_memory_is_an_error_and_not_a_hang():
             resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
             return super().collate(examples)
 
-    with pytest.raises(RunError, match="Enlarge /dev/shm"):
+    with pytest.raises(RunError, match="no memory for a batch: File too large"):
         list(Workers(1).read({"a": Cramped(Rows())}, JOBS))
 
 
