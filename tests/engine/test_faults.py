@@ -1,5 +1,6 @@
 """Signals, exceptions, dead processes, bad samples and non-finite steps, each in real processes."""
 
+import contextlib
 import os
 import signal
 
@@ -45,7 +46,14 @@ def test_a_second_ctrl_c_does_not_wait(toy):
     with run.start(fault("pause", 2)) as job:
         wait_until((run.folder / "paused").exists)
         process = job.processes[0]
-        wait_until(lambda: not process.is_alive() or os.kill(process.pid, signal.SIGINT))
+
+        def press_and_see_it_end():
+            with contextlib.suppress(ProcessLookupError):  # It may end just as the wait below runs out.
+                os.kill(process.pid, signal.SIGINT)
+            process.join(2)
+            return not process.is_alive()
+
+        wait_until(press_and_see_it_end)
         job.finish(130)
     assert run.saved_steps() == []
 
