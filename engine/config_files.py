@@ -50,7 +50,7 @@ class ConfigSource:
                 raise InputError(f"'{override}' is not a setting. Write key=value, as in optimizer.lr=1e-4.")
             if keys[:2] == ["optimizer", "groups"] and len(keys) > 4:  # A group's name may hold dots.
                 keys[2:-1] = [".".join(keys[2:-1])]
-            value = _command_line_value(keys, text)
+            value = _command_line_value(_folded(keys), text)
             for key in reversed(keys):
                 value = {key: value}
             self._add(value)
@@ -84,9 +84,9 @@ class ConfigSource:
         _merge(self.values, values)
 
 
-def _command_line_value(keys: list[str], text: str) -> Any:
+def _command_line_value(keys: KeyPath, text: str) -> Any:
     """Lists and maps need their brackets, so that `prompt=answer this:` stays text."""
-    is_text_key = keys[-1].lower() in ("output", "prompt", "name") or keys in (["text"], ["motion_type"])
+    is_text_key = keys[-1] in ("output", "prompt", "name") or keys in (("text",), ("motion_type",))
     if text.lstrip().startswith("{" if is_text_key else ("[", "{")) and not re.match(r"\s*\{\}.", text):
         return parse_yaml_value(text)
     with contextlib.suppress(InputError):

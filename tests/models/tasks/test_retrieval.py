@@ -106,7 +106,7 @@ def test_predict_finds_images_and_sentences(learned, data, tmp_path):
     assert (len(rows), len(rows[0]["texts"])) == (20, 6)
     assert found["text"] in rows[0]["texts"]
     np.save(repeated := tmp_path / "repeated.npy", np.load(features)[:3].repeat(5, 0))
-    [found] = predict_with(learned.folder, [repeated], ["text=[red] 1.50"], tmp_path)
+    [found] = predict_with(learned.folder, [repeated], ["Text=[red] 1.50"], tmp_path)
     assert found["text"] == "[red] 1.50"
     assert found["images"].keys() == {f"{repeated}[{row}]" for row in (0, 5, 10)}
     with pytest.raises(InputError, match="give either text="):
