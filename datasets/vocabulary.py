@@ -41,9 +41,6 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(SPECIAL) + len(self.tokens)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self.tokens == other.tokens
-
     def word_ids(self, words: Sequence[str]) -> list[int]:
         return [START, *self._numbered(words), END]
 

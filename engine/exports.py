@@ -82,8 +82,7 @@ def find_start(init: Path, config: AnyRunConfig) -> Path:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    is_part = not any((folder / name).exists() for name in (WEIGHTS, MANIFEST))
-    if is_part:  # One task of a joint model.
+    if not any((folder / name).exists() for name in (WEIGHTS, MANIFEST)):  # One task of a joint model.
         part = folder.resolve()
         if not (part.parent / DESCRIPTION).exists():
             raise InputError(

@@ -189,10 +189,9 @@ def _share(model: nn.ModuleDict, name: str) -> None:
         model.set_submodule(other, modules[first])
 
 
-def _vocabularies(module: nn.Module) -> list[Vocabulary]:
-    return [
-        each for layer in module.modules() for each in vars(layer).values() if isinstance(each, Vocabulary)
-    ]
+def _vocabularies(module: nn.Module) -> list[list[str]]:
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    return [value.tokens for value in attributes if isinstance(value, Vocabulary)]
 
 
 def _outline(module: nn.Module) -> object:
