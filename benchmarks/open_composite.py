@@ -21,8 +21,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from metaloom.datasets.tsv.line_index import write_indexes
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.tsv.line_index import write_indexes
 from metaloom.tools.data.dataset_writer import write_dataset
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from metaloom.datasets.captions import Caption
-from metaloom.datasets.errors import BadSampleError
+from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.spreading import at_most
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.errors import BadSampleError
 
 _SAMPLES = 200
 _WHAT = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.errors import InputError
+from metaloom.errors import InputError
 
 
 def open_array(path: Path) -> np.ndarray:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.feature_cache import FeatureCache
-from metaloom.datasets.lint.checks import start_up_errors
-from metaloom.datasets.region_features import RegionCaptions
-from metaloom.datasets.source import none_readable
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.loader.source import none_readable
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.errors import BadSampleError, InputError
+from metaloom.models.tasks.retrieval.data import RegionCaptions
 
 
 class PictureCaptions:

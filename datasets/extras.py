@@ -5,7 +5,7 @@ import shlex
 from importlib.metadata import requires
 from importlib.util import find_spec
 
-from metaloom.datasets.errors import InputError
+from metaloom.errors import InputError
 
 
 def require_extra(extra: str, module: str) -> None:

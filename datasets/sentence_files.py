@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.text_files import read_text
+from metaloom.datasets.files.text import read_text
+from metaloom.errors import BadSampleError, InputError
 
 
 class SentenceFile:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from metaloom.datasets.processes import cores_per_rank
+from metaloom.datasets.loader.processes import cores_per_rank
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")

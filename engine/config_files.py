@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.yaml_files import parse_yaml_value, read_yaml
-from metaloom.engine.settings import TextFromFile
+from metaloom.datasets.files.yaml import parse_yaml_value, read_yaml
+from metaloom.engine.config.settings import TextFromFile
+from metaloom.errors import InputError
 
 KeyPath = tuple[str, ...]
 

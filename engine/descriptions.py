@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.text_files import read_text
+from metaloom.datasets.files.text import read_text
+from metaloom.errors import InputError
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"

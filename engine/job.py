@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.randomness import keyed_seed
-from metaloom.engine import tensor_store
-from metaloom.engine.checkpoint_format import model_tensors
-from metaloom.engine.checkpoints import Checkpoints
-from metaloom.engine.console import ConsoleReporter
-from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
-from metaloom.engine.exports import exported_step
-from metaloom.engine.logs import log_to_file, set_level
+from metaloom.datasets.sampling import keyed_seed
+from metaloom.engine.checkpoint import tensor_store
+from metaloom.engine.checkpoint.checkpoints import Checkpoints
+from metaloom.engine.checkpoint.exports import exported_step
+from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.parallel import ParallelModel
+from metaloom.engine.distributed.ranks import joined_ranks
+from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
 from metaloom.engine.machine import Machine
-from metaloom.engine.parallel import ParallelModel
-from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import joined_ranks
-from metaloom.engine.reporters import TensorBoardReporter, WandbReporter
+from metaloom.engine.monitoring.console import ConsoleReporter
+from metaloom.engine.monitoring.logs import log_to_file, set_level
+from metaloom.engine.monitoring.reporters import TensorBoardReporter, WandbReporter
+from metaloom.engine.optim.optimizer import freeze
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.signals import StopRequest, handling
 from metaloom.engine.task import Task
 from metaloom.engine.trainer import Trainer
-from metaloom.engine.updates import freeze
+from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
 

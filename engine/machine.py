@@ -10,10 +10,10 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch.utils._pytree import tree_map_only
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.processes import cores_per_rank, keep_freed_memory
-from metaloom.datasets.workers import Workers
-from metaloom.engine.settings import AnyCase, Settings
+from metaloom.datasets.loader.processes import cores_per_rank, keep_freed_memory
+from metaloom.datasets.loader.workers import Workers
+from metaloom.engine.config.settings import AnyCase, Settings
+from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from metaloom.engine.settings import AnyCase, CommaList, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, Settings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from metaloom.engine.launch import note_joined, rendezvous_address
+from metaloom.engine.distributed.launch import note_joined, rendezvous_address
 
 
 def join(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:

@@ -14,14 +14,14 @@ from typing import Any
 
 import yaml
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.yaml_files import read_yaml
-from metaloom.engine import durable
-from metaloom.engine.checkpoint_format import MANIFEST, checkpoint_name
-from metaloom.engine.config import AnyRunConfig
+from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files.yaml import read_yaml
+from metaloom.engine.checkpoint.exports import WEIGHTS
+from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
+from metaloom.engine.checkpoint.train_state import Progress, flattened
+from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.descriptions import DESCRIPTION
-from metaloom.engine.exports import WEIGHTS
-from metaloom.engine.progress import Progress, flattened
+from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from metaloom.datasets.processes import STOP_SIGNALS
+from metaloom.datasets.loader.processes import STOP_SIGNALS
 
 _ECHO_SECONDS = 1.0
 """One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher."""

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
-from metaloom.datasets.errors import InputError, did_you_mean
 from metaloom.datasets.extras import require_extra
-from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
-from metaloom.datasets.plan import Origin
-from metaloom.datasets.workers import Workers
-from metaloom.engine.config import AnyRunConfig
+from metaloom.datasets.loader.metaloader import Entry, MetaLoader, MicroBatch
+from metaloom.datasets.loader.plan import Origin
+from metaloom.datasets.loader.workers import Workers
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.config_files import ConfigSource
-from metaloom.engine.evaluation import Evaluator, Validation
-from metaloom.engine.problems import Problems
+from metaloom.engine.evaluation.evaluator import Evaluator, Validation
 from metaloom.engine.trained import Trained
+from metaloom.errors import InputError, did_you_mean
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from metaloom.datasets.errors import InputError
-from metaloom.engine.evaluation import Validation
-from metaloom.engine.settings import Settings
+from metaloom.engine.config.settings import Settings
+from metaloom.engine.evaluation.evaluator import Validation
+from metaloom.errors import InputError
 
 
 @dataclass(frozen=True)

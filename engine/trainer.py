@@ -11,27 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaloom.datasets.errors import InputError, RunError
-from metaloom.datasets.loader import MetaLoader, MicroBatch, Step
-from metaloom.datasets.randomness import keyed_seed
-from metaloom.engine.checkpoint_format import model_tensors
-from metaloom.engine.checkpoints import Checkpoints
-from metaloom.engine.evaluation import EvaluationStoppedError, Evaluator
-from metaloom.engine.exports import export_model
-from metaloom.engine.faults import Faults
+from metaloom.datasets.loader.metaloader import MetaLoader, MicroBatch, Step
+from metaloom.datasets.sampling import keyed_seed
+from metaloom.engine.checkpoint.checkpoints import Checkpoints
+from metaloom.engine.checkpoint.exports import export_model
+from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.parallel import ParallelModel
+from metaloom.engine.distributed.ranks import is_shared, shared
+from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
+from metaloom.engine.evaluation.periodic import validate
 from metaloom.engine.machine import peak_memory_gb
-from metaloom.engine.meter import Meter, StepRecord
-from metaloom.engine.parallel import ParallelModel
+from metaloom.engine.monitoring.faults import Faults
+from metaloom.engine.monitoring.meter import Meter, StepRecord
+from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_product_rate
+from metaloom.engine.monitoring.reporters import Reporter
+from metaloom.engine.optim.optimizer import Updater
 from metaloom.engine.periods import Cadence
-from metaloom.engine.profiling import LoaderWatch, Tracer, matrix_product_rate
-from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import is_shared, shared
-from metaloom.engine.reporters import Reporter
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.stopwatch import Stopwatch
 from metaloom.engine.task import Task
-from metaloom.engine.updates import Updater
-from metaloom.engine.validating import validate
+from metaloom.errors import InputError, RunError
 
 logger = logging.getLogger("metaloom")
 

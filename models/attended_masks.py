@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from metaloom.datasets.video_text_batch import VideoTextBatch
-from metaloom.models.fusion import Pairing
-from metaloom.models.video_language import VideoLanguageModel
+from metaloom.datasets.video_text.batch import VideoTextBatch
+from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 
 
 @torch.no_grad()

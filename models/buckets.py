@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from metaloom.datasets.video_text_batch import Texts, VideoTextBatch
+from metaloom.datasets.video_text.batch import Texts, VideoTextBatch
 
 BUCKET = 32
 _TOKEN_BUCKETS = 4

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from metaloom.engine.config_files import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.tools.tasks import task_class
+from metaloom.models.tasks.registry import task_class
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = sorted([*ROOT.glob("yaml/*.yaml"), *ROOT.glob("yaml/demo/*.yaml")])

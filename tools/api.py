@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import InputError, RunError
-from metaloom.engine.launch import launch
-from metaloom.engine.logs import log_to_console
+from metaloom.engine.distributed.launch import launch
+from metaloom.engine.monitoring.logs import log_to_console
+from metaloom.errors import InputError, RunError
 
 FilePath = str | os.PathLike[str]
 
@@ -24,9 +24,9 @@ def train(config: FilePath, overrides: Sequence[str] = (), *, nproc: int = 1) ->
     if nproc > 1:
         _run_on_ranks(["train", "--", os.fspath(config), *overrides], nproc)
         return
+    from metaloom.engine.distributed.ranks import world_size
     from metaloom.engine.job import run_job
-    from metaloom.engine.ranks import world_size
-    from metaloom.tools.tasks import open_task
+    from metaloom.models.tasks.registry import open_task
 
     if stop_signal := run_job(open_task(config, overrides, world_size())):
         raise SystemExit(128 + stop_signal)
@@ -53,7 +53,7 @@ def evaluate(
             _run_on_ranks(arguments, nproc, output.fileno())
             output.seek(0)
             return [json.loads(line) for line in output if line.startswith(b"{")]
-    from metaloom.tools.evaluation import evaluate_model
+    from metaloom.tools.commands.evaluate import evaluate_model
 
     lines, folder = (Path(path) if path else None for path in (predictions, out))
     return evaluate_model(Path(model), paths, overrides, lines, folder)
@@ -61,7 +61,7 @@ def evaluate(
 
 def load(model: FilePath) -> Any:
     """An exported model, a checkpoint, or a run's latest weights, on the CPU. Its methods are its task's."""
-    from metaloom.tools.tasks import trained_class_of
+    from metaloom.models.tasks.registry import trained_class_of
 
     folder, trained_class = trained_class_of(Path(model))
     return trained_class(folder)

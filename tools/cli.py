@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from metaloom.datasets.errors import InputError, RunError, printable
-from metaloom.engine.launch import follow_launcher, is_first_to_say
-from metaloom.engine.logs import log_to_console
+from metaloom.engine.distributed.launch import follow_launcher, is_first_to_say
+from metaloom.engine.monitoring.logs import log_to_console
+from metaloom.errors import InputError, RunError, printable
 from metaloom.tools import api
 from metaloom.tools.data.commands import app as data_commands
 from metaloom.tools.tables import table
@@ -72,8 +72,8 @@ def plan(
 
     Example: metaloom plan demo/config.yaml train.videos.weight=3 --steps 0:5
     """
-    from metaloom.tools.plan import planned_loader, steps_of, summary_lines, summary_of
-    from metaloom.tools.tasks import open_task
+    from metaloom.models.tasks.registry import open_task
+    from metaloom.tools.commands.plan import planned_loader, steps_of, summary_lines, summary_of
 
     task = open_task(config, overrides or (), ranks=None)
     loader = planned_loader(task)
@@ -144,7 +144,7 @@ def predict(
 
     Example: metaloom predict runs/colorization old-photo.jpg --out coloured
     """
-    from metaloom.tools.prediction import predict_with
+    from metaloom.tools.commands.predict import predict_with
 
     for values in predict_with(model, *_files_and_settings(arguments), out):
         _print(
@@ -165,7 +165,7 @@ def score(
 
     Example: metaloom score demo/run clip.mp4 --text "a red circle" --text "a blue square"
     """
-    from metaloom.models.inference import TrainedModel
+    from metaloom.models.tasks.pretrain.inference import TrainedModel
 
     matches = TrainedModel(model).score(media, texts, frames=frames, size=size)
     pairs = list(zip(texts, matches.tolist(), strict=True))
@@ -187,8 +187,8 @@ def import_checkpoint(
 
     Example: metaloom import ckpt_violet_pretrain.pt --text-model google-bert/bert-base-uncased --out violet
     """
-    from metaloom.engine.exports import check_replaceable, export_model
-    from metaloom.models.violet_checkpoint import convert
+    from metaloom.engine.checkpoint.exports import check_replaceable, export_model
+    from metaloom.models.tasks.pretrain.model.violet import convert
 
     check_replaceable(out)
     model, description = convert(checkpoint, text_model)
@@ -209,7 +209,7 @@ def codebook(
 
     Example: metaloom codebook data/clips.train.yaml --out data/codebook.safetensors
     """
-    from metaloom.tools.codebook import write_codebook
+    from metaloom.tools.commands.codebook import write_codebook
 
     write_codebook(data, out, codes=codes, size=size, samples=samples, seed=seed)
 
@@ -229,7 +229,7 @@ def bench(
 
     Example: metaloom bench demo/data/videos.train.yaml --frames 4 --size 64 --workers 2
     """
-    from metaloom.tools.bench import loader_speed
+    from metaloom.tools.commands.bench import loader_speed
 
     speed = loader_speed(data, frames, size, workers, batch, seconds, tokenizer)
     text = "{samples_per_s:,.0f} samples/s ({frames_per_s:,.0f} frames/s) with {workers} worker(s)."
@@ -263,7 +263,7 @@ def convert(
 
     Example: metaloom convert args_pretrain.json --gpus 8 --out config.yaml
     """
-    from metaloom.tools.violet_arguments import convert_arguments
+    from metaloom.tools.commands.convert import convert_arguments
 
     notes = convert_arguments(arguments, gpus, data_dir, out)
     _print([f"Wrote {out}.", *notes])
@@ -275,7 +275,7 @@ def recipes(folder: Annotated[Path, Argument(metavar="DIR", help="Where they go.
 
     Example: metaloom recipes yaml
     """
-    from metaloom.tools.recipes import copy_recipes
+    from metaloom.tools.commands.recipes import copy_recipes
 
     _print(copy_recipes(folder))
 
@@ -286,7 +286,7 @@ def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `datas
 
     Example: metaloom schema pretrain > config.schema.json
     """
-    from metaloom.tools.schema import schema_of
+    from metaloom.tools.commands.schema import schema_of
 
     print(json.dumps(schema_of(name), indent=1))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from metaloom.datasets.errors import printable
+from metaloom.errors import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

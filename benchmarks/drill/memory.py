@@ -8,8 +8,8 @@ from pathlib import Path
 
 from runs import require
 
-from metaloom.datasets.plan import Origin
-from metaloom.tools.tasks import open_task
+from metaloom.datasets.loader.plan import Origin
+from metaloom.models.tasks.registry import open_task
 
 _ROWS, _BATCH, _READINGS = 100_000, 100, 10
 _MOST_GROWTH_MB = 2.0

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from runs import Run, require
 
-from metaloom.engine.checkpoint_format import MANIFEST, checkpoint_name, read_manifest
+from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name, read_manifest
 from metaloom.engine.job import run_job
-from metaloom.tools.tasks import open_task
+from metaloom.models.tasks.registry import open_task
 
 _EARLY, _LATE, _REPEATS = 10, 1_000_000, 3
 _STEPS_PER_LINE = 20

@@ -8,9 +8,9 @@ from pathlib import Path
 import av
 from PIL import Image
 
-from metaloom.datasets.captions import WHOLE
-from metaloom.datasets.tokenizer import Tokenizer, small_vocabulary
-from metaloom.datasets.tsv.visual_rows import format_row
+from metaloom.datasets.captions.caption import WHOLE
+from metaloom.datasets.storage.tsv.rows import format_row
+from metaloom.datasets.video_text.tokenizer import Tokenizer, small_vocabulary
 from metaloom.tools.data.dataset_writer import write_dataset
 
 _CLIPS_PER_VIDEO = 8

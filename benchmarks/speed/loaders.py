@@ -14,14 +14,14 @@ from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSource
-from metaloom.datasets.clips import cut_clip
+from metaloom.datasets.loader.processes import keep_freed_memory
+from metaloom.datasets.loader.shared_batch import Parcel
 from metaloom.datasets.masking import mask_patches, mask_words
+from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.reels import StillReel
-from metaloom.datasets.parcels import Parcel
-from metaloom.datasets.processes import keep_freed_memory
-from metaloom.models.frames import normalize
 from metaloom.models.targets.config import TargetsConfig
-from metaloom.models.targets.registry import build_target
+from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
+from metaloom.models.vision.frames import normalize
 
 SAMPLING, BATCH = ClipSampling(FRAMES, SIZE), 20
 

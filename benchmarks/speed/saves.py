@@ -7,13 +7,13 @@ import torch
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread
 from benchmarks.speed.steps import CONFIG
-from metaloom.engine.checkpoint_format import model_tensors
-from metaloom.engine.checkpoints import Checkpoints
+from metaloom.engine.checkpoint.checkpoints import Checkpoints
+from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.machine import Machine
-from metaloom.engine.progress import Progress
-from metaloom.engine.ranks import Ranks
-from metaloom.engine.updates import Updater
-from metaloom.tools.tasks import open_task
+from metaloom.engine.optim.optimizer import Updater
+from metaloom.models.tasks.registry import open_task
 
 
 def compare_saves(clips: Clips, rounds: int, device: str) -> None:

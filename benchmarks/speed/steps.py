@@ -17,10 +17,10 @@ from benchmarks.speed.baseline.data import PlainClips
 from benchmarks.speed.baseline.model import Baseline
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread
-from metaloom.datasets.plan import Origin
-from metaloom.datasets.processes import cores_per_rank
+from metaloom.datasets.loader.plan import Origin
+from metaloom.datasets.loader.processes import cores_per_rank
 from metaloom.engine.run_folder import RunFolder
-from metaloom.tools.tasks import open_task
+from metaloom.models.tasks.registry import open_task
 
 CONFIG = """\
 output: run

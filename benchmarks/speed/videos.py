@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
-from metaloom.datasets.captions import WHOLE
+from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.media.videos import VideoReel
 
 _FRAMES = 4

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from metaloom.datasets.captions import Caption
-from metaloom.datasets.errors import InputError
+from metaloom.datasets.captions.caption import Caption
+from metaloom.errors import InputError
 
 _SPLIT_SYNONYMS = {
     "training": "train",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns
-from metaloom.datasets.caption_files.json_shapes import read_json_captions
-from metaloom.datasets.caption_files.tables import read_table_captions
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.text_files import read_text
+from metaloom.datasets.captions.json_shapes import read_json_captions
+from metaloom.datasets.captions.tables import read_table_captions
+from metaloom.datasets.files.text import read_text
+from metaloom.errors import InputError
 
 # Comments and code fences are not JSON, but what follows them should be reported as JSON, not as a table.
 _JSON_START = re.compile(r"""\s*(?:(?://|#|```).*\n\s*){0,20}(\{\s*["'}]|\[\s*[{\["\]])""")

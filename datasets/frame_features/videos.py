@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.cache import cached
-from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.frame_features.files import (
+from metaloom.datasets.files.cache import cached
+from metaloom.errors import BadSampleError, InputError
+from metaloom.models.tasks.segmentation.data import (
     FramesIn,
     by_frame,
     find_feature_files,

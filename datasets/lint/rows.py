@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from metaloom.datasets.captions import WHOLE, Span
-from metaloom.datasets.errors import BadSampleError
+from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.media.images import plain_jpeg_shape
 from metaloom.datasets.spreading import at_most
-from metaloom.datasets.tsv.shards import placed
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.tsv.shards import placed
+from metaloom.errors import BadSampleError
 
 _COMMON_SIZES = 5
 

@@ -9,7 +9,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from metaloom.datasets.errors import BadSampleError
+from metaloom.errors import BadSampleError
 
 MAX_PIXELS = 80_000_000
 

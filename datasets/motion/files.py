@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from metaloom.datasets.array_files import open_array
-from metaloom.datasets.errors import BadSampleError, InputError
-from metaloom.datasets.pickles import refused_name, unpickle
-from metaloom.datasets.text_files import missing_file
+from metaloom.datasets.files.pickles import refused_name, unpickle
+from metaloom.datasets.files.text import missing_file
+from metaloom.errors import BadSampleError, InputError
 
 JOINTS = 22
 

@@ -1,7 +1,7 @@
 """Text to T5's token ids, and back."""
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.tokenizer import open_backend
+from metaloom.datasets.video_text.tokenizer import open_backend
+from metaloom.errors import InputError
 
 
 class T5Tokenizer:

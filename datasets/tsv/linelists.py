@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.text_files import read_text
-from metaloom.datasets.tsv.dataset_yaml import DatasetYaml
-from metaloom.datasets.tsv.number_files import read_number_table
+from metaloom.datasets.files.arrays import read_number_table
+from metaloom.datasets.files.text import read_text
+from metaloom.datasets.storage.dataset_yaml import DatasetYaml
+from metaloom.errors import InputError
 
 _Numbers = NDArray[np.int64]
 

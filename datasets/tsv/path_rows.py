@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from metaloom.datasets.captions import WHOLE, Span
-from metaloom.datasets.errors import BadSampleError
-from metaloom.datasets.keys import VIDEO_EXTENSIONS
+from metaloom.datasets.captions.caption import WHOLE, Span
+from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS
+from metaloom.errors import BadSampleError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _TIMED = re.compile(r"(?P<stem>.+)_(?P<start>\d+(\.\d+)?)_(?P<end>\d+(\.\d+)?)(?P<extension>\.\w+)?")

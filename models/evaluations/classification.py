@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from metaloom.datasets.class_names import ClassNames
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.gallery import GalleryItem
-from metaloom.datasets.tokenizer import Tokenizer, Tokens
-from metaloom.engine.evaluation import Scores
-from metaloom.models.evaluations.scoring import GalleryScorer
+from metaloom.datasets.captions.class_names import ClassNames
+from metaloom.datasets.video_text.gallery import GalleryItem
+from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.engine.evaluation.evaluator import Scores
+from metaloom.errors import InputError
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.ranking import leaders, reranked_match_ranks
+from metaloom.models.metrics.retrieval import leaders, reranked_match_ranks
+from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer
 
 METRICS = ("class_accuracy", "class_top5_accuracy", "class_mean_accuracy")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from metaloom.datasets.randomness import keyed_rng
-from metaloom.engine.evaluation import Scores
+from metaloom.datasets.sampling import keyed_rng
+from metaloom.engine.evaluation.evaluator import Scores
 
 RESAMPLES = 1000
 

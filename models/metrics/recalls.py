@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from metaloom.engine.evaluation import Scores
+from metaloom.engine.evaluation.evaluator import Scores
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.ranking import RANK_METRICS, RECALL_AT, RECALLS, rank_metrics
+from metaloom.models.metrics.retrieval import RANK_METRICS, RECALL_AT, RECALLS, rank_metrics
 
 METRICS = ["rsum", *RANK_METRICS]
 

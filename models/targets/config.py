@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from metaloom.engine.settings import ConfigPath, NameOrPath, Settings
+from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
 
 
 class VqConfig(Settings):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.pickles import unpickle
-from metaloom.models.weights import read_tensors, unreadable
+from metaloom.datasets.files.pickles import unpickle
+from metaloom.errors import InputError
+from metaloom.models.pretrained.weights import read_tensors, unreadable
 
 _MODULE_CLASSES = (
     "dall_e.encoder.Encoder",

@@ -7,11 +7,11 @@ from einops import rearrange
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.video_text_batch import Texts
-from metaloom.engine.settings import Settings
-from metaloom.models.blocks import Block, keeping_only_inputs
-from metaloom.models.text.attention import attend
+from metaloom.datasets.video_text.batch import Texts
+from metaloom.engine.config.settings import Settings
+from metaloom.errors import InputError
+from metaloom.models.nn.blocks import Block, keeping_only_inputs
+from metaloom.models.nn.functional import attend
 
 
 class TextShape(Settings):

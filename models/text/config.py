@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.text_files import read_text
-from metaloom.datasets.tokenizer import Tokenizer
-from metaloom.engine.settings import NameOrPath, Settings
-from metaloom.models.hub import find_file, read_config
+from metaloom.datasets.files.text import read_text
+from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.engine.config.settings import NameOrPath, Settings
+from metaloom.errors import InputError
+from metaloom.models.pretrained.hub import find_file, read_config
 from metaloom.models.text.bert import TextShape
 
 BERT_BASE = "google-bert/bert-base-uncased"

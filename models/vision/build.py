@@ -1,12 +1,12 @@
 """From a shape to an encoder, and from a config to its starting weights."""
 
-from metaloom.models.hub import load_pretrained_tensors
+from metaloom.models.pretrained.hub import load_pretrained_tensors
+from metaloom.models.pretrained.weights import LoadReport, take_weights
 from metaloom.models.vision.config import SwinShape, VisionConfig, VisionShape, read_vision_config
 from metaloom.models.vision.encoder import VisionEncoder
-from metaloom.models.vision.pretrained import PretrainedEncoder
+from metaloom.models.vision.image_model import PretrainedEncoder
 from metaloom.models.vision.swin import VideoSwin
 from metaloom.models.vision.swin_weights import read_swin
-from metaloom.models.weights import LoadReport, take_weights
 
 
 def build_encoder(shape: VisionShape) -> VisionEncoder:

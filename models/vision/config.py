@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
-from metaloom.datasets.errors import InputError
-from metaloom.engine.settings import AnyCase, NameOrPath, Settings
-from metaloom.models.frames import PATCH
-from metaloom.models.hub import Colour, read_config, read_pixel_statistics
+from metaloom.engine.config.settings import AnyCase, NameOrPath, Settings
+from metaloom.errors import InputError
+from metaloom.models.pretrained.hub import Colour, read_config, read_pixel_statistics
+from metaloom.models.vision.frames import PATCH
 
 PerStage = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
 DropRate = Annotated[float, Field(ge=0, lt=1)]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.models.frames import MEAN, STD
-from metaloom.models.hub import Colour
+from metaloom.models.pretrained.hub import Colour
+from metaloom.models.vision.frames import MEAN, STD
 
 
 class Preparation(nn.Module):

@@ -9,11 +9,11 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.models.blocks import Block, keeping_only_inputs
-from metaloom.models.frames import patch_grid
+from metaloom.models.nn.blocks import Block, keeping_only_inputs
 from metaloom.models.vision.config import SwinShape
 from metaloom.models.vision.encoder import VisionEncoder
-from metaloom.models.vision.windows import OFFSETS, windows_of
+from metaloom.models.vision.frames import patch_grid
+from metaloom.models.vision.swin_windows import OFFSETS, windows_of
 
 
 class VideoSwin(VisionEncoder):

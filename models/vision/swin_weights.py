@@ -9,11 +9,11 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn import functional as F
 
-from metaloom.datasets.errors import InputError
-from metaloom.models.hub import load_pretrained_tensors
+from metaloom.errors import InputError
+from metaloom.models.pretrained.hub import load_pretrained_tensors
+from metaloom.models.pretrained.weights import read_tensors
 from metaloom.models.vision.config import SwinShape, is_weights_file
-from metaloom.models.vision.windows import OFFSETS
-from metaloom.models.weights import read_tensors
+from metaloom.models.vision.swin_windows import OFFSETS
 
 _FIRST = "patch_embed.proj.weight"
 _TABLE = "relative_position_bias_table"

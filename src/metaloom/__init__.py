@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from metaloom.datasets.clips import ClipSampling
-    from metaloom.datasets.errors import BadSampleError, InputError, RunError
-    from metaloom.datasets.loader import Entry, MetaLoader, MicroBatch
-    from metaloom.datasets.tokenizer import Tokenizer
-    from metaloom.datasets.tsv_dataset import TsvDataset
-    from metaloom.datasets.video_text import VideoTextSource
-    from metaloom.engine.config import RunConfig, TrainEntry
+    from metaloom.datasets.loader.metaloader import Entry, MetaLoader, MicroBatch
+    from metaloom.datasets.media.clips import ClipSampling
+    from metaloom.datasets.storage.dataset import TsvDataset
+    from metaloom.datasets.video_text.source import VideoTextSource
+    from metaloom.datasets.video_text.tokenizer import Tokenizer
+    from metaloom.engine.checkpoint.exports import read_weights
+    from metaloom.engine.config.reading import Problems
+    from metaloom.engine.config.run import RunConfig, TrainEntry
+    from metaloom.engine.config.settings import ConfigPath, Settings
     from metaloom.engine.descriptions import reading_description, write_description
-    from metaloom.engine.evaluation import Evaluator, Scores, Validation
-    from metaloom.engine.exports import read_weights
-    from metaloom.engine.problems import Problems
-    from metaloom.engine.settings import ConfigPath, Settings
+    from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation
     from metaloom.engine.task import Task
     from metaloom.engine.trained import Prediction, Trained
+    from metaloom.errors import BadSampleError, InputError, RunError
     from metaloom.tools.api import evaluate, load, train
 
 __all__ = [
@@ -52,18 +52,18 @@ __all__ = [
 
 # Imported on first use, so that commands which need no model do not wait for torch.
 _MODULES = {
-    "datasets.clips": ["ClipSampling"],
-    "datasets.errors": ["BadSampleError", "InputError", "RunError"],
-    "datasets.loader": ["Entry", "MetaLoader", "MicroBatch"],
-    "datasets.tokenizer": ["Tokenizer"],
-    "datasets.tsv_dataset": ["TsvDataset"],
-    "datasets.video_text": ["VideoTextSource"],
-    "engine.config": ["RunConfig", "TrainEntry"],
+    "datasets.media.clips": ["ClipSampling"],
+    "errors": ["BadSampleError", "InputError", "RunError"],
+    "datasets.loader.metaloader": ["Entry", "MetaLoader", "MicroBatch"],
+    "datasets.video_text.tokenizer": ["Tokenizer"],
+    "datasets.storage.dataset": ["TsvDataset"],
+    "datasets.video_text.source": ["VideoTextSource"],
+    "engine.config.run": ["RunConfig", "TrainEntry"],
     "engine.descriptions": ["reading_description", "write_description"],
-    "engine.evaluation": ["Evaluator", "Scores", "Validation"],
-    "engine.exports": ["read_weights"],
-    "engine.problems": ["Problems"],
-    "engine.settings": ["ConfigPath", "Settings"],
+    "engine.evaluation.evaluator": ["Evaluator", "Scores", "Validation"],
+    "engine.checkpoint.exports": ["read_weights"],
+    "engine.config.reading": ["Problems"],
+    "engine.config.settings": ["ConfigPath", "Settings"],
     "engine.task": ["Task"],
     "engine.trained": ["Prediction", "Trained"],
     "tools.api": ["evaluate", "load", "train"],

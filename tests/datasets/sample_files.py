@@ -9,7 +9,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from metaloom.datasets.clips import ClipSampling
+from metaloom.datasets.media.clips import ClipSampling
 
 
 def image_bytes(level, size=(24, 16), kind="JPEG"):

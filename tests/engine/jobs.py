@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 import metaloom
-from metaloom.engine.checkpoint_format import checkpoints_in
+from metaloom.engine.checkpoint.format import checkpoints_in
+from metaloom.engine.checkpoint.tensor_store import read_whole
 from metaloom.engine.run_folder import JsonLines
-from metaloom.engine.tensor_store import read_whole
 
 PATIENCE_SECONDS = 180
 
@@ -28,7 +28,7 @@ _WARM.set_forkserver_preload(
         "metaloom.engine.job",
         "metaloom.models.tasks.pretrain.task",
         "metaloom.tools.cli",
-        "metaloom.tools.evaluation",
+        "metaloom.tools.commands.evaluate",
     ]
 )
 

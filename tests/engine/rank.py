@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from metaloom.models.tasks.registry import TASKS
 from metaloom.tools.cli import main
-from metaloom.tools.tasks import TASKS
 
 arguments, environment, console = globals()["launch"]
 os.setsid()

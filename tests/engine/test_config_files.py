@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from metaloom.datasets.errors import InputError
-from metaloom.tools.tasks import open_task
+from metaloom.errors import InputError
+from metaloom.models.tasks.registry import open_task
 
 
 def config(path, *overrides):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from metaloom.engine import machine
-from metaloom.engine.profiling import LoaderWatch
+from metaloom.engine.monitoring.profiling import LoaderWatch
 
 
 def test_a_starved_run_is_told_once_and_not_for_its_start(monkeypatch):

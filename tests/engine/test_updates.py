@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from metaloom.datasets.errors import InputError
-from metaloom.engine import updates
+from metaloom.engine.optim import optimizer as updates
+from metaloom.engine.optim.optimizer import Updater
 from metaloom.engine.optimizer_config import OptimizerConfig
-from metaloom.engine.updates import Updater
+from metaloom.errors import InputError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from metaloom.datasets.errors import BadSampleError, RunError
-from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.evaluation import Scores, Validation
-from metaloom.engine.outputs import csv_file
-from metaloom.engine.ranks import own_rank
-from metaloom.engine.settings import Settings
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import Settings
+from metaloom.engine.distributed.ranks import own_rank
+from metaloom.engine.evaluation.evaluator import Scores, Validation
+from metaloom.engine.evaluation.outputs import csv_file
 from metaloom.engine.task import Task
+from metaloom.errors import BadSampleError, RunError
 from metaloom.models.tasks.pretrain.task import PretrainTask
 
 

@@ -9,9 +9,9 @@ import pytest
 import typer.main
 
 import metaloom
-from metaloom.datasets.tsv.dataset_yaml import DATASET_KEYS
+from metaloom.datasets.storage.dataset_yaml import DATASET_KEYS
+from metaloom.models.tasks.registry import TASKS, task_class
 from metaloom.tools.cli import app
-from metaloom.tools.tasks import TASKS, task_class
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import metaloom
-from metaloom.tools.prediction import predict_with
+from metaloom.tools.commands.predict import predict_with
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "docs" / "tasks" / "example"
 

@@ -3,8 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.errors import InputError
 from metaloom.tools.cli import app
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from metaloom import InputError
 from metaloom.datasets.extras import require_extra
-from metaloom.tools.recipes import copy_recipes
+from metaloom.tools.commands.recipes import copy_recipes
 
 
 def test_recipes_are_copied_and_an_edited_one_is_kept(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from selenium import webdriver
 from tests.engine.jobs import Job, Run
 
-from metaloom.engine.outputs import write_files
+from metaloom.engine.evaluation.outputs import write_files
 from metaloom.engine.run_folder import RunFolder
 from metaloom.tools.report.runs import read_runs
 from metaloom.tools.report.sections import sections

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from metaloom.datasets.yaml_files import read_yaml
+from metaloom.datasets.files.yaml import read_yaml
 from metaloom.engine.config_files import ConfigSource
-from metaloom.tools.schema import schema_of
+from metaloom.tools.commands.schema import schema_of
 
 SHIPPED = Path(__file__).resolve().parents[2] / "yaml"
 

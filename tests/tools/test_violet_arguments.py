@@ -5,8 +5,8 @@ import pytest
 from metaloom import InputError
 from metaloom.engine.config_files import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.tools.tasks import open_task
-from metaloom.tools.violet_arguments import convert_arguments
+from metaloom.models.tasks.registry import open_task
+from metaloom.tools.commands.convert import convert_arguments
 
 ARGUMENTS = {
     "train_yaml": {"webvid2.5m": "train_webvid.yaml", "cc3m": "train_cc3m.yaml"},

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from metaloom.datasets.errors import printable
+from metaloom.errors import printable
 
 app = typer.Typer(no_args_is_help=True, help="Make, check and look at datasets.")
 
@@ -140,9 +140,9 @@ def show(
 
     Example: metaloom data show data/clips.yaml --limit 10
     """
-    from metaloom.datasets.tsv_dataset import TsvDataset
+    from metaloom.datasets.storage.dataset import TsvDataset
     from metaloom.tools.data.show import describe_samples
-    from metaloom.tools.data.terminal import warn
+    from metaloom.tools.terminal import warn
 
     errors: dict[str, None] = {}
     for line in describe_samples(TsvDataset(data), limit):
@@ -172,9 +172,9 @@ def preview(
 
     Example: metaloom data preview data/clips.yaml --out preview.png
     """
-    from metaloom.datasets.clips import ClipSampling
-    from metaloom.datasets.tsv_dataset import TsvDataset
-    from metaloom.tools.data.terminal import say, warn
+    from metaloom.datasets.media.clips import ClipSampling
+    from metaloom.datasets.storage.dataset import TsvDataset
+    from metaloom.tools.terminal import say, warn
 
     dataset = TsvDataset(data)
     sampling = ClipSampling(dataset.usual_frames if frames is None else frames, size, crop)

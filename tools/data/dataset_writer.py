@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
 from metaloom.datasets.whole_files import written_whole
+from metaloom.errors import InputError
 
 
 def check_yaml_name(out: Path) -> None:

@@ -6,19 +6,19 @@ from pathlib import Path
 
 from metaloom.datasets.caption_files.caption_file import Columns
 from metaloom.datasets.caption_files.reader import read_caption_files
-from metaloom.datasets.errors import BadSampleError, InputError, RunError
-from metaloom.datasets.keys import same_key
+from metaloom.datasets.captions.keys import same_key
+from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.spreading import at_most
-from metaloom.datasets.text_files import missing_file
-from metaloom.datasets.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
-from metaloom.datasets.tsv.line_index import add_missing_indexes
+from metaloom.datasets.storage.tsv.file import TsvFile
+from metaloom.datasets.storage.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
+from metaloom.datasets.storage.tsv.line_index import add_missing_indexes
+from metaloom.datasets.storage.tsv.rows import open_row
+from metaloom.datasets.storage.tsv.shards import CaptionCensus, Shard, collected, placed
 from metaloom.datasets.tsv.path_rows import MissingMediaError
-from metaloom.datasets.tsv.shards import CaptionCensus, Shard, collected, placed
-from metaloom.datasets.tsv.tsv_file import TsvFile
-from metaloom.datasets.tsv.visual_rows import open_row
-from metaloom.datasets.yaml_files import read_yaml
+from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
-from metaloom.tools.data.terminal import say, warn, with_progress
+from metaloom.tools.terminal import say, warn, with_progress
 
 _ROWS_TRIED = 8
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from metaloom.datasets.captions import Span
-from metaloom.datasets.errors import BadSampleError
-from metaloom.datasets.media.files import open_media
+from metaloom.datasets.captions.caption import Span
 from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
+from metaloom.datasets.media.readers import open_media
 from metaloom.datasets.media.reels import Frame, StillReel
 from metaloom.datasets.spreading import at_most
-from metaloom.datasets.tsv.line_index import MAX_ROW_BYTES
-from metaloom.datasets.tsv.visual_rows import format_row
+from metaloom.datasets.storage.tsv.line_index import MAX_ROW_BYTES
+from metaloom.datasets.storage.tsv.rows import format_row
+from metaloom.errors import BadSampleError
 
 _MAX_JPEG_SIDE = 65500
 _FULL_COLOUR_BELOW = 128  # in smaller frames, halved colour resolution visibly blurs shapes

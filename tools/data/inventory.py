@@ -7,12 +7,12 @@ from pathlib import Path
 
 from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, Entry
 from metaloom.datasets.caption_files.reader import read_caption_files
-from metaloom.datasets.captions import Caption
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.folders import by_folder
-from metaloom.datasets.keys import MEDIA_EXTENSIONS, KeyParts, join_keys
-from metaloom.datasets.media.files import in_number_order, is_image_name
-from metaloom.datasets.text_files import missing_file, read_text
+from metaloom.datasets.captions.caption import Caption
+from metaloom.datasets.captions.keys import MEDIA_EXTENSIONS, KeyParts, join_keys
+from metaloom.datasets.files.folders import by_folder
+from metaloom.datasets.files.text import missing_file, read_text
+from metaloom.datasets.media.readers import in_number_order, is_image_name
+from metaloom.errors import InputError
 
 _SIDECAR_BYTES = 2**20
 

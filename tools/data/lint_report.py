@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import printable
-from metaloom.datasets.lint.checks import LintReport, lint
-from metaloom.datasets.lint.overlap import shared_media
-from metaloom.tools.data.terminal import with_progress
+from metaloom.datasets.storage.lint import LintReport, lint
+from metaloom.errors import printable
+from metaloom.tools.data.lint import shared_media
+from metaloom.tools.terminal import with_progress
 
 _PRINTED_PROBLEMS = 200
 

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from metaloom.datasets.cache import media_stamps
 from metaloom.datasets.caption_files.caption_file import Columns
-from metaloom.datasets.errors import BadSampleError, InputError, RunError
+from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.media.reels import MAX_FRAMES, PACKED_FRAMES
+from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.storage.tsv.joined_captions import write_caption_tsv
+from metaloom.datasets.storage.tsv.line_index import write_indexes
 from metaloom.datasets.threads import map_in_order
-from metaloom.datasets.tsv.dataset_yaml import DATASET_FORMAT
-from metaloom.datasets.tsv.joined_captions import write_caption_tsv
-from metaloom.datasets.tsv.line_index import write_indexes
+from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
 from metaloom.tools.data.encoding import Encoding
 from metaloom.tools.data.inventory import Inventory, take_inventory
 from metaloom.tools.data.splits import PlannedRow, drawn_media, listed_media, only, plan_rows
 from metaloom.tools.data.staging import Staging, dataset_name
-from metaloom.tools.data.terminal import say, warn, with_progress
+from metaloom.tools.terminal import say, warn, with_progress
 
 
 @dataclass(frozen=True)

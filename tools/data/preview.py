@@ -11,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from metaloom.datasets.captions import Caption
-from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import BadSampleError, InputError, RunError, printable
+from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.masking import PATCH, mask_patches
-from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.models.frames import denormalize, hide_patches, normalize
-from metaloom.models.targets.hog import hog_picture
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.errors import BadSampleError, InputError, RunError, printable
+from metaloom.models.tasks.pretrain.objectives.targets.hog import hog_picture
+from metaloom.models.vision.frames import denormalize, hide_patches, normalize
 
 _MIN_SHOWN_SIZE = 160  # smaller frames are enlarged by a whole factor, to leave room for the caption
 _MAX_SHEET_PIXELS = 2**27

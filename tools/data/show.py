@@ -5,8 +5,8 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
-from metaloom.datasets.errors import BadSampleError
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.errors import BadSampleError
 
 
 def describe_samples(dataset: TsvDataset, limit: int | None) -> Iterator[dict[str, Any]]:

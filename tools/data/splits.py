@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from metaloom.datasets.caption_files.caption_file import Entry
-from metaloom.datasets.caption_files.key_lists import read_key_list
-from metaloom.datasets.captions import WHOLE, Caption, Span
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.keys import VIDEO_EXTENSIONS, KeyParts, join_keys
+from metaloom.datasets.captions.caption import WHOLE, Caption, Span
+from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS, KeyParts, join_keys
+from metaloom.datasets.captions.reader import read_key_list
+from metaloom.errors import InputError
 from metaloom.tools.data.inventory import Inventory, row_keys
 
 

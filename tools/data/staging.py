@@ -11,8 +11,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from metaloom.datasets.errors import InputError
 from metaloom.datasets.whole_files import written_whole
+from metaloom.errors import InputError
 
 
 @dataclass(frozen=True)

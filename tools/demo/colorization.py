@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from metaloom.datasets.randomness import keyed_rng
-from metaloom.models.tasks.colorization.validation import METRICS
+from metaloom.datasets.sampling import keyed_rng
+from metaloom.models.tasks.colorization.evaluation import METRICS
 
 logger = logging.getLogger("metaloom")
 

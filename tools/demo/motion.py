@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from metaloom.datasets.randomness import keyed_rng
-from metaloom.models.tasks.motion.validation import METRICS
+from metaloom.datasets.sampling import keyed_rng
+from metaloom.models.tasks.motion.evaluation import METRICS
 
 logger = logging.getLogger("metaloom")
 

@@ -4,10 +4,10 @@ import json
 import logging
 from pathlib import Path
 
-from metaloom.datasets.tokenizer import small_vocabulary
-from metaloom.models.description import Description
-from metaloom.models.evaluations.config import EvaluationSettings
-from metaloom.tools.codebook import write_codebook
+from metaloom.datasets.video_text.tokenizer import small_vocabulary
+from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.model.saved import Description
+from metaloom.tools.commands.codebook import write_codebook
 from metaloom.tools.data.pack import pack
 from metaloom.tools.demo import shapes
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.randomness import keyed_rng
+from metaloom.datasets.sampling import keyed_rng
 from metaloom.datasets.sentence_files import SentenceFile
 
 BASELINE = "chance"

@@ -7,12 +7,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Protocol, cast
 
-from metaloom.datasets.errors import InputError, did_you_mean
 from metaloom.engine.run_folder import RunFolder
+from metaloom.errors import InputError, did_you_mean
+from metaloom.models.tasks.registry import open_task
 from metaloom.tools import api
 from metaloom.tools.report.page import write_report
 from metaloom.tools.tables import table
-from metaloom.tools.tasks import open_task
 
 DEMOS = ("pretrain", "retrieval", "motion", "segmentation", "colorization")
 _MARK = ".demo"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.randomness import keyed_rng
+from metaloom.datasets.sampling import keyed_rng
 
 BASELINE = "baseline"
 _ACTIONS = ("reach", "pour", "stir", "wipe")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from metaloom.datasets.randomness import keyed_rng
+from metaloom.datasets.sampling import keyed_rng
 
 SIZE = 64
 FRAMES = 4

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from metaloom.datasets.errors import InputError, printable
-from metaloom.engine import durable
-from metaloom.engine.evaluation import Exhibit
+from metaloom.datasets.files import atomic as durable
+from metaloom.engine.evaluation.evaluator import Exhibit
+from metaloom.errors import InputError, printable
 from metaloom.tools.report.runs import Run, read_runs
 from metaloom.tools.report.sections import colour_of, overview, sections
 

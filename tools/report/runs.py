@@ -8,11 +8,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.yaml_files import read_yaml
-from metaloom.engine.exports import exported_step
-from metaloom.engine.progress import flattened
+from metaloom.datasets.files.yaml import read_yaml
+from metaloom.engine.checkpoint.exports import exported_step
+from metaloom.engine.checkpoint.train_state import flattened
 from metaloom.engine.run_folder import RunFolder
+from metaloom.errors import InputError
 
 Curve = tuple[list[int], list[float]]
 """Steps, and a value at each."""

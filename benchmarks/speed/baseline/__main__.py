@@ -12,8 +12,8 @@ from benchmarks.speed.baseline.data import PlainClips
 from benchmarks.speed.baseline.model import Baseline
 from benchmarks.speed.clips import tokenizer_in
 from metaloom.engine.machine import peak_memory_gb
-from metaloom.engine.profiling import matrix_product_rate
-from metaloom.tools.tasks import open_task
+from metaloom.engine.monitoring.profiling import matrix_product_rate
+from metaloom.models.tasks.registry import open_task
 
 task = open_task(sys.argv[1], sys.argv[2:], ranks=1)
 config, entry = task.config, task.config.train["clips"]

@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.loader import Entry, MicroBatch
-from metaloom.datasets.photos import Photos, PhotoSource, open_photos, reading_problems
-from metaloom.datasets.text_files import missing_file
-from metaloom.engine.exports import find_model, find_start
-from metaloom.engine.problems import Problems
+from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.engine.checkpoint.exports import find_model, find_start
+from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
+from metaloom.errors import InputError
+from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelConfig, Shape
-from metaloom.models.tasks.colorization.large import take_published_weights
-from metaloom.models.tasks.colorization.model import Colorizer
-from metaloom.models.tasks.colorization.trained import TrainedColorizer
-from metaloom.models.tasks.colorization.validation import PhotoValidation
-from metaloom.models.weights import take_saved_weights
+from metaloom.models.tasks.colorization.data import Photos, PhotoSource, open_photos, reading_problems
+from metaloom.models.tasks.colorization.evaluation import PhotoValidation
+from metaloom.models.tasks.colorization.inference import TrainedColorizer
+from metaloom.models.tasks.colorization.model import take_published_weights
+from metaloom.models.tasks.colorization.wrapper import Colorizer
 
 _OBJECTIVE = "colour"
 

@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.errors import InputError
 from metaloom.datasets.extras import require_extra
+from metaloom.datasets.files.text import read_text
 from metaloom.datasets.motion.files import Experts
 from metaloom.datasets.motion.tokenizer import T5Tokenizer
-from metaloom.datasets.text_files import read_text
-from metaloom.engine.exports import find_model, find_start
-from metaloom.models.hub import find_file, read_config
+from metaloom.engine.checkpoint.exports import find_model, find_start
+from metaloom.errors import InputError
+from metaloom.models.pretrained.hub import find_file, read_config
+from metaloom.models.pretrained.weights import take_saved_weights
+from metaloom.models.tasks.motion.builder import TOKENIZER, Architecture, Description, Procedure
 from metaloom.models.tasks.motion.config import ModelConfig, MotionConfig
-from metaloom.models.tasks.motion.description import TOKENIZER, Architecture, Description, Procedure
 from metaloom.models.tasks.motion.lora import add_adapters
 from metaloom.models.tasks.motion.model import MotionModel
-from metaloom.models.weights import take_saved_weights
 
 _T5 = "google-t5/t5-base"
 _TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from metaloom.datasets.motion.clips import Segment
-from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Settings
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Settings
+from metaloom.models.tasks.motion.data import Segment
 
 _Rate = Annotated[float, Field(ge=0, lt=1)]
 _Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1), CommaList]

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from metaloom.datasets.motion.source import MotionBatch
 from metaloom.models.tasks.motion.config import Decoding
 from metaloom.models.tasks.motion.encoder import Encoded, GraphEncoder
+from metaloom.models.tasks.motion.source import MotionBatch
 
 
 class Reading(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from metaloom.datasets.errors import RunError
+from metaloom.errors import RunError
+from metaloom.models.tasks.motion.builder import Description
 from metaloom.models.tasks.motion.config import Decoding
-from metaloom.models.tasks.motion.description import Description
 from metaloom.models.tasks.motion.model import MotionModel, Reading
 
 

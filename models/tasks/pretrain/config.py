@@ -4,12 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.settings import AnyCase, ConfigPath, Settings
-from metaloom.models.description import Crop
-from metaloom.models.evaluations.config import FrameCount, FrameSize, TokenCount, ValEntry
-from metaloom.models.objectives import MaskConfig, MatchingConfig, Objective, Objectives
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
 from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, FrameSize, TokenCount, ValEntry
+from metaloom.models.tasks.pretrain.model.saved import Crop
+from metaloom.models.tasks.pretrain.objectives.registry import (
+    MaskConfig,
+    MatchingConfig,
+    Objective,
+    Objectives,
+)
 from metaloom.models.text.config import TextConfig
 from metaloom.models.vision.config import VisionConfig
 

@@ -10,30 +10,35 @@ from typing import Any
 from torch import nn
 
 from metaloom.datasets import annotations
-from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.feature_cache import FeatureCache
-from metaloom.datasets.lint.checks import start_up_errors
-from metaloom.datasets.loader import Entry, MicroBatch
-from metaloom.datasets.tokenizer import Tokenizer
-from metaloom.datasets.tsv_dataset import TsvDataset
-from metaloom.engine.evaluation import Evaluator
-from metaloom.engine.problems import Problems
-from metaloom.engine.ranks import gather_held
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.distributed.ranks import gather_held
+from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.task import Sums, Task
-from metaloom.models.blocks import compile_blocks
-from metaloom.models.description import Description, Procedure, Usage
-from metaloom.models.evaluations.validation_set import ValidationSet
-from metaloom.models.feature_caching import FeatureStore
-from metaloom.models.guesses import Guesser, Pool
-from metaloom.models.inference import TrainedModel
-from metaloom.models.objectives import HEAD_OF, objective_problems, text_form, visual_objectives
-from metaloom.models.step_cost import language_flops, vision_flops
-from metaloom.models.targets.base import VisualTarget
-from metaloom.models.targets.registry import build_target, target_problems
-from metaloom.models.tasks.pretrain.blueprint import Blueprint
+from metaloom.errors import InputError
+from metaloom.models.nn.blocks import compile_blocks
 from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
-from metaloom.models.video_language import VideoLanguageModel
+from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
+from metaloom.models.tasks.pretrain.inference import TrainedModel
+from metaloom.models.tasks.pretrain.model.builder import Blueprint
+from metaloom.models.tasks.pretrain.model.flops import language_flops, vision_flops
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.saved import Description, Procedure, Usage
+from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.registry import (
+    HEAD_OF,
+    objective_problems,
+    text_form,
+    visual_objectives,
+)
+from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target, target_problems
+from metaloom.models.vision.feature_store import FeatureStore
 
 logger = logging.getLogger("metaloom")
 

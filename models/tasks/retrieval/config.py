@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.settings import AnyCase, CommaList, ConfigPath, Settings
-from metaloom.models.evaluations.config import FrameSize
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Settings
+from metaloom.models.tasks.pretrain.evaluation.config import FrameSize
 from metaloom.models.vision.config import VisionConfig
 
 Objective = Literal["image_text", "parallel"]

@@ -8,16 +8,16 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import InputError
+from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.vocabulary import Vocabulary
 from metaloom.engine.descriptions import reading_description, write_description
-from metaloom.models.frames import normalize
+from metaloom.errors import InputError
 from metaloom.models.tasks.retrieval.config import ModelSettings
 from metaloom.models.tasks.retrieval.sentences import SentenceEncoder
 from metaloom.models.tasks.retrieval.similarity import similarities
 from metaloom.models.vision.build import build_encoder
 from metaloom.models.vision.config import VisionShape
+from metaloom.models.vision.frames import normalize
 
 
 class Architecture(ModelSettings):

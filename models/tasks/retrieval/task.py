@@ -14,26 +14,27 @@ from metaloom.datasets.captioned_images import (
     open_captioned_images,
     reading_problems,
 )
-from metaloom.datasets.clips import ClipSampling
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.feature_cache import FeatureCache
-from metaloom.datasets.loader import Entry, MicroBatch
-from metaloom.datasets.sentence_pairs import ImagePairs, Pairs, TranslationPairs
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
-from metaloom.engine.evaluation import Evaluator, Validation
-from metaloom.engine.exports import find_start, read_weights
-from metaloom.engine.problems import Problems
-from metaloom.engine.ranks import gather_held
+from metaloom.engine.checkpoint.exports import find_start, read_weights
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.distributed.ranks import gather_held
+from metaloom.engine.evaluation.evaluator import Evaluator, Validation
 from metaloom.engine.task import Sums, Task
-from metaloom.models.blocks import compile_blocks
-from metaloom.models.feature_caching import FeatureStore
+from metaloom.errors import InputError
+from metaloom.models.nn.blocks import compile_blocks
+from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.retrieval.config import (
     ModelSettings,
     RetrievalConfig,
     RetrievalEntry,
     RetrievalValEntry,
 )
+from metaloom.models.tasks.retrieval.evaluation import RetrievalValidation
 from metaloom.models.tasks.retrieval.hinge import hardness, hinge_sums
+from metaloom.models.tasks.retrieval.inference import TrainedRetrieval
 from metaloom.models.tasks.retrieval.model import (
     Architecture,
     RetrievalModel,
@@ -41,11 +42,10 @@ from metaloom.models.tasks.retrieval.model import (
     write_model_description,
 )
 from metaloom.models.tasks.retrieval.similarity import similarities
-from metaloom.models.tasks.retrieval.trained import TrainedRetrieval
-from metaloom.models.tasks.retrieval.validation import RetrievalValidation
+from metaloom.models.tasks.retrieval.sources import ImagePairs, Pairs, TranslationPairs
 from metaloom.models.vision.build import load_start_weights
 from metaloom.models.vision.config import VisionConfig
-from metaloom.models.weights import take_weights
+from metaloom.models.vision.feature_store import FeatureStore
 
 
 class RetrievalTask(Task[RetrievalModel]):

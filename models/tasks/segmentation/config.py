@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from metaloom.datasets.frame_features.files import FramesIn
-from metaloom.engine.config import RunConfig, TrainEntry
-from metaloom.engine.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
+from metaloom.models.tasks.segmentation.data import FramesIn
 
 _FramesIn = Annotated[FramesIn, AnyCase]
 _Share = Annotated[float, Field(ge=0, le=1)]

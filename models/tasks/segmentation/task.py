@@ -9,18 +9,18 @@ from torch import nn
 
 from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.datasets.frame_features.windows import Windows
-from metaloom.datasets.loader import Entry, MicroBatch
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.engine.checkpoint.exports import find_model, find_start
+from metaloom.engine.config.reading import Problems
 from metaloom.engine.descriptions import write_description
-from metaloom.engine.exports import find_model, find_start
-from metaloom.engine.problems import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.padding import on_present
+from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.segmentation.config import Architecture, Procedure, SegmentationConfig, Shape
+from metaloom.models.tasks.segmentation.evaluation import SegmentationSet, check_width
+from metaloom.models.tasks.segmentation.inference import Segmenter, read_description
 from metaloom.models.tasks.segmentation.losses import FEWEST_CLIPS, clip_counts, contrast_losses, frame_errors
 from metaloom.models.tasks.segmentation.model import FramePredictor, frames_present
-from metaloom.models.tasks.segmentation.trained import Segmenter, read_description
-from metaloom.models.tasks.segmentation.validation import SegmentationSet, check_width
-from metaloom.models.weights import take_saved_weights
 
 
 class SegmentationTask(Task[FramePredictor]):

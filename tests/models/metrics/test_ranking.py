@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.ranking import (
+from metaloom.models.metrics.retrieval import (
     leaders,
     match_ranks,
     rank_metrics,

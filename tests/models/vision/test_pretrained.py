@@ -9,10 +9,10 @@ from PIL import Image
 from pydantic import TypeAdapter
 from torch.nn import functional as F
 
-from metaloom.datasets.errors import InputError
-from metaloom.models.frames import normalize
+from metaloom.errors import InputError
 from metaloom.models.vision.build import build_encoder, load_start_weights
 from metaloom.models.vision.config import VisionConfig, VisionShape
+from metaloom.models.vision.frames import normalize
 
 LAYERS = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 STAGES = {"hidden_sizes": [4, 4, 8, 8], "depths": [1, 1, 1, 1]}

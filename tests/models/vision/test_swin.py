@@ -8,13 +8,13 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from metaloom.datasets.errors import InputError
-from metaloom.models.frames import hide_patches, normalize
+from metaloom.errors import InputError
+from metaloom.models.pretrained.weights import read_tensors, take_weights
 from metaloom.models.vision.build import build_encoder
 from metaloom.models.vision.config import SwinShape, VisionConfig
+from metaloom.models.vision.frames import hide_patches, normalize
 from metaloom.models.vision.swin import SwinBlock, WindowAttention
 from metaloom.models.vision.swin_weights import infer_swin_shape, read_swin
-from metaloom.models.weights import read_tensors, take_weights
 
 TINY = SwinShape(width=8, depths=(2, 1, 1, 1), heads=(1, 2, 2, 4), drop_path=0.5)
 

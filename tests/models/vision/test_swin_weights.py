@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 
-from metaloom.datasets.errors import InputError
+from metaloom.errors import InputError
 from metaloom.models.vision.build import build_encoder, load_start_weights
 from metaloom.models.vision.config import VisionConfig
 

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 from tests.datasets.sample_files import cell, field, pairs, write_images, write_rows, write_shard, write_yaml
 
-from metaloom.datasets.errors import InputError
-from metaloom.datasets.lint.checks import quick_check
-from metaloom.datasets.lint.overlap import shared_media
-from metaloom.datasets.tsv.dataset_yaml import read_dataset_yaml
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
+from metaloom.datasets.storage.lint import quick_check
+from metaloom.errors import InputError
+from metaloom.tools.data.lint import shared_media
 from metaloom.tools.data.pack import pack
 
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from tests.datasets.sample_files import image_bytes, noise, pairs, read_levels, write_images, write_video
 
-from metaloom.datasets.captions import Caption
-from metaloom.datasets.clips import ClipSampling, read_media
-from metaloom.datasets.errors import BadSampleError, InputError, RunError
-from metaloom.datasets.lint.checks import lint
-from metaloom.datasets.tsv.tsv_file import TsvFile
-from metaloom.datasets.tsv_dataset import TsvDataset
+from metaloom.datasets.captions.caption import Caption
+from metaloom.datasets.media.clips import ClipSampling, read_media
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.lint import lint
+from metaloom.datasets.storage.tsv.file import TsvFile
+from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.pack import pack
 
 

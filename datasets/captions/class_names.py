@@ -1,0 +1,93 @@
+"""Reads a file of class names, with or without a number beside each."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from metaloom.datasets.captions.tables import Row, read_rows
+from metaloom.datasets.files.text import read_text
+from metaloom.errors import InputError, did_you_mean
+
+_NUMBER = r"-?\d+(?:[.,]0+)?"
+_NUMBER_BESIDE_NAME = re.compile(rf"({_NUMBER})[.:]? +(.+)|(.+?) +({_NUMBER})")
+_HEADING = re.compile(
+    r"((class|category|label)(e?s)?|categories)?[ _]?(names?|id|index|number)?", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    path: Path
+    names: list[str]
+    _places: dict[str, int]
+
+    @classmethod
+    def read(cls, path: Path) -> "ClassNames":
+        """Names without numbers are numbered from 0."""
+        text = read_text(path)
+        lines = [Row(n, [line.strip()]) for n, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;|")]
+        tables = [read_rows(text, separator, str(path)) for separator in "\t;|," if separator in text]
+        tables.append([_split_at_number(row) for row in lines])
+        table = next((rows for rows in tables if 2 * sum(map(_has_number, rows)) >= max(4, len(lines))), None)
+        classes = _numbered(table, path) if table else _listed(lines, path)
+        if len(classes) < 2:
+            raise InputError(f"{path} names fewer than two classes. Write one class name per line.")
+        places: dict[str, int] = {}
+        for place, (line, name, label) in enumerate(classes):
+            for key in (name.casefold(), label):
+                if places.setdefault(key, place) != place:
+                    raise InputError(f"{path}, line {line}: '{key}' stands for two classes. Change one.")
+        return cls(path, [name for _, name, _ in classes], places)
+
+    def place_of(self, label: str, key: str) -> int:
+        """Where the class with this name or number is in `names`. `key` is the media that has it."""
+        if label.casefold() not in self._places:
+            hint = did_you_mean(label, self.names) or " Add it."
+            raise InputError(f"{self.path} has no class '{label}', the label of {key}.{hint}")
+        return self._places[label.casefold()]
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(_NUMBER, cell) is not None
+
+
+def _has_number(row: Row) -> bool:
+    return len(row.cells) > 1 and any(map(_is_number, row.cells))
+
+
+def _is_heading(row: Row) -> bool:
+    return any(cell and _HEADING.fullmatch(cell) for cell in row.cells)
+
+
+def _split_at_number(row: Row) -> Row:
+    match = _NUMBER_BESIDE_NAME.fullmatch(row.cells[0])
+    return Row(row.line, [part for part in match.groups() if part]) if match else row
+
+
+def _listed(lines: list[Row], path: Path) -> list[tuple[int, str, str]]:
+    if lines and _is_heading(lines[0]):
+        lines = lines[1:]
+    if lines and all(re.search(r"[\t;|]|,\S", row.cells[0]) for row in lines):
+        raise InputError(
+            f"{path}, line {lines[0].line}: there are several columns, and none holds whole numbers. "
+            "Keep only the names, or the names and their numbers."
+        )
+    return [(row.line, row.cells[0], str(place)) for place, row in enumerate(lines)]
+
+
+def _numbered(rows: list[Row], path: Path) -> list[tuple[int, str, str]]:
+    while not _has_number(rows[0]) and (len(rows[0].cells) == 1 or _is_heading(rows[0])):
+        rows = rows[1:]
+    layout = [_is_number(cell) for cell in next(filter(_has_number, rows)).cells]
+    if sum(layout) > 1 or all(layout):
+        raise InputError(f"{path}: several columns hold numbers. Keep only the one that the labels use.")
+    number, name = layout.index(True), layout.index(False)
+    classes = []
+    for line, cells in ((row.line, row.cells) for row in rows):
+        if len(cells) <= max(number, name) or not _is_number(cells[number]) or not cells[name]:
+            raise InputError(f"{path}, line {line}: expected a class name and its number, as on other lines.")
+        classes.append((line, cells[name], str(int(re.split("[.,]", cells[number])[0]))))
+    line, last, label = classes[-1]
+    if last.casefold() == "total" and int(label) == sum(int(other) for _, _, other in classes[:-1]):
+        raise InputError(f"{path}, line {line}: this is a spreadsheet's sum, not a class. Remove the line.")
+    return classes

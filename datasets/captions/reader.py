@@ -1,0 +1,51 @@
+"""Reads a list of keys: one per line, a column of a table, or a JSON list."""
+
+import json
+from pathlib import Path
+
+from metaloom.datasets.caption_files.caption_file import Columns
+from metaloom.datasets.captions.records import Fields, key_text
+from metaloom.datasets.captions.tables import HEADER_SEARCH_ROWS, first_rows, read_rows
+from metaloom.datasets.files.text import read_text
+from metaloom.errors import InputError
+
+
+def read_key_list(path: Path) -> list[str]:
+    text = read_text(path)
+    keys = (
+        _json_keys(text, path)
+        if text.lstrip().startswith("[") and path.suffix != ".txt"
+        else _table_keys(text, path)
+    )
+    if not keys:
+        raise InputError(f"{path} lists no keys. Write one per line.")
+    return list(dict.fromkeys(keys))
+
+
+def _json_keys(text: str, path: Path) -> list[str]:
+    try:
+        return [key_text(value) for value in json.loads(text)]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON list of keys ({error}).") from error
+
+
+def _table_keys(text: str, path: Path) -> list[str]:
+    samples = first_rows(text)
+    for separator, rows in samples.items():
+        for header in rows[:HEADER_SEARCH_ROWS]:
+            name = Fields(header.cells, Columns()).key
+            # Alone on a later line, a word such as "video" is more likely a key than a header.
+            if name and (len(header.cells) > 1 or (header is rows[0] and _is_one_cell(header.cells[0]))):
+                column = header.cells.index(name)
+                below = (row.cells for row in read_rows(text, separator, str(path)) if row.line > header.line)
+                return [cells[column] for cells in below if len(cells) > column and cells[column]]
+    # A file name may hold a comma, so without a header a separator counts only when every row has it.
+    separator = next(
+        (mark for mark, rows in samples.items() if all(len(row.cells) > 1 for row in rows)), "\t"
+    )
+    return [row.cells[0] for row in read_rows(text, separator, str(path)) if row.cells[0]]
+
+
+def _is_one_cell(text: str) -> bool:
+    """False of ",image" read with the wrong separator."""
+    return not any(mark in text for mark in ",;|")

@@ -1,0 +1,71 @@
+"""Keeps what is derived from a dataset's files, so that it is computed once and by one process."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from metaloom.errors import InputError
+
+CACHE_FORMAT = 1
+"""Part of every entry's name. Raise it when an entry's layout, or the way it is derived, changes."""
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("METALOOM_CACHE"):
+        return Path(chosen).absolute()
+    with suppress(OSError, RuntimeError):
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaloom"
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual
+    return Path(tempfile.gettempdir()) / f"metaloom-{os.getuid()}"
+
+
+def cached(kind: str, sources: Iterable[Path], settings: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled for these sources as they are now. It is whole or absent."""
+    identity = repr((settings, [file_stamp(source) for source in sources]))
+    name = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    entry = cache_folder() / f"{kind}-v{CACHE_FORMAT}" / name
+    if entry.is_dir():
+        return entry
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with entry.with_suffix(".lock").open("w") as lock:
+            with suppress(OSError):  # where locks do not work, each process builds its own and the first wins
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not entry.is_dir():
+                _build(entry, build)
+    except OSError as error:
+        raise InputError(
+            f"The index cache {entry.parent} cannot be filled: {error}. "
+            "Set METALOOM_CACHE to a writable folder with free space."
+        ) from error
+    return entry
+
+
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """Changes whenever the file does."""
+    status = path.stat()
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def media_stamps(path: Path) -> list[tuple[str, int, int, int]]:
+    """Changes whenever a media file, or a folder of frames, does."""
+    return sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))
+
+
+def _build(entry: Path, build: Callable[[Path], None]) -> None:
+    draft = entry.with_suffix(f".{uuid.uuid4().hex}.part")
+    draft.mkdir()
+    try:
+        build(draft)
+        if not entry.is_dir():
+            draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,155 @@
+"""The MetaLoader: one rank's micro-batches for every step of a plan, from one pool of workers."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from metaloom.datasets.layout import Layout, Share
+from metaloom.datasets.loader.plan import Draw, Order, Origin, Schedule, StepPlan, Stream
+from metaloom.datasets.loader.source import BadSample, Job, Source
+from metaloom.datasets.loader.workers import Workers
+from metaloom.errors import InputError
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One member of the mix. The same source may be entered several times."""
+
+    source: Source
+    batch: int
+    """Samples per step, over all ranks."""
+    weight: Schedule | None = None
+    """By default, its steps per epoch."""
+    micro_batch: int | None = None
+    group: int = 1
+    pool: int | None = None
+    partitions: int = 1
+    every_step: bool = False
+    """It stands outside the mix, and adds a batch to every step."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
+
+    def problems(self, world_size: int) -> list[str]:
+        for name in ("batch", "micro_batch", "group", "pool", "partitions"):
+            if (size := getattr(self, name)) is not None and size < 1:
+                return [f"{name} is {size}; make it 1 or more."]
+        if self.weight is not None and not _is_schedule(self.weight):
+            return [f"weight is {self.weight}; give a number of 0 or more, or such numbers by step from 0."]
+        if self.every_step and self.weight is not None:
+            return ["`every_step` leaves no use for a weight. Remove one of them."]
+        if not len(self.source):
+            return ["it has no samples."]
+        if len(self.source) < self.partitions:
+            return [f"partitions is {self.partitions}; lower it to the {len(self.source)} samples there are."]
+        return self.layout.problems(world_size)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    dataset: str
+    data: Any
+    share: Share
+    step: int
+    """How many optimiser steps came before."""
+
+    @property
+    def is_filler(self) -> bool:
+        """A rank left without slots gets a copy of other samples to run the same heads on, at weight 0."""
+        return not self.share.slots
+
+
+@dataclass(frozen=True)
+class Step:
+    draws: list[Draw]
+    """The mix's batch, then those of the entries that are in every step."""
+    micro_batches: list[MicroBatch]
+    bad: list[BadSample]
+    """The samples on this rank that could not be read, and were replaced."""
+
+    @property
+    def number(self) -> int:
+        return self.draws[0].step
+
+
+class MetaLoader:
+    """Interleaves datasets step by step. It keeps no state: to resume, start at a later step."""
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        *,
+        seed: int = 0,
+        order: Order = "weighted",
+        temperature: Schedule = 1.0,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int | Workers = 0,
+        origin: Origin | None = None,
+    ) -> None:
+        problems = []
+        if all(entry.every_step for entry in entries.values()):
+            problems.append("A MetaLoader needs at least one entry without `every_step`.")
+        if not 0 <= rank < world_size:
+            problems.append(f"rank is {rank}; with world_size {world_size}, give 0 to {world_size - 1}.")
+        if order not in get_args(Order):
+            problems.append(f"order is {order!r}; choose from {', '.join(get_args(Order))}.")
+        if not _is_schedule(temperature, above=0):
+            problems.append("temperature must be above 0, or such numbers by step from 0.")
+        problems = problems or [
+            f"{name}: {text}" for name, entry in entries.items() for text in entry.problems(world_size)
+        ]
+        if problems:
+            raise InputError(*problems)
+        self.entries = entries
+        streams = {
+            name: Stream(len(entry.source), entry.batch, entry.weight, entry.partitions, entry.every_step)
+            for name, entry in entries.items()
+        }
+        self.plan = StepPlan(streams, seed, order, temperature, origin)
+        self._shares = {name: entry.layout.shares(rank, world_size) for name, entry in entries.items()}
+        self._slots = {
+            name: [entry.layout.planned_slots(share) for share in self._shares[name]]
+            for name, entry in entries.items()
+        }
+        self._workers = Workers(workers) if isinstance(workers, int) else workers
+
+    def steps(self, start: int = 0, stop: int | None = None) -> Generator[Step, None, None]:
+        """Steps `start` to `stop - 1`, or without end."""
+        numbers = itertools.count(start) if stop is None else range(start, stop)
+        planned, ahead = itertools.tee(map(self.plan.draws, numbers))
+        sources = {name: entry.source for name, entry in self.entries.items()}
+        jobs = self._jobs(itertools.chain.from_iterable(ahead))
+        two_steps = 2 * max(map(len, self._shares.values())) * (1 + len(self.plan.companions))
+        with contextlib.closing(self._workers.read(sources, jobs, two_steps)) as batches:
+            for draws in planned:
+                step = Step(draws, micro_batches=[], bad=[])
+                for draw in draws:
+                    for share, loaded in zip(self._shares[draw.dataset], batches, strict=False):
+                        step.micro_batches.append(MicroBatch(draw.dataset, loaded.data, share, draw.step))
+                        step.bad.extend(loaded.bad if share.slots else ())
+                yield step
+
+    def keys(self, draw: Draw) -> list[str]:
+        """The keys of a global batch, before any bad sample is replaced. Decodes nothing."""
+        return [self.entries[draw.dataset].source.key(index) for index in self.plan.indices(draw).tolist()]
+
+    def _jobs(self, draws: Iterator[Draw]) -> Iterator[Job]:
+        for draw in draws:
+            for slots in self._slots[draw.dataset]:
+                yield Job(
+                    draw.dataset,
+                    indices=self.plan.indices(draw, slots).tolist(),
+                    positions=[draw.first + slot for slot in slots],
+                    keys=(self.plan.seed, "sample", draw.dataset),
+                    replace_bad=True,
+                )
+
+
+def _is_schedule(schedule: Schedule, above: float = -1) -> bool:
+    by_step = schedule if isinstance(schedule, Mapping) else {0: schedule}
+    return 0 in by_step and all(0 <= value < math.inf and value > above for value in by_step.values())

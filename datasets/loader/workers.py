@@ -1,0 +1,165 @@
+"""Reads batches in worker processes, in order, and names the sample when one hangs or kills its worker."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import TracebackType
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from metaloom.datasets.loader.processes import STOP_SIGNALS, exit_with_parent, keep_freed_memory
+from metaloom.datasets.loader.shared_batch import Parcel
+from metaloom.datasets.loader.source import Job, Loaded, Source
+from metaloom.errors import InputError, RunError
+
+_POLL_SECONDS, _DYING_SECONDS = 0.5, 5
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int = 0
+    """Zero reads in this process, where a decode that hangs cannot be timed out."""
+    timeout: float = 300.0
+    """Seconds that one sample may take."""
+    pin_memory: bool = False
+
+    def read(
+        self, sources: Mapping[str, Source], jobs: Iterable[Job], ahead: int = 2
+    ) -> Generator[Loaded, None, None]:
+        """Yields each job's batch, with at least `ahead` jobs under way."""
+        if self.count == 0:
+            yield from (job.read(sources[job.dataset], lambda index: None) for job in jobs)
+            return
+        reader = _Reader(sources, self.count)
+        multiprocessing.util.get_temp_dir()  # Or each worker makes its own, and is killed before removing it.
+        loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=jobs,
+            collate_fn=_unchanged,
+            num_workers=self.count,
+            prefetch_factor=max(2, -(-ahead // self.count)),
+            pin_memory=self.pin_memory,
+            timeout=_POLL_SECONDS,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
+            generator=torch.Generator(),  # Otherwise DataLoader advances the global one.
+        )
+        with _shielded_workers():
+            results = iter(loader)
+        processes: list[multiprocessing.Process] = results._workers  # type: ignore[attr-defined]
+        try:
+            while (result := self._wait(results, reader, processes)) is not None:
+                if isinstance(result, Exception):
+                    raise result
+                yield result.open()
+        finally:
+            # They ignore the SIGTERM with which DataLoader would end a busy one.
+            for process in processes:
+                process.kill()
+                process.join()
+
+    def _wait(
+        self,
+        results: Iterator[Parcel | Exception],
+        reader: "_Reader",
+        processes: list[multiprocessing.Process],
+    ) -> Parcel | Exception | None:
+        while True:
+            try:
+                return next(results, None)
+            except (RuntimeError, OSError, EOFError) as error:
+                is_waiting = "DataLoader timed out" in str(error)
+                # A dying worker's connections break a moment before it has an exit status.
+                deadline = time.monotonic() + (0 if is_waiting else _DYING_SECONDS)
+                while time.monotonic() < deadline and all(p.exitcode is None for p in processes):
+                    time.sleep(0.01)
+                for number, process in enumerate(processes):
+                    if process.exitcode is not None:
+                        raise RunError(
+                            f"A loader worker died with status {process.exitcode} {reader.activity(number)}. "
+                            "If memory ran out, lower `workers`; otherwise check that sample."
+                        ) from None
+                    if reader.seconds_busy(number) > self.timeout:
+                        raise RunError(
+                            f"A loader worker has spent over {self.timeout:g} s {reader.activity(number)}. "
+                            "Remove that sample, or raise `sample_timeout` if the storage is just slow."
+                        ) from None
+                if not is_waiting:
+                    raise
+
+
+class _Reader(Dataset[Parcel | Exception]):
+    """Runs jobs in a worker, and shows the main process which sample each worker is on."""
+
+    def __init__(self, sources: Mapping[str, Source], workers: int) -> None:
+        self._sources, self._names = sources, list(sources)
+        self._dataset = multiprocessing.RawArray("q", workers)
+        self._index = multiprocessing.RawArray("q", workers)
+        self._busy_since = multiprocessing.RawArray("d", workers)
+
+    def __getitem__(self, job: Job) -> Parcel | Exception:
+        info = get_worker_info()
+        assert info is not None
+
+        def announce(index: int) -> None:
+            self._index[info.id], self._busy_since[info.id] = index, time.monotonic()
+
+        self._dataset[info.id] = self._names.index(job.dataset)
+        try:
+            return Parcel.of(job.read(self._sources[job.dataset], announce))
+        except (InputError, RunError, OSError) as error:
+            return error  # Raised here, DataLoader would paste a traceback into its message.
+        finally:
+            self._busy_since[info.id] = 0
+
+    def seconds_busy(self, worker: int) -> float:
+        since = self._busy_since[worker]
+        return time.monotonic() - since if since else 0.0
+
+    def activity(self, worker: int) -> str:
+        if not self._busy_since[worker]:
+            return "between samples"
+        name, index = self._names[self._dataset[worker]], self._index[worker]
+        return f"reading sample {index} of {name}, key {self._sources[name].key(index)}"
+
+
+def _start_worker(parent: int, number: int) -> None:
+    exit_with_parent(parent)
+    keep_freed_memory()
+    sys.excepthook = _report_unless_hung_up
+
+
+def _report_unless_hung_up(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """The thread that hands batches over fails like this if the parent is killed while taking one."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
+
+
+def _unchanged(result: object) -> object:
+    return result
+
+
+@contextlib.contextmanager
+def _shielded_workers() -> Iterator[None]:
+    """Workers started inside never see the stop signals that reach a whole process group."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    on_child_exit = signal.getsignal(signal.SIGCHLD)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # DataLoader's own handler raises wherever the main thread is, even halfway through an update.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, on_child_exit)

@@ -1,0 +1,156 @@
+"""From any media to the frames that a model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
+from metaloom.datasets.media.readers import frame_files, open_media, thinned
+from metaloom.datasets.media.reels import MAX_FRAMES, Reel
+from metaloom.datasets.spreading import spread
+from metaloom.errors import BadSampleError, InputError
+
+_Still = Image.Image | NDArray[Any]
+MediaSource = Path | str | _Still | Sequence[_Still]
+"""An image, video or frame folder on disk, or uint8 frames: [H, W], [H, W, C], [T, H, W, C] or a list."""
+
+
+@dataclass(frozen=True)
+class ClipSampling:
+    frames: int
+    size: int
+    crop: Literal["random", "center", "pad"] = "random"
+    """"center" and "pad" (to a black square) are fixed: with them, neither crop nor frames are random."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.frames <= MAX_FRAMES:
+            raise InputError(f"frames must be from 1 to {MAX_FRAMES}, not {self.frames}.")
+        if self.size < 1:
+            raise InputError(f"size must be at least 1, not {self.size}.")
+        if self.crop not in ("random", "center", "pad"):
+            raise InputError(f"crop must be random, center or pad, not {self.crop!r}.")
+
+
+@dataclass(frozen=True)
+class Clip:
+    frames: NDArray[np.uint8]
+    """[T, size, size, 3], RGB."""
+    stretched: bool
+    """There were too few frames, so some are repeated."""
+
+
+def read_media(source: MediaSource, sampling: ClipSampling, view: tuple[int, int] = (0, 1)) -> Clip:
+    """The clip that a dataset holding `source` would give for evaluation. Raises InputError."""
+    if not isinstance(source, Path | str):
+        frames = _frames_in_memory(source)
+        reel = thinned(lambda number: _as_pixels(frames[number]), len(frames), sampling.frames)
+        return cut_clip(reel, sampling, view=view)
+    path = Path(source)
+    if not path.exists():
+        raise InputError(missing_file(path))
+    try:
+        return cut_clip(open_media(path, sampling.frames), sampling, view=view)
+    except BadSampleError as error:
+        raise InputError(f"{path}: {error}.") from error
+
+
+def is_image(source: MediaSource) -> bool:
+    """Whether `source` is a single frame, judged from its content."""
+    if not isinstance(source, Path | str):
+        return len(_frames_in_memory(source)) == 1
+    path = Path(source)
+    return len(frame_files(path)) == 1 if path.is_dir() else path.is_file() and is_still_file(path)
+
+
+def cut_clip(
+    reel: Reel, sampling: ClipSampling, rng: np.random.Generator | None = None, view: tuple[int, int] = (0, 1)
+) -> Clip:
+    """Picks frames, decodes only those, and crops them all at the same place."""
+    if sampling.crop != "random":
+        rng = None
+    # The crop is drawn first, so that it does not depend on how many frames the reel has.
+    place = None if rng is None else (rng.random(), rng.random())
+    frames = reel.take(spread(len(reel), sampling.frames, rng, view))
+    size = sampling.size
+    clip = np.empty((sampling.frames, size, size, 3), np.uint8)
+    moments: set[float] = set()
+    for slot, frame in enumerate(frames):
+        if frame.moment in moments:
+            clip[slot] = clip[slot - 1]
+        elif sampling.crop == "pad":
+            clip[slot] = _pad(frame.pixels(size), size)
+        elif place:
+            clip[slot] = _crop_at(frame.pixels(size), size, *place)
+        else:
+            clip[slot] = _crop_middle(frame.pixels(size), size)
+        moments.add(frame.moment)
+    return Clip(clip, stretched=len(moments) < sampling.frames)
+
+
+def _crop_middle(pixels: Pixels, size: int) -> Pixels:
+    """Resizes the short side to `size`, and cuts out the middle square."""
+    height, width = scaled_shape(pixels, size)
+    top, left = (height - size) // 2, (width - size) // 2
+    if (height, width) == pixels.shape[:2]:
+        return pixels[top : top + size, left : left + size]
+    rows, columns = pixels.shape[:2]
+    box = (
+        left * columns / width,
+        top * rows / height,
+        (left + size) * columns / width,
+        (top + size) * rows / height,
+    )
+    return resize(pixels, size, size, box)
+
+
+def _crop_at(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
+    """A square at these fractions of the room to spare. It starts at a whole pixel, which is faster."""
+    rows, columns = pixels.shape[:2]
+    side = min(rows, columns)
+    top, left = int(down * (rows - side + 1)), int(across * (columns - side + 1))
+    square = pixels[top : top + side, left : left + side]
+    return square if side == size else resize_quickly(square, size)
+
+
+def _pad(pixels: Pixels, size: int) -> Pixels:
+    long_side = max(pixels.shape[:2])
+    height, width = (max(1, round(side * size / long_side)) for side in pixels.shape[:2])
+    top, left = (size - height) // 2, (size - width) // 2
+    square = np.zeros((size, size, 3), np.uint8)
+    square[top : top + height, left : left + width] = resize(pixels, height, width)
+    return square
+
+
+def _frames_in_memory(source: _Still | Sequence[_Still]) -> Sequence[_Still]:
+    if isinstance(source, Image.Image) or (isinstance(source, np.ndarray) and source.ndim != 4):
+        return [source]
+    if len(source) == 0:
+        raise InputError("There are no frames. Give at least one.")
+    return list(source)
+
+
+def _as_pixels(frame: _Still) -> Pixels:
+    if isinstance(frame, Image.Image):
+        return to_rgb(frame)
+    if isinstance(frame, str | Path):
+        raise InputError("A list is the frames of one clip, as pictures or arrays. Give files one at a time.")
+    array = np.asarray(frame)
+    if (
+        array.dtype != np.uint8
+        or not array.size
+        or array.ndim < 2
+        or array.shape[2:] not in ((), (1,), (3,), (4,))
+    ):
+        raise InputError(
+            f"A frame must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}. "
+            "Put the channels last and scale to 0..255."
+        )
+    if array.shape[2:] == (3,):
+        return array
+    return to_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

@@ -1,0 +1,181 @@
+"""A dataset of captioned images or clips, kept in TSV files that a yaml describes."""
+
+import bisect
+import hashlib
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metaloom.datasets.captions.caption import WHOLE, Caption, Span
+from metaloom.datasets.files.cache import media_stamps
+from metaloom.datasets.media.clips import Clip, ClipSampling, cut_clip
+from metaloom.datasets.media.reels import Reel
+from metaloom.datasets.spreading import at_most
+from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
+from metaloom.datasets.storage.samples import open_sample_table
+from metaloom.datasets.storage.tsv.rows import named_media, open_row
+from metaloom.datasets.storage.tsv.shards import Shard, open_shards, placed
+from metaloom.errors import BadSampleError, InputError
+
+CaptionMode = Literal["all", "first", "random"]
+
+_ROWS_TO_JUDGE = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    media: int
+    """The visual row, counted over all shards."""
+    caption: Caption
+
+
+class Item(TypedDict):
+    key: str
+    caption: str
+    frames: NDArray[np.uint8]
+
+
+class TsvDataset:
+    """Random access to (media, caption) samples. It pickles, forks, and keeps nothing per row in memory.
+
+    `captions` makes a sample of every caption ("all"), of each media's first ("first"), or of one drawn at
+    each visit ("random"). Opening raises InputError; reading a damaged sample raises BadSampleError.
+    """
+
+    def __init__(
+        self, path: Path | str, captions: CaptionMode = "all", sampling: ClipSampling | None = None
+    ) -> None:
+        """`sampling` is what `dataset[index]` uses: by default 224 px and 4 frames, or 1 for images."""
+        if captions not in ("all", "first", "random"):
+            raise InputError(f"captions must be all, first or random, not {captions!r}.")
+        self.path = Path(path)
+        self.captions = captions
+        self._sampling = sampling
+        self._folder = self.path.parent.resolve()
+        description = read_dataset_yaml(self.path)
+        self.shards = open_shards(description)
+        self.table = open_sample_table(description, self.shards)
+        self.shard_starts = [0, *itertools.accumulate(shard.visual.rows for shard in self.shards)]
+
+    def __len__(self) -> int:
+        return len(self.table.pairs) if self.captions == "all" else len(self.table.group_starts) - 1
+
+    def __getitem__(self, index: int) -> Item:
+        """A sample without randomness, in a form that torch's default collation takes."""
+        sample = self.sample(index)
+        sampling = self._sampling or ClipSampling(self.usual_frames, 224)
+        return Item(
+            key=sample.key, caption=sample.caption.text, frames=self.read_clip(sample, sampling).frames
+        )
+
+    @property
+    def media_count(self) -> int:
+        """All visual rows, whether or not a sample uses them."""
+        return self.shard_starts[-1]
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.shards)
+
+    @property
+    def fingerprint(self) -> str:
+        """Depends on the content and the caption mode, never on paths or file times."""
+        return hashlib.sha256(f"{self.table.summary['digest']} {self.captions}".encode()).hexdigest()[:16]
+
+    @cached_property
+    def is_images(self) -> bool:
+        frame_counts = set()
+        for index in at_most(_ROWS_TO_JUDGE, len(self)):
+            with suppress(BadSampleError):
+                frame_counts.add(len(self.reel(self.media_of(index))))
+        return frame_counts == {1}
+
+    @property
+    def usual_frames(self) -> int:
+        """How many to take when nothing says."""
+        return 1 if self.is_images else 4
+
+    def media_of(self, index: int) -> int:
+        return self._pair(index)[0]
+
+    def used_media(self) -> NDArray[np.int64]:
+        """The media numbers that have a sample, ascending."""
+        is_used = np.zeros(self.media_count, bool)
+        is_used[self.table.pairs[:, 0]] = True
+        return np.flatnonzero(is_used)
+
+    def key(self, index: int) -> str:
+        return self.media_key(self.media_of(index))
+
+    def media_key(self, media: int) -> str:
+        shard, row = self.locate(media)
+        try:
+            return shard.visual.key(row)
+        except BadSampleError:
+            return f"{shard.visual.path.name}, row {row}"
+
+    def sample(self, index: int, rng: np.random.Generator | None = None) -> Sample:
+        """Decodes no pixels. Only "random" uses `rng`, and takes the first caption without one."""
+        media, number = self._pair(index, rng)
+        shard, row = self.locate(media)
+        key, captions = shard.row(row, slice(number, number + 1))
+        if not captions:
+            with placed(shard.captions or shard.visual, row):
+                raise BadSampleError(f"caption {number} has gone since the dataset was opened")
+        return Sample(key, media, captions[0])
+
+    def read_clip(
+        self,
+        sample: Sample,
+        sampling: ClipSampling,
+        rng: np.random.Generator | None = None,
+        view: tuple[int, int] = (0, 1),
+    ) -> Clip:
+        """With `rng`, a random start and crop; without, the centre of clip i of n for `view=(i, n)`."""
+        shard, row = self.locate(sample.media)
+        with placed(shard.visual, row):
+            reel = open_row(shard.visual, row, self._folder, sampling.frames, sample.caption.span)
+            return cut_clip(reel, sampling, rng, view)
+
+    def reel(self, media: int, span: Span = WHOLE) -> Reel:
+        """The frames that a row stores, not yet decoded."""
+        shard, row = self.locate(media)
+        with placed(shard.visual, row):
+            return open_row(shard.visual, row, self._folder, 1, span)
+
+    def pixel_stamp(self) -> str:
+        """Changes with any file that holds pixels, those that path rows name too. Looks at every row."""
+        digest = hashlib.sha256()
+        for visual in (shard.visual for shard in self.shards):
+            digest.update(repr(media_stamps(visual.path)).encode())
+            for row in range(visual.rows):
+                with suppress(BadSampleError, OSError):
+                    if path := named_media(visual, row, self._folder):
+                        digest.update(repr(media_stamps(path)).encode())
+        return digest.hexdigest()
+
+    def locate(self, media: int) -> tuple[Shard, int]:
+        """The shard that holds a media number, and its row there."""
+        if not 0 <= media < self.media_count:
+            raise IndexError(f"{self.path} has {self.media_count} media, so no number {media}")
+        shard = bisect.bisect_right(self.shard_starts, media) - 1
+        return self.shards[shard], int(media) - self.shard_starts[shard]
+
+    def _pair(self, index: int, rng: np.random.Generator | None = None) -> tuple[int, int]:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"{self.path} has {len(self)} samples, so no number {index}")
+        index %= len(self)
+        if self.captions == "all":
+            pair = self.table.pairs[index]
+        else:
+            start, end = self.table.group_starts[index : index + 2]
+            is_drawn = self.captions == "random"
+            pair = self.table.grouped_pairs[rng.integers(start, end) if rng and is_drawn else start]
+        return int(pair[0]), int(pair[1])

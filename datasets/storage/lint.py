@@ -1,0 +1,142 @@
+"""Checks a dataset: its files, indexes and joins always, and then a sample of its rows or all of them."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from metaloom.datasets.lint.problems import Problem
+from metaloom.datasets.lint.rows import RowReport, Tally, check_row, sample_of_rows
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset_yaml import DatasetYaml, read_dataset_yaml
+from metaloom.datasets.storage.tsv.joined_captions import JoinReport
+from metaloom.datasets.storage.tsv.shards import KeyMismatchError
+from metaloom.datasets.threads import map_in_order
+from metaloom.datasets.tsv.path_rows import MissingMediaError
+from metaloom.errors import BadSampleError, InputError, some_of
+
+_SAMPLED_ROWS = 16
+_ROW_FIX = "Repair the row, or leave it out with a linelist."
+
+Progress = Callable[[Iterable[RowReport], int], Iterable[RowReport]]
+
+
+@dataclass
+class LintReport:
+    problems: list[Problem] = field(default_factory=list)
+    summary: dict[str, Any] | None = None
+    """None when the dataset does not open."""
+    bad_rows: list[Problem] = field(default_factory=list)
+    """Those of the problems that spoil only their own row."""
+    bad_share: float = 0.0
+
+
+def quick_check(path: Path) -> list[Problem]:
+    """For the start of training, which replaces bad samples: they are errors only if most rows are bad."""
+    report = lint(path, quick=True, workers=1)
+    tolerated = set(report.bad_rows) if report.bad_share <= 0.5 else set()
+    return [replace(p, severity="warning") if p in tolerated else p for p in report.problems]
+
+
+def start_up_errors(paths: Iterable[Path]) -> list[str]:
+    """Runs the quick check on each dataset, and logs its warnings."""
+    found = [problem for path in dict.fromkeys(paths) for problem in quick_check(path)]
+    for problem in found:
+        if problem.severity == "warning":
+            logging.getLogger("metaloom").warning("%s", problem)
+    return [str(problem) for problem in found if problem.severity == "error"]
+
+
+def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress | None = None) -> LintReport:
+    report = LintReport()
+    try:
+        description = read_dataset_yaml(path)
+        report.problems += [Problem("warning", message) for message in description.warnings]
+        dataset = TsvDataset(path)
+    except InputError as error:
+        report.problems += [Problem("error", message) for message in error.problems]
+        return report
+    report.problems += [Problem("warning", message) for message in _caption_warnings(description, dataset)]
+    used = dataset.used_media()
+    media = sample_of_rows(dataset, _SAMPLED_ROWS) if quick else used
+    rows = map_in_order(lambda number: check_row(dataset, int(number), not quick), media, workers)
+    tally = _tally(progress(rows, len(media)) if progress else rows, dataset, report)
+    report.summary = {
+        "shards": dataset.shard_count,
+        "rows": len(used),
+        "samples": len(dataset),
+        **tally.summary(),
+    }
+    return report
+
+
+def _caption_warnings(description: DatasetYaml, dataset: TsvDataset) -> Iterator[str]:
+    path, census = description.path, dataset.table.summary
+    if not description.caption:
+        yield f"{path} names no captions, so every caption is empty. Add 'caption: FILE' to train on text."
+    if description.linelist and description.caption_linelist:
+        yield f"{path}: 'linelist' is ignored, because 'caption_linelist' chooses the samples."
+    if census["empty_captions"]:
+        yield f"{path}: {census['empty_captions']:,} captions are empty. A caption_linelist can omit them."
+    if census["uncaptioned_rows"] and not description.split:
+        yield f"{path}: {census['uncaptioned_rows']:,} rows have no caption and are never used."
+    files = dict.fromkeys(shard.join_report for shard in dataset.shards if shard.join_report)
+    joins = [JoinReport(**json.loads(file.read_text())) for file in files]
+    if unmatched := [key for join in joins for key in join.unmatched]:
+        yield f"{path}: {len(unmatched):,} keys have captions but no media: {some_of(unmatched)}."
+    if ambiguous := [f"'{key}' {reason}" for join in joins for key, reason in join.ambiguous.items()]:
+        yield f"{path}: {len(ambiguous):,} caption keys are left out as ambiguous: {some_of(ambiguous)}."
+    if len(splits := sorted({split for join in joins for split in join.splits})) > 1:
+        yield f"{path} mixes the splits {', '.join(splits)}. Choose one with 'split: {splits[0]}'."
+
+
+def _tally(rows: Iterable[RowReport], dataset: TsvDataset, report: LintReport) -> Tally:
+    tally, keys = Tally(), _RepeatedKeys()
+    errors: dict[str, BadSampleError | None] = {}
+    bad = 0
+    for row in rows:
+        tally.add(row)
+        keys.add(dataset.locate(row.media)[0].visual.path, row.key)
+        bad += bool(row.errors)
+        errors.update({str(error): error.with_traceback(None) for error in row.errors})
+    for message in dataset.table.summary["damage"]:  # found while indexing, so not only in the sample
+        errors.setdefault(message, None)
+    for message, error in errors.items():
+        has_own_fix = isinstance(error, KeyMismatchError | MissingMediaError)
+        report.problems.append(Problem("error", message if has_own_fix else f"{message} {_ROW_FIX}"))
+        if not isinstance(error, KeyMismatchError):  # misaligned files would pair other rows wrongly too
+            report.bad_rows.append(report.problems[-1])
+    if missing := sum(isinstance(error, MissingMediaError) for error in errors.values()):
+        message = (
+            f"{dataset.path}: {missing:,} of the {tally.rows:,} rows checked name missing media files. "
+            f"Put them at the paths shown, starting from {dataset.path.parent} or a folder above it."
+        )
+        report.problems.append(Problem("error", message))
+        report.bad_rows.append(report.problems[-1])
+    report.problems += [
+        Problem(
+            "warning", f"{shard}: {len(repeats):,} keys name more than one row: {some_of(list(repeats))}."
+        )
+        for shard, repeats in keys.repeats.items()
+    ]
+    report.bad_share = bad / tally.rows
+    return tally
+
+
+class _RepeatedKeys:
+    """Remembers one shard's keys at a time."""
+
+    def __init__(self) -> None:
+        self.repeats: dict[Path, dict[str, None]] = {}
+        self._shard: Path | None = None
+        self._seen: set[str] = set()
+
+    def add(self, shard: Path, key: str | None) -> None:
+        if shard != self._shard:
+            self._shard, self._seen = shard, set()
+        if key in self._seen:
+            self.repeats.setdefault(shard, {})[key] = None
+        elif key is not None:
+            self._seen.add(key)

@@ -1,0 +1,125 @@
+"""Which (media, caption) pair each sample is. Built once into the cache and memory-mapped from there."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metaloom.datasets.files.cache import cached
+from metaloom.datasets.storage.dataset_yaml import DatasetYaml
+from metaloom.datasets.storage.tsv.file import TsvFile
+from metaloom.datasets.storage.tsv.line_index import stale_index_fix
+from metaloom.datasets.storage.tsv.shards import CaptionCensus, Shard
+from metaloom.datasets.tsv.linelists import read_linelist
+from metaloom.errors import InputError
+
+# Visual TSVs can hold terabytes, so the fingerprint samples them once they pass this many bytes in all.
+_HASHED_VISUAL_BYTES = 2**26
+_WINDOW_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class SampleTable:
+    """Pickles as a path. Each process maps the arrays on first use."""
+
+    folder: Path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleTable, (self.folder,)
+
+    @cached_property
+    def pairs(self) -> NDArray[np.uint32]:
+        """[samples, 2]: the media number and the caption's index in its row, in the dataset's order."""
+        return self._load("pairs")
+
+    @cached_property
+    def grouped_pairs(self) -> NDArray[np.uint32]:
+        """The same, with the captions of one media together."""
+        return self._load("grouped") if (self.folder / "grouped.npy").exists() else self.pairs
+
+    @cached_property
+    def group_starts(self) -> NDArray[np.int64]:
+        """[groups + 1]: where each media's pairs start. A row that a linelist repeats has several."""
+        return self._load("starts")
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """`digest` of the content, and the fields of a CaptionCensus."""
+        return dict(json.loads((self.folder / "summary.json").read_text()))
+
+    def _load(self, name: str) -> NDArray[Any]:
+        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+
+def open_sample_table(description: DatasetYaml, shards: Sequence[Shard]) -> SampleTable:
+    linelist = description.caption_linelist or description.linelist
+    files = [file for shard in shards for file in (shard.visual, shard.captions) if file]
+    sources = [path for file in files for path in (file.path, file.index)] + ([linelist] if linelist else [])
+    settings = (len(shards), description.composite, description.caption_linelist is None)
+    return SampleTable(
+        cached("samples", sources, settings, lambda folder: _build(folder, description, shards))
+    )
+
+
+def _build(folder: Path, description: DatasetYaml, shards: Sequence[Shard]) -> None:
+    digest = hashlib.sha256()
+    for shard in shards:
+        digest.update(_digest(shard.visual, _HASHED_VISUAL_BYTES // len(shards)))
+        digest.update(_digest(shard.captions, shard.captions.size) if shard.captions else b"")
+    census = CaptionCensus()
+    counts = np.concatenate([shard.count_captions(census) for shard in shards])
+    media, captions = read_linelist(description, [shard.visual.rows for shard in shards], counts)
+    if captions is None:
+        # A damaged row keeps one sample, so that it is reported when it is read instead of vanishing.
+        sizes = np.abs(counts[media])
+        media, sizes = media[sizes > 0], sizes[sizes > 0]
+        starts = np.concatenate([[0], np.cumsum(sizes)])
+        pairs = _pairs(np.repeat(media, sizes), np.arange(starts[-1]) - np.repeat(starts[:-1], sizes))
+    else:
+        pairs = _pairs(media, captions)
+        starts = _save_groups(folder, pairs)
+    if len(pairs) == 0:
+        raise InputError(f"{description.path} has no samples: its TSVs, captions or linelist are empty.")
+    np.save(folder / "pairs.npy", pairs)
+    np.save(folder / "starts.npy", starts)
+    digest.update(pairs.data)
+    (folder / "summary.json").write_text(json.dumps({"digest": digest.hexdigest(), **vars(census)}))
+
+
+def _pairs(media: NDArray[Any], captions: NDArray[Any]) -> NDArray[np.uint32]:
+    return np.stack([media, captions], axis=1, dtype=np.uint32, casting="unsafe")
+
+
+def _save_groups(folder: Path, pairs: NDArray[np.uint32]) -> NDArray[np.int64]:
+    """Groups a linelist's pairs by media, in order of first appearance. Returns where the groups start."""
+    media = pairs[:, 0]
+    if np.any(media[1:] < media[:-1]):
+        _, first_seen, group = np.unique(media, return_index=True, return_inverse=True)
+        grouped = pairs[np.argsort(first_seen[group], kind="stable")]
+        np.save(folder / "grouped.npy", grouped)
+        media = grouped[:, 0]
+    return np.concatenate([[0], np.flatnonzero(media[1:] != media[:-1]) + 1, [len(media)]])
+
+
+def _digest(file: TsvFile, budget: int) -> bytes:
+    """Hashes every row's offset, and all of the content or as many evenly spaced windows as `budget` buys."""
+    offsets = np.fromfile(file.index, "<i8")
+    if len(backwards := np.flatnonzero(offsets[1:] <= offsets[:-1])):
+        raise InputError(
+            f"{file.path} does not fit its index: row {backwards[0] + 1} does not start after the row before "
+            f"it. {stale_index_fix(file.path)}"
+        )
+    digest = hashlib.sha256(offsets.data)
+    digest.update(str(file.size).encode())
+    stride = max(_WINDOW_BYTES, file.size * _WINDOW_BYTES // max(budget, _WINDOW_BYTES))
+    with file.path.open("rb", buffering=0) as content:
+        for start in range(0, file.size, stride):
+            content.seek(start)
+            digest.update(content.read(_WINDOW_BYTES))
+    return digest.digest()

@@ -1,0 +1,142 @@
+"""A batch of clips and captions: B samples, T frames of h by w patches, and L tokens in the longest text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from metaloom.datasets.video_text.tokenizer import Tokens
+
+
+@dataclass(frozen=True)
+class Example:
+    visual: np.ndarray
+    stretched: bool
+    texts: list[Tokens]
+    word_mask: NDArray[np.bool_]
+    patch_mask: NDArray[np.bool_]
+    identity: tuple[int, int]
+    rival_noise: NDArray[np.float64]
+    attention_noise: NDArray[np.float64] | None
+    choice: int
+
+
+class Texts(NamedTuple):
+    ids: Tensor
+    """[N, L], not masked."""
+    present: Tensor
+    """[N, L], false at padding."""
+    slots: Tensor
+    """Where the true values of `present` are, flattened. Places of padding may follow."""
+
+
+class Counts(NamedTuple):
+    """Known on the CPU, so that no shape has to be asked of the device."""
+
+    words: int
+    patches: int
+    patch_pairs: int
+    """Pairs of a patch and its successor in time, of which either is masked."""
+    most_words: int
+    most_patches: int
+    with_rivals: int
+    stretched: int
+
+
+class Attention(NamedTuple):
+    """What moving masks to the most attended tokens takes."""
+
+    samples: Tensor
+    """[B], true where the masks are to move."""
+    patch_noise: Tensor
+    """[B, T*h*w] Gumbel noise."""
+    word_noise: Tensor
+    """[B, L] Gumbel noise, and -inf at tokens that may not be masked."""
+
+
+class VideoTextBatch(NamedTuple):
+    visual: Tensor
+    """uint8 frames [B, T, H, W, 3], or a frozen encoder's float16 output [B, T, 1 + h*w, C]."""
+    texts: Texts
+    """One per sample, or each sample's options in turn."""
+    word_mask: Tensor
+    """[B, L]"""
+    patch_mask: Tensor
+    """[B, T, h, w]"""
+    identity: Tensor
+    """[B, 2]: the media and the text. Samples that share either are not each other's negatives."""
+    rival_noise: Tensor
+    """[B, group]: Gumbel noise for each member of the sample's group, and -inf if it is no negative."""
+    attention: Attention
+    options: Tensor
+    """[B, most options], true where the sample has that option."""
+    choice: Tensor
+    """[B], the right option."""
+    counts: Counts
+
+
+def pad_texts(texts: Sequence[Tokens], pad_id: int) -> Texts:
+    lengths = np.array([len(text.ids) for text in texts])
+    present = np.arange(lengths.max()) < lengths[:, None]
+    ids = _padded([text.ids for text in texts], present.shape[1], pad_id)
+    return Texts(*map(torch.from_numpy, (ids, present, np.flatnonzero(present))))
+
+
+def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
+    texts = pad_texts([text for example in examples for text in example.texts], pad_id)
+    length = texts.ids.shape[1]
+    word_mask = _padded([example.word_mask for example in examples], length, False)
+    patch_mask = np.stack([example.patch_mask for example in examples])
+    identity = np.array([example.identity for example in examples])
+    rival_noise = _without_kin(np.stack([example.rival_noise for example in examples]), identity)
+    options = np.array([len(example.texts) for example in examples])
+    words, patches = word_mask.sum(1), patch_mask.sum((1, 2, 3))
+    return VideoTextBatch(
+        visual=torch.from_numpy(np.stack([example.visual for example in examples])),
+        texts=texts,
+        word_mask=torch.from_numpy(word_mask),
+        patch_mask=torch.from_numpy(patch_mask),
+        identity=torch.from_numpy(identity),
+        rival_noise=torch.from_numpy(rival_noise).float(),
+        attention=_attention(examples, length),
+        options=torch.from_numpy(np.arange(options.max()) < options[:, None]),
+        choice=torch.tensor([example.choice for example in examples]),
+        counts=Counts(
+            words=int(words.sum()),
+            patches=int(patches.sum()),
+            patch_pairs=int((patch_mask[:, 1:] | patch_mask[:, :-1]).sum()),
+            most_words=int(words.max()),
+            most_patches=int(patches.max()),
+            with_rivals=int(np.isfinite(rival_noise).any(1).sum()),
+            stretched=sum(example.stretched for example in examples),
+        ),
+    )
+
+
+def _padded(rows: Sequence[np.ndarray], length: int, filler: float) -> np.ndarray:
+    padded = np.full((len(rows), length), filler, dtype=rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def _without_kin(noise: np.ndarray, identity: np.ndarray) -> np.ndarray:
+    samples, group = noise.shape
+    members = np.arange(samples)[:, None] // group * group + np.arange(group)
+    differs = (identity[:, None] != identity[np.minimum(members, samples - 1)]).all(-1)
+    return np.where(differs & (members < samples), noise, -np.inf)
+
+
+def _attention(examples: list[Example], length: int) -> Attention:
+    patches = examples[0].patch_mask.size
+    noise = np.full((len(examples), patches + length), -np.inf, dtype=np.float32)
+    for row, example in zip(noise, examples, strict=True):
+        if example.attention_noise is not None:
+            allowed = np.flatnonzero(np.r_[np.ones(patches, bool), example.texts[0].ordinary])
+            row[allowed] = example.attention_noise[allowed]
+    samples = torch.tensor([example.attention_noise is not None for example in examples])
+    return Attention(samples, *torch.from_numpy(noise).split([patches, length], dim=1))

@@ -1,0 +1,76 @@
+"""A dataset seen as its distinct clips, each with the captions that belong to it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from metaloom.datasets.captions.caption import Caption, Span
+from metaloom.datasets.loader.source import BadSample
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import Sample, TsvDataset
+from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.errors import BadSampleError
+
+
+@dataclass
+class GalleryItem:
+    sample: Sample
+    """Says which row, and which stretch of it, to read."""
+    indices: list[int] = field(default_factory=list)
+    captions: list[Caption] = field(default_factory=list)
+
+    @property
+    def index(self) -> int:
+        return self.indices[0]
+
+
+def gallery_items(
+    name: str, dataset: TsvDataset, indices: Iterable[int], whole_media: bool = False
+) -> tuple[list[GalleryItem], list[BadSample]]:
+    """Captions with times of their own make clips of their own, unless `whole_media`."""
+    items: dict[tuple[int, Span], GalleryItem] = {}
+    bad = []
+    for index in indices:
+        try:
+            sample = dataset.sample(index)
+        except BadSampleError as error:
+            bad.append(BadSample(name, index, dataset.key(index), str(error)))
+            continue
+        shown = Sample(sample.key, sample.media, Caption("")) if whole_media else sample
+        item = items.setdefault((shown.media, shown.caption.span), GalleryItem(shown))
+        item.indices.append(index)
+        item.captions.append(sample.caption)
+    return list(items.values()), bad
+
+
+@dataclass(frozen=True)
+class GallerySource:
+    """Gives [views, T, ...] for a clip, named by its first sample's index, with fixed preprocessing."""
+
+    dataset: TsvDataset
+    items: dict[int, GalleryItem]
+    sampling: ClipSampling
+    views: int = 1
+    features: FeatureCache | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def key(self, index: int) -> str:
+        return self.items[index].sample.key
+
+    def example(self, index: int, rng: np.random.Generator) -> np.ndarray:
+        sample = self.items[index].sample
+        if self.features:
+            return self.features.read(sample)[None]
+        views = ((view, self.views) for view in range(self.views))
+        return np.stack([self.dataset.read_clip(sample, self.sampling, None, view).frames for view in views])
+
+    def collate(self, examples: list[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.stack(examples))

@@ -1,0 +1,105 @@
+"""The source that turns a TSV dataset into masked clips and captions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from metaloom.datasets.captions.caption import Caption
+from metaloom.datasets.masking import PATCH, MaskKind, mask_patches, mask_words
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.sampling import keyed_seed
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text.batch import Example, VideoTextBatch, collate
+from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.errors import BadSampleError
+
+TextForm = Literal["caption", "choice", "answer"]
+"""A caption; a question with each of its options; or a question with its answer masked."""
+
+
+@dataclass(frozen=True)
+class VideoTextSource:
+    dataset: TsvDataset
+    tokenizer: Tokenizer
+    sampling: ClipSampling
+    max_tokens: int = 32
+    prompt: str = ""
+    word_rate: float = 0.15
+    patch_rate: float = 0.15
+    """With 0, no kind of mask hides any patch."""
+    mask_kinds: tuple[MaskKind, ...] = ("random", "block")
+    group: int = 4
+    """Each sample's negatives come from its run of this many slots."""
+    form: TextForm = "caption"
+    features: FeatureCache | None = None
+    """Stands in for the frames."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def key(self, index: int) -> str:
+        return self.dataset.key(index)
+
+    def example(self, index: int, rng: np.random.Generator) -> Example:
+        return self.begin(index, rng)()
+
+    def begin(self, index: int, rng: np.random.Generator) -> Callable[[], Example]:
+        """Does all but read the clip, and returns the call that does."""
+        sample = self.dataset.sample(index, rng)
+        texts, word_mask = self._text(sample.caption, rng)
+        kind = self.mask_kinds[rng.integers(len(self.mask_kinds))]
+        grid = (self.sampling.frames, self.sampling.size // PATCH, self.sampling.size // PATCH)
+        patch_mask = (
+            mask_patches(kind, grid, self.patch_rate, rng) if self.patch_rate else np.zeros(grid, bool)
+        )
+        rival_noise = rng.gumbel(size=self.group)
+        attention_noise = rng.gumbel(size=patch_mask.size + self.max_tokens) if kind == "attended" else None
+        identity = sample.media, keyed_seed(*texts[0].ids.tolist())
+        rest = (
+            texts,
+            word_mask,
+            patch_mask,
+            identity,
+            rival_noise,
+            attention_noise,
+            sample.caption.choice or 0,
+        )
+
+        # The clip draws last, so that cached features leave the other draws as they are.
+        def finish() -> Example:
+            if self.features:
+                return Example(self.features.read(sample), False, *rest)
+            clip = self.dataset.read_clip(sample, self.sampling, rng)
+            return Example(clip.frames, clip.stretched, *rest)
+
+        return finish
+
+    def collate(self, examples: list[Example]) -> VideoTextBatch:
+        return collate(examples, self.tokenizer.pad_id)
+
+    def _text(self, caption: Caption, rng: np.random.Generator) -> tuple[list[Tokens], np.ndarray]:
+        """The texts to pair with the clip, and which tokens of the first are to be predicted."""
+        if self.form == "caption":
+            tokens = self.tokenizer.encode(caption.text, self.max_tokens, self.prompt)
+            return [tokens], mask_words(tokens.ordinary, self.word_rate, rng)
+        if self.form == "choice":
+            if caption.choice is None:
+                raise BadSampleError("it has no options with a right answer among them")
+            texts = [
+                self.tokenizer.encode(caption.text, self.max_tokens, self.prompt, o) for o in caption.options
+            ]
+            return texts, np.zeros(len(texts[0].ids), bool)
+        tokens = self.tokenizer.encode_blanks(caption.text, self.max_tokens, self.prompt)
+        word_mask = np.zeros(len(tokens.ids), bool)
+        # An answer that is not one token of the vocabulary leaves its blank without a target.
+        if (answer := self.tokenizer.single_token(caption.answer or "")) is not None:
+            blank = np.argmax(tokens.ids == self.tokenizer.mask_id)
+            tokens.ids[blank], word_mask[blank] = answer, True
+        return [tokens], word_mask

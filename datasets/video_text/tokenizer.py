@@ -1,0 +1,130 @@
+"""Text to token ids, for BERT and RoBERTa vocabularies."""
+
+import re
+import string
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from metaloom.datasets.sampling import keyed_seed
+from metaloom.errors import InputError
+
+_SPECIAL_TOKENS = (
+    ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
+    ("<pad>", "<unk>", "<s>", "</s>", "<mask>"),
+)
+_BLANK = re.compile(r" ?(?:\[MASK\]|<mask>|_{3,})")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: NDArray[np.int64]
+    ordinary: NDArray[np.bool_]
+    """The tokens that may be masked: not special ones, and not the prompt."""
+    is_cut: bool = False
+
+
+def open_backend(definition: str, origin: str) -> tokenizers.Tokenizer:
+    """From the contents of a tokenizer.json. It neither pads nor cuts, whatever the file says."""
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{origin}: this is not a tokenizer.json file ({error}).") from None
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
+class Tokenizer:
+    """Wraps the contents of a tokenizer.json. A caption that spells out a special token stays plain text."""
+
+    def __init__(self, definition: str, origin: str = "tokenizer") -> None:
+        self.definition = definition
+        self._backend = open_backend(definition, origin)
+        self._backend.encode_special_tokens = True
+        for names in _SPECIAL_TOKENS:
+            found = [self._backend.token_to_id(name) for name in names]
+            self._special: list[int] = [number for number in found if number is not None]
+            if len(self._special) == len(names):
+                break
+        else:
+            raise InputError(f"{origin}: the vocabulary needs the tokens {', '.join(_SPECIAL_TOKENS[0])}.")
+        self.pad_id, self.unknown_id, self.cls_id, self.sep_id, self.mask_id = self._special
+
+    @classmethod
+    def from_vocabulary(cls, vocabulary: list[str], origin: str = "vocabulary") -> "Tokenizer":
+        """A WordPiece tokenizer over the lines of a BERT vocab.txt. It is cased if any word has a capital."""
+        ids = {token: number for number, token in enumerate(vocabulary)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
+        cased = any(token[:1].isascii() and token[:1].isupper() for token in vocabulary)
+        backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not cased)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        return cls(backend.to_str(), origin)
+
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[str]]:
+        return Tokenizer, (self.definition,)
+
+    def __len__(self) -> int:
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    @property
+    def fingerprint(self) -> str:
+        vocabulary = sorted(f"{number} {token}" for token, number in self._backend.get_vocab().items())
+        return f"{keyed_seed(*vocabulary):x}"
+
+    def save(self, path: Path) -> None:
+        path.write_text(self.definition, encoding="utf-8")
+
+    def word(self, token_id: int) -> str:
+        return str(self._backend.decode([token_id], skip_special_tokens=False)).strip()
+
+    def single_token(self, word: str) -> int | None:
+        """The id of a word in mid-sentence, if the vocabulary has it whole."""
+        ids = self._pieces(" " + word.strip())
+        return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
+
+    def encode(self, text: str, max_tokens: int, prompt: str = "", ending: str = "") -> Tokens:
+        """[CLS] prompt text [SEP], then `ending` and another [SEP] if given. The text is cut to fit."""
+        if not text:
+            text, ending = ending, ""
+        head = self._pieces(prompt)
+        tail = [self.sep_id, *self._pieces(ending)[: (max_tokens - len(head) - 2) * 2 // 3]] if ending else []
+        body = self._pieces(f" {text}" if prompt else text)
+        room = max(0, max_tokens - 2 - len(head) - len(tail))
+        return self._frame(head, body[:room] + tail, max_tokens, len(body) > room)
+
+    def encode_blanks(self, text: str, max_tokens: int, prompt: str = "") -> Tokens:
+        """Turns each `[MASK]` or `___` into the mask token, or appends one. The first is never cut off."""
+        first, *rest = _BLANK.split(text)
+        head = self._pieces(prompt)
+        room = max(1, max_tokens - 2 - len(head))
+        body = self._pieces(f" {first}" if prompt else first)
+        body = body[max(0, len(body) - room + 1) :]
+        for part in rest or [""]:
+            body += [self.mask_id, *self._pieces(part)]
+        return self._frame(head, body[:room], max_tokens, len(body) > room)
+
+    def _frame(self, prompt: list[int], body: list[int], max_tokens: int, is_cut: bool) -> Tokens:
+        ids = [self.cls_id, *prompt, *body, self.sep_id]
+        if len(ids) > max_tokens or (prompt and len(prompt) + 2 >= max_tokens):
+            raise InputError(f"The prompt leaves no room for text in {max_tokens} tokens. Raise max_tokens.")
+        ordinary = [place > len(prompt) and token not in self._special for place, token in enumerate(ids)]
+        return Tokens(np.array(ids, dtype=np.int64), np.array(ordinary), is_cut)
+
+    def _pieces(self, text: str) -> list[int]:
+        if not text:
+            return []
+        # JSON can hold half of a surrogate pair, which the library refuses.
+        whole = text.encode(errors="replace").decode()
+        return list(self._backend.encode(whole, add_special_tokens=False).ids)
+
+
+def small_vocabulary(words: Iterable[str]) -> list[str]:
+    """A vocab.txt that holds `words` whole and spells any other ASCII word letter by letter."""
+    characters = string.ascii_lowercase + string.digits
+    pieces = [*characters, *string.punctuation, *(f"##{character}" for character in characters)]
+    return list(dict.fromkeys([*_SPECIAL_TOKENS[0], *pieces, *sorted(words)]))

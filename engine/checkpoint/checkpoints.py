@@ -1,0 +1,170 @@
+"""Saves, finds and prunes a run's checkpoints."""
+
+import contextlib
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from metaloom.datasets.files import atomic as durable
+from metaloom.engine.checkpoint import tensor_store
+from metaloom.engine.checkpoint.format import (
+    MANIFEST,
+    DamagedCheckpointError,
+    Manifest,
+    checkpoint_name,
+    checkpoints_in,
+    checksums,
+    read_manifest,
+    verify,
+)
+from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.ranks import Ranks, shared
+from metaloom.errors import InputError, RunError
+
+logger = logging.getLogger("metaloom")
+
+
+class Checkpoints:
+    """A checkpoint gets its name only when it is whole, and older ones go only after that."""
+
+    def __init__(self, folder: Path, keep: int, ranks: Ranks, describe: Callable[[Path], None]) -> None:
+        self.folder, self._keep, self._describe = folder, keep, describe
+        self._ranks = ranks.with_own_group()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def newest(self) -> tuple[Path, Progress] | None:
+        """The latest whole checkpoint. Damaged ones after it are renamed, not deleted."""
+        damaged: dict[Path, str] = {}
+        for checkpoint in reversed(self._ranks.on_first(self._tidy_and_list)):
+            try:
+                manifest = verify(checkpoint, self._ranks)
+            except DamagedCheckpointError as error:
+                damaged[checkpoint] = str(error)
+                continue
+            self._ranks.on_first(lambda: self._set_aside(damaged, checkpoint, manifest.progress))  # noqa: B023
+            return checkpoint, manifest.progress
+        if damaged:
+            raise InputError(
+                *damaged.values(),
+                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output`.",
+            )
+        return None
+
+    def save(self, tensors: dict[str, Tensor], progress: Progress, background: bool) -> None:
+        self.wait()
+        progress = progress.model_copy(deep=True)
+        checkpoint = self.folder / checkpoint_name(progress.step)
+        if self._ranks.on_first(checkpoint.exists):
+            self._ranks.on_first(lambda: self._amend(checkpoint, progress))
+            return
+        draft = self.folder / f".{checkpoint.name}.partial"
+        finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
+
+        arguments = finish, draft, progress, self._ranks
+        if background:
+            self._pending = self._thread.submit(self._complete, *arguments)
+        else:
+            self._complete(*arguments)
+
+    def save_alone(self, tensors: dict[str, Tensor], progress: Progress) -> bool:
+        """For ranks that each hold the whole state and have lost each other. True for the one that saves."""
+        checkpoint = self.folder / checkpoint_name(progress.step)
+        draft, alone = self.folder / f".{checkpoint.name}.alone.partial", Ranks()
+        try:
+            draft.mkdir()
+        except FileExistsError:
+            return False
+        if checkpoint.exists():
+            draft.rmdir()
+            return False
+        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, progress, alone)
+        return True
+
+    def wait(self) -> None:
+        """Waits for the save under way, and raises its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def settle(self) -> None:
+        """Lets the save under way end, however it does."""
+        with contextlib.suppress(Exception):
+            self.wait()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed in the background."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _complete(self, finish: Callable[[], object], draft: Path, progress: Progress, ranks: Ranks) -> None:
+        def describe() -> list[str]:
+            self._describe(draft)
+            return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+
+        def publish(manifest: Manifest) -> None:
+            (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
+            durable.publish_folder(draft, self.folder / checkpoint_name(progress.step))
+            self._prune(progress)
+
+        try:
+            finish()
+            found = checksums(draft, ranks.on_first(describe), ranks)
+            ranks.on_first(lambda: publish(Manifest(progress=progress, checksums=found)))
+        except (CheckpointException, OSError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            failure = RunError(
+                f"Could not save step {progress.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
+                "are untouched. Mend that, then run the same command again."
+            )
+            raise shared(failure) from None
+
+    def _amend(self, checkpoint: Path, progress: Progress) -> None:
+        """The tensors of this step are on disk already, and an evaluation has been added since."""
+        manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
+        durable.replace_text(checkpoint / MANIFEST, manifest.text())
+        self._prune(progress)
+
+    def _prune(self, progress: Progress) -> None:
+        self._link_best(progress)
+        for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
+            if step != progress.best_step and old.resolve() != (self.folder / "best").resolve():
+                durable.remove_folder(old)
+
+    def _link_best(self, progress: Progress) -> None:
+        """If the best step could not be saved, the link stays with the best that was."""
+        best, draft = self.folder / "best", self.folder / ".best.link"
+        # Some mounted stores have no links; the manifest names the best step all the same.
+        with contextlib.suppress(OSError):
+            if progress.best_step in checkpoints_in(self.folder):
+                draft.unlink(missing_ok=True)
+                draft.symlink_to(checkpoint_name(progress.best_step))
+                draft.replace(best)
+            elif not best.exists():
+                best.unlink()
+
+    def _tidy_and_list(self) -> list[Path]:
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        return list(checkpoints_in(self.folder).values())
+
+    def _set_aside(self, damaged: dict[Path, str], fallback: Path, progress: Progress) -> None:
+        for checkpoint, reason in damaged.items():
+            aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
+            logger.warning("%s Falling back to %s; the damaged one is now %s.", reason, fallback, aside.name)
+        self._link_best(progress)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror} ({error.filename})" if error.filename else error.strerror
+    return str(error).partition("\n")[0]

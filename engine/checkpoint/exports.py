@@ -1,0 +1,103 @@
+"""Exported models: writing one, and finding the model that a path means."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor, nn
+
+from metaloom.datasets.files import atomic as durable
+from metaloom.engine.checkpoint.format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
+from metaloom.engine.config.run import AnyRunConfig
+from metaloom.engine.descriptions import DESCRIPTION, reading_description
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.errors import InputError, RunError
+
+WEIGHTS = "model.safetensors"
+
+
+def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        # The format has no tied tensors, so each name gets a copy.
+        tensors = {
+            name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()
+        }
+        safetensors.torch.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt", "step": str(step)})
+        describe(draft)
+        shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes it for its owner alone.
+        durable.publish_folder(draft, folder)
+    except (OSError, safetensors.SafetensorError) as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise RunError(
+            f"Could not write {folder}: {error}. Run the same command again once it can be."
+        ) from None
+
+
+def check_replaceable(folder: Path) -> None:
+    """An export takes the place of its whole folder, which may hold nothing but an earlier import."""
+    ours = {WEIGHTS, DESCRIPTION, "tokenizer.json"}
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if folder.is_file() or (names and (names != ours or exported_step(folder) != 0)):
+        raise InputError(f"{folder} exists and would be overwritten. Choose a new or empty folder.")
+
+
+def exported_step(folder: Path) -> int | None:
+    """The training step of the export in `folder`, if there is a readable one."""
+    try:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+            return int(file.metadata()["step"])
+    except (OSError, safetensors.SafetensorError, TypeError, LookupError):
+        return None
+
+
+def find_model(path: Path) -> Path:
+    """An export or a checkpoint stands for itself, and a run folder for its latest weights."""
+    if (path / DESCRIPTION).is_file():
+        return path
+    candidates = checkpoints_in(path / "checkpoints")
+    if (step := exported_step(path / "model")) is not None:
+        candidates[step] = path / "model"
+    if candidates:
+        return candidates[max(candidates)]
+    if path.is_file():
+        raise InputError(
+            f"{path} is a file. Give a model's folder; `metaloom import` converts a VIOLETv2 file."
+        )
+    state = "holds no model or checkpoint" if path.exists() else "does not exist"
+    raise InputError(f"{path} {state}. Give a run folder or an exported model folder.")
+
+
+def find_start(init: Path, config: AnyRunConfig) -> Path:
+    """What describes the model that a run starts from. If that is gone, the run's own checkpoint does."""
+    if not init.exists() and (saved := checkpoints_in(config.output / "checkpoints")):
+        with reading_description(saved[max(saved)]) as values:
+            if values["task"] == config.task:  # In a joint run it is not.
+                return saved[max(saved)]
+    return find_model(init)
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    if not any((folder / name).exists() for name in (WEIGHTS, MANIFEST)):  # One task of a joint model.
+        part = folder.resolve()
+        if not (part.parent / DESCRIPTION).exists():
+            raise InputError(
+                f"{folder} has no {WEIGHTS}. Copy it again; for a task of a joint run, the folder above."
+            )
+        prefix, tensors = f"{part.name}.", read_weights(part.parent)
+        return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+    if (folder / MANIFEST).is_file():
+        from metaloom.engine.checkpoint.tensor_store import (
+            read_whole,  # Slow to import, and exports do without.
+        )
+
+        verify(folder, Ranks())
+        return read_whole(folder, MODEL_PREFIX)
+    try:
+        return safetensors.torch.load_file(folder / WEIGHTS)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{folder / WEIGHTS} cannot be read ({error}). Copy the model again.") from None

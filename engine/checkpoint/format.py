@@ -1,0 +1,88 @@
+"""What a checkpoint folder holds, and how a damaged one is told from a whole one."""
+
+import json
+import re
+import zlib
+from pathlib import Path
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+MODEL_PREFIX = "model/"
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    progress: Progress
+    checksums: dict[str, int]
+    """The CRC-32 of every other file in the folder."""
+
+    def text(self) -> str:
+        values = self.model_dump(mode="json")
+        return json.dumps(values | {"own_checksum": _checksum_of(values)}, indent=1)
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """A model's tensors under their names in a checkpoint, to save or to load into."""
+    return {MODEL_PREFIX + name: value for name, value in model.state_dict().items()}
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    path = checkpoint / MANIFEST
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] <= FORMAT_VERSION:
+            if values.pop("own_checksum", None) not in (None, _checksum_of(values)):
+                raise ValueError("its numbers have changed")
+            return Manifest.model_validate(values)
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        raise DamagedCheckpointError(f"{path} is missing or damaged.") from None
+    raise InputError(f"{path} has format version {values['format_version']}. Upgrade metaloom to read it.")
+
+
+def verify(checkpoint: Path, ranks: Ranks) -> Manifest:
+    """Reads every file once, the ranks sharing the work."""
+    manifest = ranks.on_first(lambda: read_manifest(checkpoint))
+    found = checksums(checkpoint, list(manifest.checksums), ranks)
+    for name, checksum in manifest.checksums.items():
+        if found.get(name) != checksum:
+            raise DamagedCheckpointError(f"{checkpoint / name} is missing or damaged.")
+    return manifest
+
+
+def checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, int]:
+    own = {name: folder / name for name in names[ranks.rank :: ranks.size]}
+    by_rank = ranks.collect(lambda: {name: _crc32(path) for name, path in own.items() if path.is_file()})
+    return {name: checksum for part in by_rank for name, checksum in part.items()}
+
+
+def _checksum_of(values: object) -> int:
+    return zlib.crc32(json.dumps(values).encode())
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

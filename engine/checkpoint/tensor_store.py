@@ -1,0 +1,101 @@
+"""Sharded tensors on disk, through torch.distributed.checkpoint."""
+
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import async_save, save
+
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.errors import InputError
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
+
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _Reader(FileSystemReader):
+    """The library's own reader would unpickle whatever the index asks for."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        path = Path(self.path) / ".metadata"
+        try:
+            with path.open("rb") as file:
+                metadata: Metadata = _MetadataUnpickler(file).load()
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise InputError(
+                f"{path} is not a checkpoint's index: {error}. Use another checkpoint."
+            ) from None
+        return metadata
+
+
+class _Writer(FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a failed write behind an error of its own, and only that reaches other ranks.
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause or error from None
+
+
+def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: bool) -> Callable[[], object]:
+    """Returns the call that finishes the write. With `copy`, the tensors may change meanwhile."""
+    options: dict[str, Any] = {
+        "storage_writer": _Writer(folder),
+        "process_group": ranks.group,
+        "no_dist": ranks.size == 1,
+    }
+    if not copy:
+        return lambda: save(tensors, **options)
+    return async_save(tensors, **options).result  # type: ignore[union-attr]
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path) -> list[str]:
+    """Each rank reads the parts that it holds, whichever ranks wrote them. Returns the names not stored."""
+    reader = _Reader(folder)
+    stored = reader.read_metadata().state_dict_metadata
+    load({name: tensors[name] for name in tensors if name in stored}, storage_reader=reader, no_dist=True)
+    return [name for name in tensors if name not in stored]
+
+
+def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, without it."""
+    tensors = {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in _Reader(folder).read_metadata().state_dict_metadata.items()
+        if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
+    }
+    read_into(tensors, folder)
+    return {name.removeprefix(prefix): value for name, value in tensors.items()}

@@ -1,0 +1,106 @@
+"""What a run knows beside its tensors, and the rules for resuming it under a changed config."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from metaloom.datasets.loader.plan import Origin
+from metaloom.engine.task import Task
+from metaloom.errors import InputError
+
+
+class Progress(BaseModel):
+    """Stored as JSON in every checkpoint."""
+
+    step: int = 0
+    positions: dict[str, int] = Field(default_factory=dict)
+    """Samples drawn from each dataset so far."""
+    mix: list[Any]
+    """The settings that decide which dataset a step draws."""
+    origin: Origin = Origin()
+    fixed: dict[str, Any]
+    """What may never change, by dotted name. A dataset's entries stay after it is dropped."""
+
+    scoring: list[Any] = Field(default_factory=list)
+    """The settings that decide a score. Scores from before they changed cannot be compared with."""
+    evaluated_step: int | None = None
+    best_step: int | None = None
+    best_score: float | None = None
+    evaluations_since_best: int = 0
+    skipped_in_a_row: int = 0
+    bad_samples: dict[str, int] = Field(default_factory=dict)
+
+    @classmethod
+    def starting(cls, task: Task[Any]) -> "Progress":
+        config = task.config
+        entries = sorted(task.entries.items()) if config.order == "weighted" else task.entries.items()
+        shares = ([name, e.batch, "every_step" if e.every_step else e.weight] for name, e in entries)
+        mix = [config.order, config.temperature, *shares]
+        datasets = {
+            name: {"data": entry.source.fingerprint, "partitions": entry.partitions}
+            for name, entry in entries
+        }
+        fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
+        fixed["optimizer"] = {"kind": config.optimizer.kind}
+        scoring = [config.best_metric, {name: _without_paths(entry) for name, entry in config.val.items()}]
+        progress = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
+        return cls.model_validate_json(
+            progress.model_dump_json()
+        )  # So that it compares equal to a stored one.
+
+    def continued_by(self, task: Task[Any]) -> "Progress":
+        """This progress under the task's config. A changed mix takes each dataset up where it stopped."""
+        wanted = Progress.starting(task)
+        differing = [
+            key
+            for key in self.fixed | wanted.fixed
+            if self.fixed.get(key) != wanted.fixed.get(key)
+            and (not key.startswith("train.") or (key in self.fixed and key in wanted.fixed))
+        ]
+        if differing:
+            raise InputError(
+                f"{task.config.output} holds a run at step {self.step} that this config cannot continue:",
+                *(_difference(key, self.fixed.get(key), wanted.fixed.get(key)) for key in differing),
+                "Undo the change, or set another `output` to start a new run.",
+            )
+        origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
+        changes = {"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
+        if wanted.scoring != self.scoring:
+            changes |= wanted.model_dump(
+                include={"scoring", "best_step", "best_score", "evaluations_since_best"}
+            )
+        return self.model_copy(update=changes)
+
+    def note_evaluation(self, score: float | None, is_whole: bool) -> None:
+        self.evaluated_step = self.step
+        if self.step == 0 or not is_whole:
+            return  # The starting weights are not this run's to keep, and a failure says nothing of these.
+        if score is not None and (self.best_score is None or score > self.best_score):
+            self.best_step, self.best_score, self.evaluations_since_best = self.step, score, 0
+        else:
+            self.evaluations_since_best += 1
+
+    def is_out_of(self, patience: int | None) -> bool:
+        return patience is not None and self.evaluations_since_best >= patience
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _without_paths(entry: BaseModel) -> dict[str, Any]:
+    """A run that is moved with its data is still the same run."""
+    values = entry.model_dump(exclude_defaults=True)
+    return {key: value for key, value in values.items() if not isinstance(value, Path)}
+
+
+def _difference(key: str, was: Any, now: Any) -> str:
+    if key.startswith("train.") and key.endswith(".data"):
+        return f"  {key}: the dataset's contents have changed. Enter it under a new name to start it afresh."
+    return f"  {key} was {was}, and is now {now}."

@@ -1,0 +1,105 @@
+"""Starts the ranks of a job on this machine: what `--nproc` does."""
+
+import hashlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from metaloom.datasets.loader.processes import STOP_SIGNALS, cores_per_rank, exit_with_parent
+from metaloom.engine.signals import StopRequest, handling
+
+logger = logging.getLogger("metaloom")
+
+_FOLDER_VARIABLE, _LAUNCHER_VARIABLE = "METALOOM_LAUNCH_FOLDER", "METALOOM_LAUNCHER"
+_GRACE_SECONDS = 60
+"""How long the other ranks get to save, once one has failed."""
+_EARLY_GRACE_SECONDS = 2
+"""Before they have met there is nothing to save, and they would wait for the failed one in vain."""
+
+
+def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> int:
+    """Runs `metaloom ARGUMENTS` on each rank, and returns the job's exit status.
+
+    Unlike torchrun it needs no port, waits as long as a save takes, and keeps the ranks' status.
+    """
+    with tempfile.TemporaryDirectory(prefix="metaloom-") as folder:
+        shared = {
+            "OMP_NUM_THREADS": str(cores_per_rank(ranks)),
+            "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever the first step happens to use every head.
+            **os.environ,
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            _FOLDER_VARIABLE: folder,
+            _LAUNCHER_VARIABLE: str(os.getpid()),
+        }
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "metaloom", *arguments],
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=stdout,
+            )
+            for rank in range(ranks)
+        ]
+
+        stop = StopRequest()
+
+        def forward(number: int) -> None:
+            stop.receive(number)
+            for process in processes:
+                process.send_signal(number)
+
+        try:
+            with handling(forward):
+                return _wait(processes, Path(folder))
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+
+def follow_launcher() -> None:
+    """A rank that `launch` started must not outlive it."""
+    if launcher := os.environ.get(_LAUNCHER_VARIABLE):
+        exit_with_parent(int(launcher))
+
+
+def rendezvous_address() -> str:
+    folder = os.environ.get(_FOLDER_VARIABLE)
+    return f"file://{folder}/rendezvous" if folder else "env://"
+
+
+def note_joined() -> None:
+    if folder := os.environ.get(_FOLDER_VARIABLE):
+        Path(folder, "joined").touch()
+
+
+def is_first_to_say(message: str) -> bool:
+    """Most errors happen on every rank alike, and a user wants to read them once."""
+    try:
+        name = hashlib.sha256(message.encode(errors="replace")).hexdigest()
+        Path(os.environ[_FOLDER_VARIABLE], name).touch(exist_ok=False)
+    except (KeyError, OSError) as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> int:
+    status, deadline = 0, float("inf")
+    running = dict(enumerate(processes))
+    while running and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for rank in [rank for rank, process in running.items() if process.poll() is not None]:
+            code = running.pop(rank).returncode
+            if code < 0:
+                logger.error("Rank %d was ended by %s.", rank, signal.Signals(-code).name)
+                code = 128 - code if -code in STOP_SIGNALS else 1
+            if code and not status:
+                grace = _GRACE_SECONDS if (folder / "joined").exists() else _EARLY_GRACE_SECONDS
+                status, deadline = code, time.monotonic() + grace
+    return status

@@ -1,0 +1,89 @@
+"""Runs a task's losses under DDP or FSDP2, and hands out a plain model for everything else."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+
+from metaloom.datasets.loader.metaloader import MicroBatch
+from metaloom.engine.distributed.batch_norm import BatchNorms
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.engine.task import Sums, Task
+
+_MOST_GRAPHS = 256
+
+
+class _Losses(nn.Module):
+    """Puts every use of a trainable parameter inside one forward call, as both wrappers need."""
+
+    def __init__(self, task: Task[Any], model: nn.Module) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+
+    def forward(self, batch: MicroBatch) -> Sums:
+        return self._task.losses(self.model, batch)
+
+
+class ParallelModel:
+    def __init__(self, task: Task[Any], model: nn.Module, ranks: Ranks, device: torch.device) -> None:
+        """Under FSDP, `model`'s parameters are replaced by their shards. Their names never change."""
+        self.model = model
+        self.is_sharded = task.config.parallel == "fsdp" and ranks.size > 1
+        self._ranks, self._device = ranks, device
+        self._wrapped: Any = _Losses(task, model)
+        if self.is_sharded:
+            self._plain = copy.deepcopy(model).cpu()
+        if task.config.compile:
+            # Each shape of each block is a graph, and a mix of datasets has a few dozen.
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+            # Blocks are small enough to overlap with the reduction as they are, without being cut up.
+            torch._dynamo.config.optimize_ddp = False
+            task.compile(model)
+        self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
+        self.batch_norms.start_training()
+        if self.is_sharded:
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = init_device_mesh(device.type, (ranks.size,))
+            for block in [*task.blocks(model), self._wrapped]:
+                fully_shard(block, mesh=mesh)
+        elif ranks.size > 1:
+            # It compares the strides of axes of length 1 too, such as a one-head bias table's.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            self._wrapped = nn.parallel.DistributedDataParallel(
+                self._wrapped, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+
+    def __call__(self, batch: MicroBatch) -> Sums:
+        self.batch_norms.count_samples(not batch.is_filler)
+        return self._wrapped(batch)  # type: ignore[no-any-return]
+
+    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
+        """DDP reduces once per step. FSDP reduces every time, which keeps its gradients sharded."""
+        if more_to_come and isinstance(self._wrapped, nn.parallel.DistributedDataParallel):
+            return self._wrapped.no_sync()
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[nn.Module]:
+        """The same full model on every rank, in evaluation mode, whose use involves no other rank."""
+        self.batch_norms.agree(self._ranks)
+        model = self._gathered() if self.is_sharded else self.model
+        try:
+            yield model.eval()
+        finally:
+            self.batch_norms.start_training()
+            if self.is_sharded:
+                model.cpu()
+
+    def _gathered(self) -> nn.Module:
+        targets = self._plain.to(self._device).state_dict()
+        for name, value in self.model.state_dict().items():
+            targets[name].copy_(value.full_tensor() if hasattr(value, "full_tensor") else value)
+        return self._plain

@@ -1,0 +1,161 @@
+"""The processes of one job, and the few ways in which they talk outside the model."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from metaloom.datasets.layout import Share
+from metaloom.engine.rendezvous import join
+from metaloom.errors import InputError, RunError
+
+Result = TypeVar("Result")
+
+_LOST_PEER_SIGNS = ("by peer", "Timed out waiting", "Broken pipe", "Socket closed", "pair closure")
+
+
+def own_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def shared(error: Exception) -> Exception:
+    """Marks an error that all ranks raise at the same point, after which they can still work together."""
+    vars(error)["is_shared"] = True
+    return error
+
+
+def is_shared(error: Exception) -> bool:
+    return "is_shared" in vars(error)
+
+
+class Ranks:
+    """With one process, every method works without torch.distributed."""
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        """Without a timeout, this process stands alone."""
+        self.rank, self.size = (0, 1) if timeout is None else (dist.get_rank(), dist.get_world_size())
+        self._timeout = timeout
+        self.group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Adds numbers over ranks, on the CPU, so that nothing waits for the device."""
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self.group)
+        return total.tolist()
+
+    def gather(self, value: Result) -> list[Result]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def collect(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `work`. An error that one rank reports is raised on all."""
+        outcome: Result | Exception
+        try:
+            outcome = work()
+        except (InputError, RunError, OSError) as error:
+            outcome = error
+        results = []
+        for gathered in self.gather(outcome):
+            if isinstance(gathered, Exception):
+                raise shared(gathered)
+            results.append(gathered)
+        return results
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, whose ranks talk only through `collect`. Any error on any rank is raised on all."""
+        try:
+            result = work()
+        except Exception as error:
+            if is_shared(error) or _is_lost_contact(error):
+                raise
+            # The others take this for the `collect` that they are in, or for the one below.
+            is_plain = isinstance(error, InputError | RunError | OSError)
+            self.gather(error if is_plain else RunError(f"On rank {self.rank}: {error!r}"))
+            raise shared(error) from error.__cause__
+        self.collect(lambda: None)
+        return result
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on the first rank, and gives all ranks its result or its error."""
+        results: list[Any] = self.collect(work if self.is_first else lambda: None)
+        return results[0]  # type: ignore[no-any-return]
+
+    def with_own_group(self) -> "Ranks":
+        """The same ranks on a separate channel, for use in another thread."""
+        return Ranks(self._timeout)
+
+
+@contextlib.contextmanager
+def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks]:
+    """Joins the job that torchrun or `--nproc` described in the environment, if there is one."""
+    if world_size() == 1:
+        yield Ranks()
+        return
+    timeout = timedelta(seconds=timeout_seconds)
+    ours = not dist.is_initialized()
+    try:
+        if ours:
+            join(own_rank(), world_size(), device, timeout)
+        yield Ranks(timeout)
+    except Exception as error:
+        if ours and is_shared(error):
+            dist.destroy_process_group()
+        elif _is_lost_contact(error):
+            raise RunError(
+                f"Rank {own_rank()} lost contact with another rank, which died or did not answer within "
+                f"rank_timeout ({timeout_seconds:g} s). Run the same command again to resume."
+            ) from None
+        raise
+    if ours:
+        dist.destroy_process_group()
+
+
+def _is_lost_contact(error: Exception) -> bool:
+    """gloo raises plain RuntimeErrors."""
+    is_from_gloo = type(error) is RuntimeError and any(sign in str(error) for sign in _LOST_PEER_SIGNS)
+    return is_from_gloo or isinstance(error, dist.DistError)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return _SumOverRanks.forward(context, gradient)
+
+
+def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """Gradients flow back to every rank."""
+    return _SumOverRanks.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
+    """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
+    if not dist.is_initialized():
+        return rows
+    after = len(share.held) - share.offset - len(share.slots)
+    spread = torch.nn.functional.pad(
+        rows[: len(share.slots)], (0, 0) * (rows.ndim - 1) + (share.offset, after)
+    )
+    return sum_over_ranks(spread)

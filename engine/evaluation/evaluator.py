@@ -1,0 +1,157 @@
+"""Evaluation that counts each example once, and gives the same numbers on any number of ranks."""
+
+import contextlib
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from metaloom.datasets.loader.source import BadSample, Job, Loaded, Source
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.engine.machine import Machine
+from metaloom.engine.signals import StopRequest
+from metaloom.errors import RunError
+
+logger = logging.getLogger("metaloom")
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Scores:
+    values: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """95% bootstrap intervals, for the values that have one."""
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """What someone needs to know to get the same numbers."""
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    unreadable: list[BadSample] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Text, tables and pictures for people, by file name."""
+
+    def add(self, other: "Scores") -> None:
+        self.values |= other.values
+        self.intervals |= other.intervals
+        self.protocol |= other.protocol
+        self.files |= other.files
+        self.predictions += other.predictions
+        self.unreadable = list({bad.index: bad for bad in self.unreadable + other.unreadable}.values())
+
+    def leave_out(self, name: str, unreadable: list[BadSample]) -> None:
+        """Counts, lists and warns of the samples of the set `name` that these scores do not cover."""
+        self.unreadable = unreadable
+        self.values["unreadable"] = len(unreadable)
+        self.protocol["unreadable_keys"] = list(dict.fromkeys(bad.key for bad in unreadable))
+        if unreadable:
+            logger.warning("%s, and are left out: %s", _summary(name, unreadable), unreadable[0].reason)
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the predictions. JSON has no NaN, so a figure that is not finite is null."""
+
+        def number(value: float) -> float | None:
+            return value if math.isfinite(value) else None
+
+        intervals = {key: list(map(number, ends)) for key, ends in self.intervals.items()}
+        values = {key: number(value) for key, value in self.values.items()}
+        return {**values, "intervals": intervals, "protocol": self.protocol}
+
+
+def nothing_to_evaluate(name: str, unreadable: list[BadSample]) -> RunError:
+    return RunError(f"{_summary(name, unreadable)}, which leaves nothing to evaluate: {unreadable[0].reason}")
+
+
+def _summary(name: str, unreadable: list[BadSample]) -> str:
+    return f"{name}: {len(unreadable)} sample(s) cannot be read, such as {unreadable[0].key}"
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """A sample with the model's answer, as the report shows it."""
+
+    kind: str
+    text: str
+    notes: list[str]
+    pictures: list[tuple[str, str]]
+    """Each a label and a `picture_address`."""
+
+
+class EvaluationStoppedError(RunError):
+    """A stop signal came; the trainer saves, and evaluates again when resumed."""
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Strides whole batches over ranks, without padding, and talks only when a pass is over."""
+
+    machine: Machine
+    ranks: Ranks
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def map_source(
+        self, name: str, source: Source, indices: Sequence[int], batch: int, work: Callable[[Loaded], Result]
+    ) -> tuple[list[Result], list[BadSample]]:
+        """Every batch's result, in order, on every rank, and the samples that could not be read.
+
+        A sample's generator is keyed by its index alone, so its masks are the same in every evaluation.
+        """
+        chunks = [indices[start : start + batch] for start in range(0, len(indices), batch)]
+        jobs = [Job(name, chunk, chunk, ("evaluation",), replace_bad=False) for chunk in chunks]
+
+        def run() -> list[tuple[list[Result], list[BadSample]]]:
+            own = jobs[self.ranks.rank :: self.ranks.size]
+            outcomes = []
+            with contextlib.closing(self.machine.workers.read({name: source}, own)) as batches:
+                for loaded in batches:
+                    with self.computing():
+                        on_device = loaded._replace(data=self.machine.take(loaded.data))
+                        outcomes.append(([work(on_device)] if loaded.indices else [], loaded.bad))
+            return outcomes
+
+        by_rank = self.ranks.collect(run)
+        ordered = [by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(len(jobs))]
+        unreadable = [sample for _, bad in ordered for sample in bad]
+        return [result for results, _ in ordered for result in results], unreadable
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Wraps one batch of work inside `ranks.collect`, which passes a stop on to all ranks."""
+        if self.stop.signal:
+            raise EvaluationStoppedError("Stopped during evaluation.")
+        with torch.no_grad(), self.machine.autocast():
+            yield
+
+
+class Validation(ABC):
+    """One validation set, used alike by training and by `metaloom eval`."""
+
+    @abstractmethod
+    def metric_names(self) -> Collection[str]:
+        """What `evaluate` can report, including its headline "score", for which higher is better."""
+
+    @abstractmethod
+    def evaluate(self, model: Any, evaluator: Evaluator) -> Scores:
+        """Runs on every rank, with the whole model in evaluation mode, and gives each the same scores."""
+
+    def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+        """Runs on every rank after `evaluate`, in training only."""
+        return []
+
+    def check_files(self) -> list[str]:
+        """Problems that take reading some data to find. One rank looks."""
+        return []
+
+
+def run_score(results: Mapping[str, Scores], metric: str) -> float:
+    """`metric` averaged over the sets that have it, signed so that higher is better."""
+    values = [
+        value
+        for name, scores in results.items()
+        for key, value in scores.values.items()
+        if metric in (key, f"{name}/{key}")
+    ]
+    sign = -1 if metric.endswith(("loss", "rank", "error")) else 1
+    return sign * math.fsum(values) / len(values) if values else math.nan

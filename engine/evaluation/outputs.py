@@ -1,0 +1,54 @@
+"""The files that evaluations and predictions make for people: tables, pictures, and writing them out."""
+
+import base64
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from metaloom.datasets.files import atomic as durable
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+
+
+def csv_file(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """UTF-8 with the mark that Excel needs. Text that a spreadsheet would run gets a ' in front."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in [header, *rows]
+    )
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+
+
+def png_file(pixels: np.ndarray) -> bytes:
+    """From uint8 [H, W, 3] or [H, W]."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def picture_address(pixels: np.ndarray) -> str:
+    """uint8 [H, W, 3] as a JPEG that a page holds in itself."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=90, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def file_name(name: str) -> str:
+    """Names are made from users' keys, and must stay inside their folder."""
+    stem, dot, suffix = re.sub(r"[/\\\x00-\x1f]|^\.", "_", name).rpartition(".")
+    return stem.encode(errors="replace")[:200].decode(errors="ignore") + dot + suffix
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
+    paths = [folder / file_name(name) for name in files]
+    for path, content in zip(paths, files.values(), strict=True):
+        with durable.writing(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    return paths

@@ -1,0 +1,57 @@
+"""One evaluation during training: every validation set, its files, and what becomes of a failure."""
+
+import json
+import logging
+import math
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from metaloom.datasets.files import atomic as durable
+from metaloom.engine.distributed.ranks import is_shared
+from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator, Scores, run_score
+from metaloom.engine.evaluation.outputs import write_files
+from metaloom.engine.run_folder import RunFolder
+from metaloom.engine.task import Task
+from metaloom.errors import InputError, RunError
+
+logger = logging.getLogger("metaloom")
+
+
+def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int) -> dict[str, float]:
+    """The figures to report. They have `val/failed` instead of `val/score` if a set could not be scored."""
+    folder, ranks = RunFolder(task.config.output), evaluator.ranks
+
+    examples = {}
+
+    def evaluate(name: str) -> Scores:
+        scores = task.validations[name].evaluate(model, evaluator)
+        examples[name] = list(map(asdict, task.validations[name].examples(model, evaluator, scores)))
+        ranks.on_first(lambda: write_files(folder.evaluation_files(step, name), scores.files))
+        return scores
+
+    results = {}
+    for name in task.validations:
+        try:
+            results[name] = ranks.together(partial(evaluate, name))
+        except Exception as error:
+            is_a_stop = isinstance(error, EvaluationStoppedError)
+            if is_a_stop or task.config.on_eval_error == "stop" or not is_shared(error):
+                raise
+            is_a_bug = not isinstance(error, InputError | RunError | OSError)
+            logger.warning("Evaluating %s failed, and training goes on: %s", name, error, exc_info=is_a_bug)
+
+    values = {f"val/{name}/{key}": v for name, scores in results.items() for key, v in scores.values.items()}
+    if failed := len(task.validations) - len(results):
+        values["val/failed"] = failed
+    else:
+        values["val/score"] = run_score(results, task.config.best_metric)
+    if broken := [key for key, value in values.items() if not math.isfinite(value)]:
+        logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
+    if whole := {f"val/{name}": scores.as_json() for name, scores in results.items()}:
+        ranks.on_first(lambda: folder.evaluations.report(step, whole))
+        shown = json.dumps({"step": step, "sets": examples})
+        ranks.on_first(lambda: durable.replace_text(folder.examples, shown))
+    return {key: value for key, value in values.items() if key not in broken}

@@ -1,0 +1,87 @@
+"""A run's figures for people: a progress bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from metaloom.engine.monitoring.logs import FILE_ONLY
+from metaloom.errors import printable
+
+logger = logging.getLogger("metaloom")
+
+_MOST_FIGURES = 10
+
+
+class ConsoleReporter:
+    def __init__(self, total: int, current_step: Callable[[], int]) -> None:
+        self._current_step = current_step
+        self._total = total
+        self._status = ""
+        self._losses: dict[str, str] = {}
+        self._console = Console(stderr=True)
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        if not self._console.is_terminal:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._render, redirect_stdout=False):
+            yield
+
+    def report(self, step: int, values: Mapping[str, float]) -> None:
+        for name, figures in _by_set(values, "val").items():
+            logger.info("step %d  val %s: %s", step, name, _listed(_headlines(figures)))
+        if "time/samples_per_s" not in values:
+            return
+        losses = {
+            name: _listed({key: value for key, value in figures.items() if not key.endswith("_accuracy")})
+            for name, figures in _by_set(values, "train").items()
+        }
+        self._losses = self._losses | losses  # Not in place: the bar reads it in another thread.
+        use = f"utilisation {values['time/utilisation']:.0%}  " if "time/utilisation" in values else ""
+        self._status = (
+            f"{values['time/samples_per_s']:.1f} samples/s  {use}data wait {values['time/data_wait']:.0%}  "
+            f"memory {values['memory/peak_gb']:.1f} GB  eta {timedelta(seconds=round(values['time/eta_s']))}"
+        )
+        parts = [f"step {step}/{self._total}", *(f"{name}: {text}" for name, text in losses.items())]
+        logger.info(" | ".join([*parts, self._status]), extra={FILE_ONLY: self._console.is_terminal})
+
+    def _render(self) -> Group:
+        bar = Table.grid(padding=(0, 2))
+        step = self._current_step()
+        bar.add_row(f"step {step}/{self._total}", ProgressBar(self._total, step, width=40))
+        lines = [self._status, *(f"{name}: {text}" for name, text in self._losses.items())]
+        return Group(bar, *(Text(f"  {printable(line)}") for line in lines))
+
+
+def _by_set(values: Mapping[str, float], section: str) -> dict[str, dict[str, float]]:
+    sets: dict[str, dict[str, float]] = {}
+    for key, value in values.items():
+        first, *rest = key.split("/")
+        if first == section and len(rest) == 2:
+            sets.setdefault(rest[0], {})[rest[1]] = value
+    return dict(sorted(sets.items()))
+
+
+def _headlines(figures: Mapping[str, float]) -> dict[str, float]:
+    """metrics.jsonl has the rest."""
+    if len(figures) <= _MOST_FIGURES:
+        return dict(figures)
+    return {
+        key: value
+        for key, value in figures.items()
+        if key.endswith(("_loss", "_accuracy", "_r1", "_r5", "score")) or (key == "unreadable" and value)
+    }
+
+
+def _listed(figures: Mapping[str, float]) -> str:
+    return "  ".join(
+        f"{key} {value if isinstance(value, int) else f'{value:.4g}'}" for key, value in figures.items()
+    )

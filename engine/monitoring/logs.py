@@ -1,0 +1,67 @@
+"""Sends the `metaloom` logger to standard error and to a run's log.txt."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from metaloom.errors import InputError, RunError, printable
+
+logger = logging.getLogger("metaloom")
+
+FILE_ONLY = "file_only"
+"""Marks a record whose contents the progress bar shows already."""
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{self.formatTime(record, self.datefmt)} " if self.datefmt else ""
+        if record.levelno >= logging.WARNING:
+            prefix += f"{record.levelname.lower()}: "
+        return "\n".join(prefix + printable(line) for line in super().format(record).split("\n"))
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, FILE_ONLY, False):
+            with contextlib.suppress(OSError):  # A closed terminal is no reason to stop a job.
+                print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk the console still has the line, and needs no traceback beside it."""
+
+
+def log_to_console() -> None:
+    """All ranks do the same things, so only the first speaks, except of errors."""
+    if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
+        handler = _StandardError()
+        handler.setFormatter(_Lines())
+        logger.addHandler(handler)
+        logger.propagate = False
+        set_level("info")
+
+
+def set_level(level: str) -> None:
+    logger.setLevel(level.upper() if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+@contextlib.contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """Also records the error, if any, that ends the block."""
+    handler = _File(path, encoding="utf-8")
+    handler.setFormatter(_Lines(datefmt="%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        unforeseen = not isinstance(error, InputError | RunError | OSError)
+        logger.error("%s", error, exc_info=unforeseen, extra={FILE_ONLY: True})
+        raise
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()

@@ -1,0 +1,143 @@
+"""Photos without annotations, from a folder or a TSV dataset, each of them once."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance
+
+from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.loader.source import none_readable
+from metaloom.datasets.media.images import Pixels, decode_image, resize
+from metaloom.datasets.media.readers import frame_files, is_image_name
+from metaloom.datasets.spreading import spread
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
+from metaloom.datasets.storage.tsv.shards import placed
+from metaloom.datasets.tsv.linelists import read_linelist
+from metaloom.errors import BadSampleError, InputError
+
+
+def read_photo(path: Path, min_side: int | None = None) -> Pixels:
+    """Upright, and at its full size without `min_side`. Raises BadSampleError."""
+    try:
+        if path.is_file():
+            return decode_image(path.read_bytes(), min_side)
+    except OSError as error:
+        raise BadSampleError(f"{path} cannot be read: {error.strerror}.") from error
+    except BadSampleError as error:
+        raise BadSampleError(f"{path}: {error}.") from error
+    raise BadSampleError(missing_file(path))
+
+
+def photo_files(folder: Path) -> list[Path]:
+    """The images in the folder itself, in the order of their names."""
+    try:
+        files = frame_files(folder)
+    except BadSampleError as error:
+        raise InputError(f"{folder}: {error}.") from error
+    if not files:
+        raise InputError(f"{folder} holds no images. Name the folder they are in; subfolders are not read.")
+    return files
+
+
+class PhotoFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, files = path, photo_files(path)
+        self._names = np.array([os.fsencode(file.name) for file in files])
+        digest = hashlib.sha256(self._names.tobytes())
+        for file in files:
+            with suppress(OSError):  # It is reported when it is read.
+                digest.update(b"%d " % file.stat().st_size)
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def key(self, index: int) -> str:
+        return os.fsdecode(self._names[index])
+
+    def read(self, index: int, min_side: int) -> Pixels:
+        return read_photo(self.path / self.key(index), min_side)
+
+
+class PhotoRows:
+    """The rows that a dataset yaml chooses, with or without captions. A video gives its middle frame."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._dataset = path, TsvDataset(path)
+        self.fingerprint = self._dataset.fingerprint
+        description = read_dataset_yaml(path)
+        if description.split:  # Only the caption file knows which rows are in it.
+            self._media = self._dataset.used_media()
+        else:
+            rows = [shard.visual.rows for shard in self._dataset.shards]
+            uncounted_captions = np.full(sum(rows), -1, np.int32)
+            self._media = np.unique(read_linelist(description, rows, uncounted_captions)[0])
+
+    def __len__(self) -> int:
+        return len(self._media)
+
+    def key(self, index: int) -> str:
+        return self._dataset.media_key(self._media[index])
+
+    def read(self, index: int, min_side: int) -> Pixels:
+        shard, row = self._dataset.locate(self._media[index])
+        reel = self._dataset.reel(self._media[index])
+        with placed(shard.visual, row):
+            return next(reel.take(spread(len(reel), 1))).pixels(min_side)
+
+
+Photos = PhotoFolder | PhotoRows
+
+
+def open_photos(path: Path) -> Photos:
+    if path.is_dir():
+        return PhotoFolder(path)
+    if path.is_file() and is_image_name(path.name):
+        raise InputError(f"{path} is one image. Give a folder of images, or a dataset yaml.")
+    return PhotoRows(path)
+
+
+def reading_problems(photos: Photos) -> list[str]:
+    return none_readable(photos.path, len(photos), lambda index: photos.read(index, min_side=1))
+
+
+@dataclass(frozen=True)
+class PhotoSource:
+    """A batch is uint8 [N, size, size, 3] for each of `sizes`. Photos are squashed, not cropped."""
+
+    photos: Photos
+    sizes: tuple[int, ...]
+    flip: float = 0.0
+    jitter: float = 0.0
+
+    @property
+    def fingerprint(self) -> str:
+        return self.photos.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def key(self, index: int) -> str:
+        return self.photos.key(index)
+
+    def example(self, index: int, rng: np.random.Generator) -> list[Pixels]:
+        pixels = self.photos.read(index, max(self.sizes))
+        step = -1 if rng.random() < self.flip else 1
+        views = [resize(pixels, size, size)[:, ::step] for size in self.sizes]
+        factors = rng.uniform(1 - self.jitter, 1 + self.jitter, 3).tolist()
+        return [_jittered(view, *factors) for view in views] if self.jitter else views
+
+    def collate(self, examples: list[list[Pixels]]) -> list[torch.Tensor]:
+        return [torch.from_numpy(np.stack(views)) for views in zip(*examples, strict=True)]
+
+
+def _jittered(pixels: Pixels, brightness: float, contrast: float, saturation: float) -> Pixels:
+    image = ImageEnhance.Brightness(Image.fromarray(pixels)).enhance(brightness)
+    image = ImageEnhance.Contrast(image).enhance(contrast)
+    return np.asarray(ImageEnhance.Color(image).enhance(saturation))

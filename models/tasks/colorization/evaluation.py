@@ -1,0 +1,102 @@
+"""Scores coloured photos, and the same photos left grey, against the originals."""
+
+import io
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+
+from metaloom.datasets.loader.source import Loaded
+from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.outputs import picture_address, png_file
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.metrics.pictures import PSNR_CAP, chroma_error, psnr, ssim
+from metaloom.models.tasks.colorization.config import EvaluationSettings
+from metaloom.models.tasks.colorization.data import Photos, PhotoSource, reading_problems
+from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
+from metaloom.models.tasks.colorization.wrapper import Colorizer
+
+METRICS = {"psnr": psnr, "ssim": ssim, "chroma_error": chroma_error}
+_FIGURES = ["loss", *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain"))]
+_UNSEEN_CHROMA = 1.0
+_PANELS = ("grey", "truth", "prediction")
+_MOST_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class _Batch:
+    indices: list[int]
+    figures: np.ndarray
+    """[photos, figures]"""
+    strips: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class PhotoValidation(Validation):
+    name: str
+    photos: Photos
+    settings: EvaluationSettings
+
+    def metric_names(self) -> Collection[str]:
+        return ["score", *_FIGURES]
+
+    def check_files(self) -> list[str]:
+        return reading_problems(self.photos)
+
+    def evaluate(self, model: Colorizer, evaluator: Evaluator) -> Scores:
+        size = self.settings.size or model.shape.size
+        source = PhotoSource(self.photos, (model.shape.size, size))
+        chosen = range(len(source))[: self.settings.limit]
+        work = partial(self._score, model)
+        batches, bad = evaluator.map_source(self.name, source, chosen, self.settings.batch, work)
+        if not batches:
+            raise nothing_to_evaluate(self.name, bad)
+
+        indices = [index for batch in batches for index in batch.indices]
+        table = np.concatenate([batch.figures for batch in batches])
+        scores = bootstrapped(lambda rows: _named(table[rows].mean(0)), indices)
+        scores.values |= {
+            "photos": len(indices),
+            "already_grey": int((table[:, _FIGURES.index("grey_chroma_error")] < _UNSEEN_CHROMA).sum()),
+            "score": -scores.values["chroma_error"],
+        }
+        scores.protocol = model.shape.model_dump() | {"scored_size": size, "psnr_cap": round(PSNR_CAP, 1)}
+        scores.predictions = [
+            {"key": source.key(index), **_named(row)} for index, row in zip(indices, table, strict=True)
+        ]
+        scores.files = {name: strip for batch in batches for name, strip in batch.strips.items()}
+        scores.leave_out(self.name, bad)
+        return scores
+
+    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+        examples = []
+        for row, strip in zip(scores.predictions[:_MOST_EXAMPLES], scores.files.values(), strict=False):
+            panels = map(picture_address, np.hsplit(np.asarray(Image.open(io.BytesIO(strip))), len(_PANELS)))
+            note = f"Chroma error {row['chroma_error']:.1f}, and {row['grey_chroma_error']:.1f} left grey."
+            pictures = list(zip(_PANELS, panels, strict=True))
+            examples.append(Exhibit("Coloured photos", row["key"], [note], pictures))
+        return examples
+
+    def _score(self, model: Colorizer, loaded: Loaded) -> _Batch:
+        seen, originals = loaded.data
+        guess, loss = model(seen)
+        truth = as_pictures(originals)
+        grey, chroma = model.space.split(truth)[0], model.chroma(guess, *truth.shape[2:])
+        coloured, plain = model.space.join(grey, chroma), model.space.join(grey, torch.zeros_like(chroma))
+        columns = [loss]
+        for name, metric in METRICS.items():
+            ours, baseline = metric(coloured, truth), metric(plain, truth)
+            columns += [ours, baseline, baseline - ours if name.endswith("error") else ours - baseline]
+        strips = {}
+        for slot, index in enumerate(loaded.indices):
+            if index < self.settings.strips:
+                strip = as_pixels(torch.cat([plain[slot], truth[slot], coloured[slot]], -1)[None])[0]
+                strips[f"{index:04d}-{self.photos.key(index)}.png"] = png_file(strip.cpu().numpy())
+        return _Batch(loaded.indices, torch.stack(columns, 1).cpu().double().numpy(), strips)
+
+
+def _named(figures: np.ndarray) -> dict[str, float]:
+    return dict(zip(_FIGURES, figures.tolist(), strict=True))

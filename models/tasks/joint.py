@@ -1,0 +1,204 @@
+"""`task: joint`: several tasks interleaved in one run, with modules in common."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field
+from torch import nn
+
+from metaloom.datasets.loader.metaloader import MicroBatch
+from metaloom.datasets.vocabulary import Vocabulary
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.config.run import RunConfig, TrainEntry
+from metaloom.engine.config.settings import CommaList, Settings
+from metaloom.engine.config_files import spelling
+from metaloom.engine.descriptions import write_description
+from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation
+from metaloom.engine.task import Sums, Task
+from metaloom.errors import InputError, did_you_mean
+from metaloom.models.tasks.registry import task_class
+
+
+class OfATask(Settings):
+    """Its other keys are that task's to check."""
+
+    model_config = ConfigDict(extra="allow")
+    task: str
+
+
+class JointEntry(TrainEntry, OfATask):
+    model_config = ConfigDict(extra="allow")
+
+
+class JointConfig(RunConfig[JointEntry, OfATask]):
+    tasks: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
+    """Each task's own settings, such as `model`, under a name. That name is its `task` unless it has one."""
+    share: Annotated[tuple[str, ...], CommaList] = ()
+    """Dotted names of modules. The tasks that have one all use the first's."""
+
+
+@dataclass(frozen=True)
+class _PartValidation(Validation):
+    part: str
+    inner: Validation
+
+    def metric_names(self) -> Collection[str]:
+        return self.inner.metric_names()
+
+    def evaluate(self, model: nn.ModuleDict, evaluator: Evaluator) -> Scores:
+        return self.inner.evaluate(model[self.part], evaluator)
+
+    def examples(self, model: nn.ModuleDict, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+        return self.inner.examples(model[self.part], evaluator, scores)
+
+
+class JointTask(Task[nn.ModuleDict]):
+    config_class = JointConfig
+    config: JointConfig
+
+    def __init__(self, config: JointConfig, problems: Problems) -> None:
+        self.config, self.parts = config, list(config.tasks)
+        for section, entries in (("train", config.train), ("val", config.val)):
+            for name, entry in entries.items():
+                if entry.task not in self.parts:
+                    hint = did_you_mean(entry.task, self.parts) or f" Choose from {', '.join(self.parts)}."
+                    problems.add([f"`tasks` has no '{entry.task}'.{hint}"], section, name, "task")
+        self._tasks: dict[str, Task[Any]] = {}
+        for part in self.parts:
+            with problems.at():
+                self._tasks[part] = self._open(part, problems)
+        tasks, self.config = self._tasks.values(), self._resolved(config)
+        entries_found = {name: entry for task in tasks for name, entry in task.entries.items()}
+        self.entries = {name: entries_found[name] for name in config.train if name in entries_found}
+        self.validations = {
+            name: _PartValidation(part, validation)
+            for part, task in self._tasks.items()
+            for name, validation in task.validations.items()
+        }
+        self.loss_weights = {name: weight for task in tasks for name, weight in task.loss_weights.items()}
+        for name in {n for task in tasks for n, w in task.loss_weights.items() if w != self.loss_weights[n]}:
+            problems.add([f"two tasks weigh `{name}` differently. Give it one weight."], "tasks")
+        self.tallies = sorted({tally for task in tasks for tally in task.tallies})
+        if not all("flops" in task.tallies for task in tasks):  # A part of the work would read as low use.
+            self.tallies = [tally for tally in self.tallies if tally != "flops"]
+        self.starts_from_weights = any(task.starts_from_weights for task in tasks)
+
+    def _open(self, part: str, problems: Problems) -> Task[Any]:
+        source, place = problems.source, problems.source.place("tasks", part)
+        own = {str(key).lower(): value for key, value in source.get("tasks")[part].items()}
+        kind = str(own.pop("task", part))
+        if not part.isidentifier() or hasattr(nn.ModuleDict(), part) or kind.lower() == "joint":
+            raise InputError(
+                f"{place}: this cannot be one of the tasks. Give it another name, a single word."
+            )
+        if misplaced := own.keys() & RunConfig.model_fields:
+            raise InputError(
+                f"{place}: {', '.join(sorted(misplaced))} is the whole run's. Move it to the top."
+            )
+        values = {key: value for key in RunConfig.model_fields if (value := source.get(key)) is not None}
+        for section in ("train", "val"):
+            entries = source.get(section) if getattr(self.config, section) else {}
+            written = {str(name): entry for name, entry in entries.items()}
+            values[section] = {
+                name: {
+                    key: value
+                    for key, value in written[name].items()
+                    if key != spelling("task", written[name])
+                }
+                for name, entry in getattr(self.config, section).items()
+                if entry.task == part
+            }
+        if not values["train"]:
+            raise InputError(f"{place}: nothing trains it. Give an entry of `train` the key `task: {part}`.")
+        inner = problems.about(source.moved_up(("tasks", part), values | own | {"task": kind}))
+        task = task_class(kind, place)
+        return task(inner.validate(task.config_class), inner)
+
+    def _resolved(self, config: JointConfig) -> JointConfig:
+        """With each task's values as it has checked them, so that the run folder's copy has whole paths."""
+        tasks, train, val = dict(config.tasks), dict(config.train), dict(config.val)
+        for part, task in self._tasks.items():
+            own = task.config
+            tasks[part] = own.model_dump(exclude=RunConfig.model_fields.keys() - {"task"})
+            train |= {name: JointEntry(**each.model_dump(), task=part) for name, each in own.train.items()}
+            val |= {name: OfATask(**each.model_dump(), task=part) for name, each in own.val.items()}
+        return config.model_copy(update={"tasks": tasks, "train": train, "val": val})
+
+    def _owner(self, entry: str) -> Task[Any]:
+        return self._tasks[self.config.train[entry].task]
+
+    def check_files(self) -> list[str]:
+        return list(dict.fromkeys(problem for task in self._tasks.values() for problem in task.check_files()))
+
+    def identity(self) -> dict[str, Any]:
+        tasks = {part: task.identity() for part, task in self._tasks.items()}
+        return {"tasks": tasks, "share": sorted(self.config.share)}
+
+    def build_model(self, checkpoint: Path | None) -> nn.ModuleDict:
+        model = nn.ModuleDict(
+            {part: task.build_model(checkpoint and checkpoint / part) for part, task in self._tasks.items()}
+        )
+        for name in self.config.share:
+            _share(model, name)
+        return model
+
+    def prepare(self, model: nn.ModuleDict, evaluator: Evaluator) -> None:
+        for part, task in self._tasks.items():
+            task.prepare(model[part], evaluator)
+
+    def blocks(self, model: nn.ModuleDict) -> list[nn.Module]:
+        return list(dict.fromkeys(b for part, task in self._tasks.items() for b in task.blocks(model[part])))
+
+    def compile(self, model: nn.ModuleDict) -> None:
+        for part, task in self._tasks.items():
+            task.compile(model[part])
+
+    def objectives(self, name: str) -> Collection[str]:
+        return self._owner(name).objectives(name)
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        return self._owner(batch.dataset).counts(batch)
+
+    def losses(self, model: nn.ModuleDict, batch: MicroBatch) -> Sums:
+        return self._owner(batch.dataset).losses(model[self.config.train[batch.dataset].task], batch)
+
+    def describe(self, folder: Path) -> None:
+        write_description(folder, "joint", {"parts": list(self._tasks)})
+        for part, task in self._tasks.items():
+            (folder / part).mkdir()
+            task.describe(folder / part)
+
+
+def _share(model: nn.ModuleDict, name: str) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    having = [f"{part}.{name}" for part in model if f"{part}.{name}" in modules]
+    if len(having) < 2:
+        known = {path.partition(".")[2] for path in modules} - {name}
+        raise InputError(f"share: no two tasks have a module '{name}'.{did_you_mean(name, known)}")
+    first, *others = having
+    for other in others:
+        if _vocabularies(modules[other]) != _vocabularies(modules[first]):
+            raise InputError(
+                f"share: {first} and {other} have other vocabularies, each from its own task's text. "
+                "Start both tasks from one `model.init`, or put their entries under one task."
+            )
+        if _outline(modules[other]) != _outline(modules[first]):
+            raise InputError(f"share: {first} and {other} differ. Give them the same settings.")
+        model.set_submodule(other, modules[first])
+
+
+def _vocabularies(module: nn.Module) -> list[list[str]]:
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    return [value.tokens for value in attributes if isinstance(value, Vocabulary)]
+
+
+def _outline(module: nn.Module) -> object:
+    """Its layers with their plain settings, such as rates of dropout, and its parameters' shapes."""
+    plain = int | float | Settings
+    layers = [
+        (type(layer), {key: value for key, value in vars(layer).items() if isinstance(value, plain)})
+        for layer in module.modules()
+    ]
+    return layers, [(name, value.shape, value.requires_grad) for name, value in module.named_parameters()]

@@ -1,0 +1,135 @@
+"""Learners' clips, each with the frames that it is compared with and its texts, packed into flat arrays."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+
+from metaloom.datasets.motion.files import Experts, Record, frames_of
+from metaloom.errors import BadSampleError, InputError, did_you_mean
+
+Segment = Literal["whole", "aligned", "gt", "error"]
+
+
+class MotionClips:
+    def __init__(
+        self,
+        records: Sequence[Record],
+        origin: str,
+        experts: Experts,
+        segment: Segment = "whole",
+        label_keys: Sequence[str] = (),
+    ) -> None:
+        """Without experts, a clip is compared with its own first frame. Without keys, it needs no texts."""
+        self.origin = origin
+        names = [_whole(str(record["video_name"])) for record in records]
+        name, times = Counter(names).most_common(1)[0]
+        if times > 1:
+            raise InputError(f"{origin}: {times} clips are named '{name}'. Give each its own `video_name`.")
+
+        self._faults: dict[int, str] = {}
+        self._spans = np.zeros((len(records), 4), dtype=np.int64)
+        """The first and last row of the learner in `_frames`, then those of the expert."""
+        pieces = list(experts.values())
+        labels: list[list[str]] = []
+        *firsts, rows = np.cumsum([0, *map(len, pieces)]).tolist()
+        first_row = dict(zip(experts, firsts, strict=True))
+        for index, record in enumerate(records):
+            place = f"{origin}, clip '{names[index]}'"
+            try:
+                frames, texts = frames_of(record), _labels(record, label_keys)
+                own = _window(record, segment, "start_frame", len(frames))
+                other = (rows, rows)
+                if experts:
+                    kind = _motion_type(record, experts, place)
+                    window = _window(record, segment, "std_start_frame", len(experts[kind]))
+                    other = (first_row[kind] + window[0], first_row[kind] + window[-1])
+            except BadSampleError as error:
+                self._faults[index] = f"{place}: {error}"
+                labels.append([])
+                continue
+            self._spans[index] = rows, rows + len(own) - 1, *other
+            pieces.append(frames[own.start : own.stop])
+            labels.append(texts)
+            rows += len(own)
+        if len(self._faults) == len(records):
+            raise InputError(self._faults[0])
+
+        self._frames = np.concatenate(pieces)
+        self._names = np.array(names, dtype=np.dtypes.StringDType())
+        self._labels = np.array([text for texts in labels for text in texts], dtype=np.dtypes.StringDType())
+        self.label_counts = np.array(list(map(len, labels)))
+        """Zero for a clip that cannot be read."""
+        self._label_ends = self.label_counts.cumsum()
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.blake2b("\0".join(self._labels).encode(), digest_size=8)
+        for array in (self._frames, self._spans, self.label_counts):
+            digest.update(array.data)
+        return digest.hexdigest()
+
+    def name(self, index: int) -> str:
+        return str(self._names[index])
+
+    def labels(self, index: int) -> list[str]:
+        end = self._label_ends[index]
+        return list(self._labels[end - self.label_counts[index] : end])
+
+    def pair(self, index: int) -> np.ndarray:
+        """The learner and the expert, [2, T, 22, 3]. An expert of another length is stretched to fit."""
+        if index in self._faults:
+            raise BadSampleError(self._faults[index])
+        first, last, *expert = self._spans[index].tolist()
+        rows = [np.arange(first, last + 1), np.linspace(expert[0], expert[1], last - first + 1).round()]
+        return self._frames[np.array(rows, dtype=np.int64)]
+
+
+def _whole(text: str) -> str:
+    """A pickle can hold half of a surrogate pair, which nothing else takes."""
+    return text.encode(errors="replace").decode()
+
+
+def _labels(record: Record, keys: Sequence[str]) -> list[str]:
+    texts: list[str] = []
+    for key in keys:
+        given = [] if record.get(key) is None else record[key]
+        given = [given] if isinstance(given, str) else given
+        if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+            raise BadSampleError(f"`{key}` is not text. Give a list of strings.")
+        texts += [_whole(text.strip()) for text in given if text.strip()]
+    if keys and not texts:
+        raise BadSampleError("it has no `labels`. Add a list of strings.")
+    return texts
+
+
+def _motion_type(record: Record, experts: Experts, place: str) -> str:
+    choices = f" Choose from {', '.join(experts)}."
+    if record.get("motion_type") is None:
+        raise BadSampleError(f"it needs a `motion_type`, which picks its expert.{choices}")
+    if (kind := str(record["motion_type"])) not in experts:
+        raise InputError(f"{place}: there is no expert for '{kind}'.{did_you_mean(kind, experts) or choices}")
+    return kind
+
+
+def _window(record: Record, segment: Segment, start_key: str, available: int) -> range:
+    if segment == "whole":
+        return range(available)
+    keys, numbers = (f"{segment}_{start_key}", f"{segment}_seq_len"), []
+    for key in keys:
+        if not isinstance(value := record.get(key), Real) or not float(value).is_integer():
+            raise BadSampleError(f"it has no whole number in `{key}`. Add one, or set `segment` to whole.")
+        numbers.append(int(float(value)))
+    start, length = numbers
+    if start < 0 or length < 1 or start + length > available:
+        raise BadSampleError(
+            f"`{keys[0]}` and `{keys[1]}` ask for {length} frames from frame {start}, and there are "
+            f"{available} in all. Correct them."
+        )
+    return range(start, start + length)

@@ -1,0 +1,129 @@
+"""Generated texts against their references, beside the best that one fixed sentence does."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from metaloom.datasets.loader.source import Loaded
+from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.outputs import csv_file
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.metrics.text_overlap import CiderD, Words, bleu, bleu_counts, rouge_l, words_of
+from metaloom.models.tasks.motion.builder import Description
+from metaloom.models.tasks.motion.config import Decoding, EvalSettings
+from metaloom.models.tasks.motion.data import MotionClips
+from metaloom.models.tasks.motion.model import MotionModel
+from metaloom.models.tasks.motion.writing import Written, write_texts
+
+METRICS = ("bleu1", "bleu4", "rouge_l", "cider_d")
+_BASELINE_CLIPS = 1000
+
+
+def best_single_sentence(datasets: Iterable[MotionClips]) -> str:
+    """The label with the highest CIDEr-D over all clips, or over an even sample of very many."""
+    found = [(clips, index) for clips in datasets for index in np.flatnonzero(clips.label_counts).tolist()]
+    labels = [clips.labels(index) for clips, index in found[:: -(-len(found) // _BASELINE_CLIPS)]]
+    cider = CiderD([list(map(words_of, own)) for own in labels])
+    candidates = dict.fromkeys(text for own in labels for text in own)
+    return max(candidates, key=lambda text: float(cider.scores(words_of(text)).mean()))
+
+
+class _Outcome(NamedTuple):
+    clip: int
+    written: Written
+    loss: float
+    tokens: int
+
+
+class _Overlap:
+    """One text for each clip, scored so that any sample of the clips is quick to measure."""
+
+    def __init__(self, texts: Sequence[str], references: Sequence[Sequence[Words]], cider: CiderD) -> None:
+        pairs = list(zip(map(words_of, texts), references, strict=True))
+        self._bleu = np.array([bleu_counts(*pair) for pair in pairs])
+        self.rouge = np.array([rouge_l(*pair) for pair in pairs])
+        self.cider = np.array([cider.scores(words)[number] for number, (words, _) in enumerate(pairs)])
+
+    def measure(self, chosen: np.ndarray) -> dict[str, float]:
+        counts = self._bleu[chosen].sum(0)
+        values = bleu(counts, 1), bleu(counts, 4), self.rouge[chosen].mean(), self.cider[chosen].mean()
+        return dict(zip(METRICS, map(float, values), strict=True))
+
+
+class MotionValidation(Validation):
+    def __init__(
+        self, name: str, clips: MotionClips, description: Description, settings: EvalSettings
+    ) -> None:
+        self._name, self._clips, self._description, self._settings = name, clips, description, settings
+
+    def metric_names(self) -> Collection[str]:
+        return ("score", "loss", *METRICS, "cider_d_gain")
+
+    def evaluate(self, model: MotionModel, evaluator: Evaluator) -> Scores:
+        source, work = self._description.source(self._clips, "together"), partial(self._run, model)
+        batches, bad = evaluator.map_source(
+            self._name, source, range(len(source)), self._settings.batch, work
+        )
+        if not batches:
+            raise nothing_to_evaluate(self._name, bad)
+        outcomes = [outcome for batch in batches for outcome in batch]
+        scores = self._scored(outcomes)
+        scores.values |= {"score": scores.values["cider_d"], "clips": len(outcomes)}
+        scores.protocol = {
+            **self._settings.model_dump(include={*Decoding.model_fields, "augmented"}),
+            **self._description.procedure.model_dump(),
+            "segment": self._settings.segment or self._description.procedure.segment,
+            "words": "lower case, without punctuation",
+            "baseline": self._description.baseline,
+        }
+        scores.leave_out(self._name, bad)
+        return scores
+
+    def _run(self, model: MotionModel, loaded: Loaded) -> list[_Outcome]:
+        batch = loaded.data
+        reading = model(batch)
+        written = write_texts(model, reading, batch.lengths, self._description, self._settings)
+        losses = model.token_losses(reading.memory, batch).cpu().numpy()
+        owners = batch.owners[batch.is_target.nonzero()[:, 0]].cpu().numpy()
+        totals = np.bincount(owners, losses).tolist(), np.bincount(owners).tolist()
+        return [_Outcome(*values) for values in zip(loaded.indices, written, *totals, strict=True)]
+
+    def _scored(self, outcomes: list[_Outcome]) -> Scores:
+        names = [self._clips.name(outcome.clip) for outcome in outcomes]
+        labels = [self._clips.labels(outcome.clip) for outcome in outcomes]
+        texts = [outcome.written.text for outcome in outcomes]
+        references = [list(map(words_of, own)) for own in labels]
+        cider = CiderD(references)
+        ours = _Overlap(texts, references, cider)
+        fixed = _Overlap([self._description.baseline] * len(texts), references, cider)
+        losses, tokens = np.array([(outcome.loss, outcome.tokens) for outcome in outcomes]).T
+
+        def measure(chosen: np.ndarray) -> dict[str, float]:
+            values, baseline = ours.measure(chosen), fixed.measure(chosen)
+            return {
+                **values,
+                **{f"baseline_{key}": value for key, value in baseline.items()},
+                "cider_d_gain": values["cider_d"] - baseline["cider_d"],
+                "loss": float(losses[chosen].sum() / tokens[chosen].sum()),
+            }
+
+        scores = bootstrapped(measure, range(len(outcomes)))
+        scores.values["distinct_texts"] = len(set(texts))
+        columns = ["video_name", "text", "rouge_l", "cider_d", "labels"]
+        rows = list(zip(names, texts, ours.rouge.tolist(), ours.cider.tolist(), labels, strict=True))
+        scores.predictions = [dict(zip(columns, row, strict=True)) for row in rows]
+        arrays = {
+            f"{name}/{kind}": array
+            for name, outcome in zip(names, outcomes, strict=True)
+            for kind, array in outcome.written.arrays().items()
+        }
+        scores.files = {
+            "texts.json": json.dumps(dict(zip(names, texts, strict=True)), indent=1).encode(),
+            "texts.csv": csv_file(columns, ([*row[:-1], "\n".join(row[-1])] for row in rows)),
+            "attention.safetensors": safetensors.numpy.save(arrays),
+        }
+        return scores

@@ -1,0 +1,85 @@
+"""Skeleton clips and their texts, as a source for the loader."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaloom.datasets.motion.tokenizer import T5Tokenizer
+from metaloom.models.tasks.motion.data import MotionClips
+
+
+class MotionExample(NamedTuple):
+    pair: np.ndarray
+    texts: list[list[int]]
+
+
+class MotionBatch(NamedTuple):
+    frames: Tensor
+    """[2, N, 22, 3]: the learners' clips end to end, with no padding, and the experts' likewise."""
+    lengths: list[int]
+    """Each clip's frames, which add up to N."""
+    tokens: Tensor
+    """[S, L], padded at the end."""
+    is_target: Tensor
+    """[S, L]: not the opening, which is always given, and not the padding."""
+    owners: Tensor
+    """[S]: each text's clip."""
+
+
+class MotionSource:
+    def __init__(
+        self,
+        clips: MotionClips,
+        tokenizer: T5Tokenizer,
+        prefix: str,
+        max_tokens: int,
+        frame_step: int,
+        labels: Literal["all", "random", "together"],
+    ) -> None:
+        """With `all`, a sample is a (clip, label) pair. Otherwise it is a clip, with one label or each."""
+        self._clips, self._tokenizer, self._labels = clips, tokenizer, labels
+        self._opening, self._max_tokens, self._frame_step = tokenizer.opening(prefix), max_tokens, frame_step
+        # A clip that cannot be read keeps one sample, so that it is reported.
+        samples = clips.label_counts.clip(min=1) if labels == "all" else np.ones(len(clips), dtype=np.int64)
+        self._starts = np.concatenate([[0], samples.cumsum()])
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self._clips.fingerprint}-{self._labels}"
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def key(self, index: int) -> str:
+        return self._clips.name(self._clip_of(index))
+
+    def example(self, index: int, rng: np.random.Generator) -> MotionExample:
+        clip = self._clip_of(index)
+        pair, texts = self._clips.pair(clip), self._clips.labels(clip)
+        if self._labels != "together":
+            texts = [texts[index - self._starts[clip] if self._labels == "all" else rng.integers(len(texts))]]
+        return MotionExample(pair[:, :: self._frame_step], [self._target(text) for text in texts])
+
+    def collate(self, examples: list[MotionExample]) -> MotionBatch:
+        texts = [ids for example in examples for ids in example.texts]
+        tokens = np.full((len(texts), max(map(len, texts), default=0)), self._tokenizer.start_id)
+        is_target = np.zeros(tokens.shape, dtype=bool)
+        for row, ids in enumerate(texts):
+            tokens[row, : len(ids)] = ids
+            is_target[row, len(self._opening) : len(ids)] = True
+        return MotionBatch(
+            frames=torch.from_numpy(np.concatenate([example.pair for example in examples], axis=1)),
+            lengths=[example.pair.shape[1] for example in examples],
+            tokens=torch.from_numpy(tokens),
+            is_target=torch.from_numpy(is_target),
+            owners=torch.from_numpy(np.repeat(range(len(examples)), [len(e.texts) for e in examples])),
+        )
+
+    def _clip_of(self, index: int) -> int:
+        return int(np.searchsorted(self._starts, index, side="right")) - 1
+
+    def _target(self, text: str) -> list[int]:
+        """A text that is cut short loses its end token too: it does not end there."""
+        return [*self._opening, *self._tokenizer.encode(text), self._tokenizer.end_id][: self._max_tokens]

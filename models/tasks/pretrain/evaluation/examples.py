@@ -1,0 +1,112 @@
+"""A few held-out samples with the model's answers, for `metaloom report`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.spreading import at_most
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text.source import VideoTextSource
+from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores
+from metaloom.engine.evaluation.outputs import picture_address
+from metaloom.models.attended_masks import moved_to_attention
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.registry import visual_objectives
+from metaloom.models.vision.frames import PATCH
+
+_SHOWN, _MOST_FRAMES, _THUMBNAIL = 4, 4, 96
+
+
+def masked_examples(
+    name: str,
+    model: VideoLanguageModel,
+    guesser: Guesser,
+    source: VideoTextSource,
+    indices: list[int],
+    evaluator: Evaluator,
+) -> list[Exhibit]:
+    """With the masks that the evaluation had."""
+    visual = visual_objectives(guesser.objectives)
+    words = [objective for objective in guesser.objectives if objective in ("mlm", "answer")]
+
+    def show(loaded: Loaded) -> list[Exhibit]:
+        batch = moved_to_attention(model, loaded.data) if guesser.attended_masks else loaded.data
+        guesses = replace(guesser, objectives=[*words, *visual], attended_masks=False)(model, batch, Pool())
+        frames, mask = batch.visual.cpu() / 255, batch.patch_mask.cpu()
+        views = {"frames": frames} | ({"masked": _pasted(frames, mask, torch.tensor(0.5))} if visual else {})
+        for objective in visual:
+            target, guess = guesser.targets[objective], guesses[objective]
+            hidden = mask[:, :-1] | mask[:, 1:] if target.span == 2 else mask
+            if hidden.any():
+                drawn = target.pictures(guess.prediction.float(), guess.target)
+                for label, patches in zip(("predicted", "true"), drawn, strict=True):
+                    views[f"{objective}, {label}"] = _pasted(0.75 + frames / 4, hidden, patches.cpu())
+        return [
+            Exhibit(
+                "Masked patches and words" if visual else "Masked words",
+                source.dataset.sample(index).caption.text,
+                [note for objective in words for note in _filled_in(guesses[objective], number, source)],
+                [(label, _strip(view[number])) for label, view in views.items()],
+            )
+            for number, index in enumerate(loaded.indices)
+        ]
+
+    if not (words or visual):
+        return []
+    chosen = [indices[place] for place in at_most(_SHOWN, len(indices))]
+    return [each for batch in evaluator.map_source(name, source, chosen, _SHOWN, show)[0] for each in batch]
+
+
+def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[Exhibit]:
+    queries = [row for row in scores.predictions if row["evaluation"] == "t2v"]
+    if not queries:
+        return []
+    queries = [queries[place] for place in at_most(_SHOWN, len(queries))]
+    wanted = {key for query in queries for key in (query["key"], *query["top"])}
+    index_of = {key: index for index in reversed(indices) if (key := dataset.key(index)) in wanted}
+
+    def thumbnail(key: str) -> str:
+        sampling = ClipSampling(1 if dataset.is_images else 2, _THUMBNAIL, "center")
+        return picture_address(
+            np.hstack(list(dataset.read_clip(dataset.sample(index_of[key]), sampling).frames))
+        )
+
+    return [
+        Exhibit(
+            "Top retrievals",
+            query["text"],
+            [f"Its own, {query['key']}, is at rank {query['rank']}."],
+            [
+                (f"{place}. {key}{' ✓' * (key == query['key'])}", thumbnail(key))
+                for place, key in enumerate(query["top"], 1)
+            ],
+        )
+        for query in queries
+    ]
+
+
+def _filled_in(guess: Guess, sample: int, source: VideoTextSource) -> Iterator[str]:
+    rows, word = guess.sample == sample, source.tokenizer.word
+    for true, best in zip(guess.target[rows].tolist(), guess.prediction[rows].topk(3).indices, strict=True):
+        yield f"For the hidden “{word(true)}” it guessed: {', '.join(map(word, best.tolist()))}."
+
+
+def _pasted(frames: Tensor, mask: Tensor, patches: Tensor) -> Tensor:
+    """Frames [B, T, H, W, 3] with `patches` [N, 32, 32, 3] where `mask` [B, T or fewer, h, w] is true."""
+    grid = rearrange(
+        frames[:, : mask.shape[1]], "b t (h y) (w x) c -> b t h w y x c", y=PATCH, x=PATCH
+    ).clone()
+    grid[mask] = patches
+    return rearrange(grid, "b t h w y x c -> b t (h y) (w x) c")
+
+
+def _strip(frames: Tensor) -> str:
+    side_by_side = rearrange(frames[:_MOST_FRAMES], "t h w c -> h (t w) c")
+    return picture_address((side_by_side.nan_to_num().clamp(0, 1) * 255).round().byte().numpy())

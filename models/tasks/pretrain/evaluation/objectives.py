@@ -1,0 +1,96 @@
+"""The training objectives as evaluations, which covers multiple choice and open answers too."""
+
+from typing import Any
+
+import numpy as np
+
+from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.sampling import keyed_rng
+from metaloom.datasets.video_text.source import VideoTextSource
+from metaloom.engine.evaluation.evaluator import Evaluator, Scores
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool
+
+_Example = dict[str, Any]
+
+
+def evaluate_objectives(
+    name: str,
+    model: VideoLanguageModel,
+    guesser: Guesser,
+    source: VideoTextSource,
+    indices: list[int],
+    batch: int,
+    evaluator: Evaluator,
+) -> Scores:
+    def per_example(loaded: Loaded) -> tuple[list[_Example], int]:
+        guesses = guesser(model, loaded.data, Pool())
+        examples: list[_Example] = [{"index": index} for index in loaded.indices]
+        for objective, guess in guesses.items():
+            _add_sums(examples, objective, guess)
+        return examples, loaded.data.counts.stretched
+
+    # Neighbours in a dataset are captions of one video, which cannot be each other's negatives.
+    order = keyed_rng("evaluation order").permutation(indices).tolist()
+    batches, unreadable = evaluator.map_source(name, source, order, batch, per_example)
+    examples = sorted((example for found, _ in batches for example in found), key=lambda e: e["index"])
+    if not examples:
+        return Scores(unreadable=unreadable)
+
+    scores = _measure(examples, guesser, source)
+    scores.values["samples"] = len(examples)
+    scores.unreadable = unreadable
+    scores.protocol |= {"objectives": list(guesser.objectives), "stretched": sum(n for _, n in batches)}
+    if source.form == "answer":
+        scores.protocol["answers_outside_vocabulary"] = sum("answer" not in example for example in examples)
+    scores.predictions = [_prediction(example, source) for example in examples]
+    return scores
+
+
+def _add_sums(examples: list[_Example], objective: str, guess: Guess) -> None:
+    prediction, target, sample = (tensor.cpu() for tensor in guess[:3])
+    guess = Guess(prediction, target, sample, guess.compare)
+    # A sample with nothing to be contrasted with would count as right for free.
+    counted = (prediction != -np.inf).sum(1) > 1 if objective in ("vtm", "vtc") else sample >= 0
+    for number in sample[counted].unique().tolist():
+        rows = counted & (sample == number)
+        sums = {figure: value.item() for figure, value in guess.sums(rows).items()}
+        examples[number][objective] = sums | {"count": int(rows.sum())}
+        if objective in ("choice", "answer"):
+            examples[number]["guess"] = int(prediction[rows][0].argmax())
+
+
+def _measure(examples: list[_Example], guesser: Guesser, source: VideoTextSource) -> Scores:
+    columns = {}
+    for objective in guesser.objectives:
+        sums = [example.get(objective, {}) for example in examples]
+        counts = np.array([own.get("count", 0) for own in sums])
+        for figure in dict.fromkeys(figure for own in sums for figure in own if figure != "count"):
+            columns[f"{objective}_{figure}"] = np.array([own.get(figure, 0.0) for own in sums]), counts
+    if source.form == "answer":  # An answer that the vocabulary lacks is a wrong answer.
+        right = columns.get("answer_accuracy", [np.zeros(len(examples))])[0]
+        columns["answer_accuracy"] = right, np.ones(len(examples), dtype=int)
+
+    def measure(rows: np.ndarray) -> dict[str, float]:
+        totals = {key: (values[rows].sum(), counts[rows].sum()) for key, (values, counts) in columns.items()}
+        return {key: float(total / count) for key, (total, count) in totals.items() if count}
+
+    return bootstrapped(measure, [source.dataset.media_of(example["index"]) for example in examples])
+
+
+def _prediction(example: _Example, source: VideoTextSource) -> dict[str, Any]:
+    sample = source.dataset.sample(example["index"])
+    caption, guess = sample.caption, example.get("guess")
+    record: dict[str, Any] = {"key": sample.key, "text": caption.text}
+    if source.form == "caption":
+        sums = {name: own for name, own in example.items() if isinstance(own, dict)}
+        return {"evaluation": "objectives", **record, **sums}
+    if source.form == "choice":
+        record |= {"options": list(caption.options), "answer": caption.choice, "prediction": guess}
+    else:
+        record |= {
+            "answer": caption.answer,
+            "prediction": None if guess is None else source.tokenizer.word(guess),
+        }
+    return {"evaluation": source.form, **record, "right": example.get(source.form, {}).get("accuracy") == 1}

@@ -1,0 +1,152 @@
+"""A trained model, ready to embed, score and fill in blanks."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, read_media
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text.batch import Texts, pad_texts
+from metaloom.datasets.video_text.tokenizer import Tokens
+from metaloom.engine.config.settings import Settings
+from metaloom.engine.trained import Prediction, Trained
+from metaloom.errors import BadSampleError, InputError
+from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
+from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.objectives.registry import visual_objectives
+from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target, target_problems
+from metaloom.models.vision.frames import PATCH
+
+Media = MediaSource | str | os.PathLike[str]
+"""An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3]."""
+
+_TEXTS_AT_ONCE = 64
+
+
+class TrainedModel(Trained):
+    """Preprocesses as training did. `frames` and `size` override that, and are seldom needed."""
+
+    eval_settings = EvaluationSettings
+    module: VideoLanguageModel
+
+    def __init__(self, folder: Path) -> None:
+        self.module, description = load_model(folder)
+        self._procedure, self._tokenizer = description.procedure, description.tokenizer
+
+    def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
+        architecture, procedure = self.module.architecture, self._procedure
+        architecture.text.check_length(settings.max_tokens or procedure.max_tokens)
+        dataset, heads = TsvDataset(data, settings.captions), architecture.heads.names()
+        targets: dict[str, VisualTarget] = {}
+        validation = ValidationSet(str(data), dataset, settings, procedure, self._tokenizer, heads, targets)
+        for name in visual_objectives(validation.usage.objectives):
+            if problems := target_problems(name, procedure.targets):
+                fix = "To do without it, name the others in `objectives=`."
+                raise InputError(*(f"{problem} {fix}" for problem in problems))
+            targets[name] = build_target(name, procedure.targets)
+        return validation
+
+    def predictions(self, inputs: Sequence[Path], settings: Settings) -> Iterator[Prediction]:
+        raise InputError("A video-language model scores texts against media. Use `metaloom score`.")
+
+    @torch.no_grad()
+    def embed_media(self, media: Media, *, frames: int | None = None, size: int | None = None) -> np.ndarray:
+        """A unit vector [E] for one image or video. Its dot product with a text's is their similarity."""
+        self._require("contrast", "vtc")
+        return self.module.contrast.embed_video(self._video(media, frames, size)[0])[0].numpy()
+
+    @torch.no_grad()
+    def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
+        """A unit vector [E] for one text, or [N, E] for several."""
+        self._require("contrast", "vtc")
+        batches = self._captions(text, self._procedure.usage_for(is_image=False).prompt)
+        embeddings = [self.module.contrast.embed_text(self.module.text(b), b.present) for b in batches]
+        return _one_or_many(embeddings, text)
+
+    @torch.no_grad()
+    def score(
+        self, media: Media, text: str | Sequence[str], *, frames: int | None = None, size: int | None = None
+    ) -> np.ndarray:
+        """The matching head's raw output for each text. Higher is better; only differences mean anything."""
+        self._require("match", "vtm")
+        video, prompt = self._video(media, frames, size)
+        scores = []
+        for texts in self._captions(text, prompt):
+            rows = torch.arange(len(texts.ids))
+            scores.append(self.module.match(video, self.module.text(texts), texts.present, rows * 0, rows))
+        return _one_or_many(scores, text)
+
+    @torch.no_grad()
+    def fill(
+        self, media: Media, text: str, *, top: int = 5, frames: int | None = None, size: int | None = None
+    ) -> list[list[tuple[str, float]]]:
+        """For each `[MASK]` or `___`, the likeliest words and their probabilities.
+
+        A text without a blank is a question, and gets one at its end.
+        """
+        self._require("words", "mlm")
+        if top < 1:
+            raise InputError(f"top must be 1 or more, not {top}.")
+        answers = any("answer" in usage.objectives for usage in self._procedure.usages)
+        video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
+        video = video.flatten(1, 2)
+        tokens = self._tokenizer.encode_blanks(text, self._procedure.max_tokens, prompt)
+        if tokens.is_cut:
+            raise InputError(
+                f"The text goes on past the model's {self._procedure.max_tokens} tokens. Shorten it."
+            )
+        texts = self._batch([tokens])
+        blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
+        fused = self.module.fusion(video, self.module.text(texts), texts.present, {"blanks": blanks})
+        probabilities = self.module.heads["words"](fused["blanks"][0]).softmax(-1)
+        best = probabilities.topk(min(top, probabilities.shape[1]))
+        return [
+            list(zip(map(self._tokenizer.word, ids), values, strict=True))
+            for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+    def _video(
+        self, media: Media, frames: int | None, size: int | None, form: str = "caption"
+    ) -> tuple[Tensor, str]:
+        """Video tokens [1, T, 1 + h*w, D], and the prompt that goes with this kind of media."""
+        if size is not None and (size <= 0 or size % PATCH):
+            raise InputError(f"size must be a positive multiple of {PATCH}, not {size}.")
+        source = Path(media) if isinstance(media, str | os.PathLike) else media
+        try:
+            usage = self._procedure.usage_for(is_image(source), form)
+            sampling = ClipSampling(
+                usage.frames if frames is None else frames, size or self._procedure.size, usage.crop
+            )
+            clip = read_media(source, sampling)
+        except BadSampleError as error:
+            raise InputError(str(error)) from None
+        return self.module.encode_video(torch.tensor(clip.frames)[None]), usage.prompt
+
+    def _captions(self, text: str | Sequence[str], prompt: str) -> list[Texts]:
+        texts = [text] if isinstance(text, str) else list(text)
+        if not texts:
+            raise InputError("Give at least one text.")
+        tokens = [self._tokenizer.encode(text, self._procedure.max_tokens, prompt) for text in texts]
+        return [self._batch(tokens[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(tokens), _TEXTS_AT_ONCE)]
+
+    def _batch(self, tokens: list[Tokens]) -> Texts:
+        return pad_texts(tokens, self._tokenizer.pad_id)
+
+    def _require(self, head: str, objective: str) -> None:
+        if head not in self.module.heads:
+            raise InputError(
+                f"This model was not trained with `{objective}`. Fine-tune it with that objective first."
+            )
+
+
+def _one_or_many(batches: list[Tensor], text: str | Sequence[str]) -> np.ndarray:
+    values = torch.cat(batches).numpy()
+    return values[0] if isinstance(text, str) else values

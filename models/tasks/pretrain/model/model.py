@@ -1,0 +1,117 @@
+"""The video-language model: a vision encoder, a text encoder, fusion, and the heads that a run needs."""
+
+from typing import cast
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from metaloom.engine.config.settings import Settings
+from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, Pairing
+from metaloom.models.tasks.pretrain.model.heads import ContrastHead, MatchHead, WordHead
+from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, build_head
+from metaloom.models.text.bert import BertLayer, TextEncoder, TextShape
+from metaloom.models.video_tokens import VideoTokens
+from metaloom.models.vision.build import build_encoder
+from metaloom.models.vision.config import VisionShape
+from metaloom.models.vision.frames import hide_patches, normalize
+
+
+class Heads(Settings):
+    words: bool = False
+    match: bool = False
+    contrast: PositiveInt | None = None
+    """The width of its embeddings."""
+    visual: dict[str, HeadShape] = Field(default_factory=dict)
+
+    def names(self) -> set[str]:
+        return {name for name in ("words", "match", "contrast") if getattr(self, name)} | set(self.visual)
+
+    def joined_with(self, other: "Heads") -> "Heads":
+        return Heads(
+            words=self.words or other.words,
+            match=self.match or other.match,
+            contrast=other.contrast or self.contrast,
+            visual=self.visual | other.visual,
+        )
+
+
+class Architecture(Settings):
+    vision: VisionShape
+    text: TextShape
+    heads: Heads
+    grid: PositiveInt
+    """Patches on a side of the frames that the position table was made for."""
+    frames: PositiveInt
+    """Rows of the time table."""
+    spare_positions: NonNegativeInt = 0
+    """Rows of the position table beyond that grid, as VIOLETv2 weights have."""
+
+
+class VideoLanguageModel(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        shape, heads = architecture.text, architecture.heads
+        self.vision = build_encoder(architecture.vision)
+        self.video_tokens = VideoTokens(
+            self.vision.width,
+            shape.width,
+            architecture.grid,
+            architecture.frames,
+            architecture.spare_positions,
+        )
+        self.text = TextEncoder(shape)
+        self.fusion = FusionEncoder(shape)
+        self.heads = nn.ModuleDict()
+        if heads.words:
+            self.heads["words"] = WordHead(shape)
+        if heads.match:
+            self.heads["match"] = MatchHead(shape)
+        if heads.contrast:
+            self.heads["contrast"] = ContrastHead(shape, heads.contrast)
+        for part in (self.text, self.fusion, self.heads):
+            part.apply(_initialise)
+        self.heads.update(
+            {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
+        )
+
+    @property
+    def contrast(self) -> ContrastHead:
+        return cast(ContrastHead, self.heads["contrast"])
+
+    def set_activation_checkpointing(self, on: bool) -> None:
+        self.vision.set_activation_checkpointing(on and not self.vision.is_frozen)
+        for module in self.modules():
+            if isinstance(module, BertLayer):
+                module.recompute = on
+
+    def blocks(self) -> list[nn.Module]:
+        # The first fusion layer's projections are used outside its own forward call.
+        return [*self.vision.blocks(), *self.text.layers, *list(self.fusion.layers)[1:]]
+
+    def encode_video(self, visual: Tensor, patch_mask: Tensor | None = None) -> Tensor:
+        """uint8 frames [B, T, H, W, 3], or the vision encoder's cached output -> [B, T, 1 + h*w, D]."""
+        if visual.dtype == torch.uint8:
+            frames = normalize(visual)
+            visual = self.vision(frames if patch_mask is None else hide_patches(frames, patch_mask))
+        return self.video_tokens(visual.float(), self.vision.has_summary)  # type: ignore[no-any-return]
+
+    def match(self, video: Tensor, text: Tensor, present: Tensor, videos: Tensor, texts: Tensor) -> Tensor:
+        """The matching head's raw output [P] for pairs of a row of `video` and a row of `text`."""
+        video = video.flatten(1, 2)
+        fused = self.fusion(video, text, present, {"pairs": summary_pairing(video, videos, texts)})
+        return self.heads["match"](fused["pairs"][:, 0])  # type: ignore[no-any-return]
+
+
+def summary_pairing(video: Tensor, videos: Tensor, texts: Tensor) -> Pairing:
+    """Pairs of which only the text's [CLS] token, just behind the video [B, V, D], is read."""
+    return Pairing(videos, texts, read=torch.full_like(videos, video.shape[1])[:, None])
+
+
+def _initialise(module: nn.Module) -> None:
+    """Linear weights keep torch's scaling by width, which is BERT's 0.02 at a width of 768."""
+    if isinstance(module, nn.Embedding):
+        nn.init.normal_(module.weight, std=0.02)
+    if isinstance(module, nn.Linear):
+        nn.init.zeros_(module.bias)

@@ -1,0 +1,125 @@
+"""model.json and its companions: all that a saved model needs, beside its weights, to be used offline."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from metaloom.datasets.files.text import read_text
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.datasets.video_text.source import VideoTextSource
+from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.engine.checkpoint.exports import find_model
+from metaloom.engine.config.settings import Settings
+from metaloom.engine.descriptions import reading_description, write_description
+from metaloom.models.pretrained.weights import take_saved_weights
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.tasks.pretrain.model.model import Architecture, VideoLanguageModel
+from metaloom.models.tasks.pretrain.objectives.registry import (
+    MaskConfig,
+    MatchingConfig,
+    text_form,
+    visual_objectives,
+)
+
+_TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
+
+Crop = Literal["random", "center", "pad"]
+
+
+class Usage(Settings):
+    """How one dataset is shown to the model."""
+
+    frames: PositiveInt
+    objectives: tuple[str, ...]
+    crop: Crop = "random"
+    prompt: str = ""
+
+    @property
+    def fixed_crop(self) -> Literal["center", "pad"]:
+        return "pad" if self.crop == "pad" else "center"
+
+
+class Procedure(Settings):
+    """How a model's inputs are made and its objectives posed."""
+
+    size: PositiveInt
+    max_tokens: PositiveInt
+    usages: tuple[Usage, ...]
+    masks: MaskConfig = MaskConfig()
+    matching: MatchingConfig = MatchingConfig()
+    targets: TargetsConfig = TargetsConfig()
+    loss_weights: dict[str, float] = Field(default_factory=dict)
+
+    def usage_for(self, is_image: bool, form: str = "caption") -> Usage:
+        """What training did with data of this kind, or else with the nearest kind."""
+        alike = [usage for usage in self.usages if text_form(usage.objectives) == form]
+        nearest = [usage for usage in alike if (usage.frames == 1) == is_image] or alike
+        frames = 1 if is_image else max(usage.frames for usage in nearest or self.usages)
+        objectives = [name for usage in nearest for name in usage.objectives]
+        return Usage(
+            frames=frames,
+            objectives=tuple(dict.fromkeys(objectives)) if form == "caption" else (form,),
+            crop=(nearest or self.usages)[0].fixed_crop,
+            prompt=nearest[0].prompt if nearest else "",
+        )
+
+    def sampling(self, usage: Usage) -> ClipSampling:
+        return ClipSampling(usage.frames, self.size, usage.crop)
+
+    def source(
+        self, dataset: TsvDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None
+    ) -> VideoTextSource:
+        """Words and patches are masked only where an objective predicts them."""
+        return VideoTextSource(
+            dataset,
+            tokenizer,
+            self.sampling(usage),
+            self.max_tokens,
+            usage.prompt,
+            word_rate=self.masks.word_rate if {"mlm", "causal_mlm"} & set(usage.objectives) else 0,
+            patch_rate=self.masks.patch_rate if visual_objectives(usage.objectives) else 0,
+            mask_kinds=self.masks.kinds,
+            group=self.matching.negative_group,
+            form=text_form(usage.objectives),
+            features=features,
+        )
+
+
+@dataclass(frozen=True)
+class Description:
+    architecture: Architecture
+    procedure: Procedure
+    tokenizer: Tokenizer
+
+    def write(self, folder: Path) -> None:
+        procedure = self.procedure.model_dump(mode="json")
+        if (codebook := self.procedure.targets.vq.codebook) and "mvm_vq" in self.architecture.heads.visual:
+            shutil.copyfile(codebook, folder / _CODEBOOK)
+            procedure["targets"]["vq"]["codebook"] = _CODEBOOK
+        self.tokenizer.save(folder / _TOKENIZER)
+        architecture = self.architecture.model_dump(mode="json")
+        write_description(folder, "pretrain", {"architecture": architecture, "procedure": procedure})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        with reading_description(folder, "pretrain") as values:
+            vq = values["procedure"]["targets"]["vq"]
+            vq["codebook"] = folder / _CODEBOOK if vq["codebook"] == _CODEBOOK else None
+            architecture, procedure = Architecture(**values["architecture"]), Procedure(**values["procedure"])
+        return cls(
+            architecture, procedure, Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
+        )
+
+
+def load_model(path: Path) -> tuple[VideoLanguageModel, Description]:
+    """From an export, a checkpoint or a run folder, in evaluation mode on the CPU."""
+    folder = find_model(path)
+    description = Description.read(folder)
+    model = VideoLanguageModel(description.architecture)
+    take_saved_weights(model, folder)
+    return model.eval(), description

@@ -1,0 +1,95 @@
+"""The encoder of DALL-E's discrete VAE (Ramesh et al., 2021), which gives a code to each 8x8 px cell."""
+
+import re
+from collections import OrderedDict
+from typing import Self
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from metaloom.errors import InputError
+from metaloom.models.precision import full_precision
+from metaloom.models.pretrained.weights import take_weights
+from metaloom.models.tasks.pretrain.objectives.targets.base import CELLS, on_needed_clips
+from metaloom.models.vision.frames import denormalize, patches_at
+
+_GROUPS = 4
+_PIXEL_MARGIN = 0.1
+"""The encoder was trained on pixels from 0.1 to 0.9."""
+
+
+class DvaeEncoder(nn.Module):
+    def __init__(self, width: int, blocks_per_group: int, codes: int) -> None:
+        super().__init__()
+        self.codes = codes
+        gain = 1 / (_GROUPS * blocks_per_group) ** 2
+        layers: OrderedDict[str, nn.Module] = OrderedDict(input=_convolution(3, width, 7))
+        inputs = width
+        for group in range(1, _GROUPS + 1):
+            outputs = width * 2 ** (group - 1)
+            layers[f"group_{group}"] = blocks = nn.Sequential()
+            for block in range(1, blocks_per_group + 1):
+                blocks.add_module(f"block_{block}", _Block(inputs, outputs, gain))
+                inputs = outputs
+            if group < _GROUPS:
+                blocks.add_module("pool", nn.MaxPool2d(2))
+        self.blocks = nn.Sequential(layers)
+        self.classify = nn.Linear(inputs, codes)
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], source: str) -> Self:
+        """Build from tensors under the published names, taking the sizes from their shapes."""
+        first, last = tensors.get("blocks.input.w"), tensors.get("blocks.output.conv.w")
+        depth = sum(
+            bool(re.fullmatch(r"blocks\.group_1\.block_\d+\.res_path\.conv_1\.w", n)) for n in tensors
+        )
+        if first is None or last is None or first.dim() != 4 or first.shape[1] != 3 or not depth:
+            raise InputError(
+                f"{source} is not the encoder of DALL-E's dVAE. Give encoder.pkl, not decoder.pkl."
+            )
+        renamed = {
+            re.sub(r"\.b$", ".bias", re.sub(r"\.w$", ".weight", name)).replace(
+                "blocks.output.conv", "classify"
+            ): t
+            for name, t in tensors.items()
+        }
+        renamed["classify.weight"] = last.flatten(1)
+        encoder = cls(width=len(first), blocks_per_group=depth, codes=len(last))
+        take_weights(encoder, renamed, source=source, fix="Download the file again.")
+        return encoder
+
+    def forward(self, frames: Tensor, where: Tensor) -> Tensor:
+        """The codes [N, 16] of the cells, row by row, of the patches at `where` in normalised frames."""
+        features, where = on_needed_clips(self._features, frames, where, per_frame=True)
+        cells = rearrange(patches_at(features, where, side=CELLS), "n c h w -> n (h w) c")
+        # The published encoder keeps this layer in float32 too: near ties decide the code.
+        with full_precision(cells):
+            logits: Tensor = self.classify(cells.float().relu())
+        return logits.max(-1).indices
+
+    def _features(self, frames: Tensor) -> Tensor:
+        pixels = denormalize(frames.flatten(0, 1)) * (1 - 2 * _PIXEL_MARGIN) + _PIXEL_MARGIN
+        features: Tensor = self.blocks(pixels).unflatten(0, frames.shape[:2])
+        return features
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, gain: float) -> None:
+        super().__init__()
+        self.gain = gain
+        self.id_path = nn.Identity() if inputs == outputs else _convolution(inputs, outputs, 1)
+        self.res_path = nn.Sequential()
+        widths = [inputs, *[outputs // 4] * 3, outputs]
+        for number, kernel in enumerate((3, 3, 3, 1), start=1):
+            self.res_path.add_module(f"relu_{number}", nn.ReLU())
+            self.res_path.add_module(
+                f"conv_{number}", _convolution(widths[number - 1], widths[number], kernel)
+            )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.add(self.id_path(features), self.res_path(features), alpha=self.gain)
+
+
+def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)

@@ -1,0 +1,63 @@
+"""Discrete visual tokens as the target: one code for each 8x8 px cell, under cross-entropy."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+from torch.nn import functional as F
+
+from metaloom.errors import InputError
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.targets.dvae_file import read_dvae
+from metaloom.models.tasks.pretrain.objectives.targets.base import CELL, CELLS, HeadShape, VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.codebook import Codebook
+from metaloom.models.tasks.pretrain.objectives.targets.dvae import DvaeEncoder
+
+
+class VqTarget(VisualTarget):
+    """Codes [N, 16] from a codebook fitted to the data, or from DALL-E's discrete VAE."""
+
+    quantizer: Codebook | DvaeEncoder
+
+    def __init__(self, config: TargetsConfig) -> None:
+        super().__init__(config)
+        if config.vq.codebook is not None:
+            self.quantizer = Codebook.load(config.vq.codebook)
+        else:
+            assert config.vq.dvae is not None
+            self.quantizer = DvaeEncoder.from_tensors(read_dvae(config.vq.dvae), str(config.vq.dvae))
+        self.head = HeadShape(kind="codes", outputs=self.quantizer.codes)
+
+    @classmethod
+    def check(cls, config: TargetsConfig) -> None:
+        codebook, dvae = config.vq.codebook, config.vq.dvae
+        if codebook is not None and dvae is not None:
+            raise InputError("targets.vq has both codebook and dvae. Keep one.")
+        if codebook is not None:
+            Codebook.load(codebook)
+        elif dvae is None:
+            raise InputError(
+                "it has no codes. Fit some with `metaloom codebook` and set targets.vq.codebook to the "
+                "file, or set targets.vq.dvae to DALL-E's encoder.pkl."
+            )
+        elif not dvae.is_file():
+            raise InputError(f"{dvae}: there is no such file. Set targets.vq.dvae to DALL-E's encoder.pkl.")
+
+    def targets(self, frames: Tensor, where: Tensor) -> Tensor:
+        codes: Tensor = self.quantizer(frames, where) if len(where) else where.new_zeros(0, CELLS**2)
+        return codes.to(frames.device)
+
+    def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
+        logits, codes = prediction.flatten(0, 1).float(), target.flatten()
+        return {
+            "loss": F.cross_entropy(logits, codes, reduction="sum") / CELLS**2,
+            "accuracy": (logits.detach().max(1).indices == codes).sum() / CELLS**2,
+        }
+
+    def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
+        codes = torch.stack([prediction.argmax(-1), target])
+        if isinstance(self.quantizer, Codebook):
+            cells = self.quantizer.pictures[codes] / 255
+        else:  # The dVAE's decoder is not at hand, so each code gets a colour.
+            colours = torch.rand(self.head.outputs, 1, 1, 3, generator=torch.Generator().manual_seed(0))
+            cells = colours.expand(-1, CELL, CELL, -1)[codes.cpu()]
+        return rearrange(cells, "two n (h w) y x c -> two n (h y) (w x) c", h=CELLS)

@@ -1,0 +1,120 @@
+"""Segments every video of a folder, and scores the result beside segments of equal length."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from metaloom.datasets.extras import require_extra
+from metaloom.datasets.frame_features.videos import FeatureVideos
+from metaloom.datasets.frame_features.windows import Windows
+from metaloom.datasets.loader.source import Loaded
+from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.outputs import csv_file
+from metaloom.errors import InputError, RunError
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.metrics.segments import boundary_scores, changes, frame_scores
+from metaloom.models.tasks.segmentation.config import EvalSettings, Procedure
+from metaloom.models.tasks.segmentation.labels import FrameLabels
+from metaloom.models.tasks.segmentation.losses import frame_errors
+from metaloom.models.tasks.segmentation.model import FramePredictor
+from metaloom.models.tasks.segmentation.outputs import Truth, video_files
+from metaloom.models.tasks.segmentation.segmenting import equal_segments, predict_frames, segment
+
+_LABELLED = ("mof", "iou", "f1", "boundary_precision", "boundary_recall", "boundary_f1")
+
+
+class _Video(NamedTuple):
+    about: dict[str, str | int]
+    figures: dict[str, float]
+    files: dict[str, bytes]
+
+
+class SegmentationSet(Validation):
+    def __init__(
+        self, name: str, data: Path, settings: EvalSettings, procedure: Procedure, features: int
+    ) -> None:
+        require_extra("segmentation", "scipy")
+        self._name, self._settings, self._procedure = name, settings, procedure.overridden(settings)
+        self._videos = FeatureVideos(data, self._procedure.frames_in, settings.only)
+        check_width(data, self._videos.width, features, self._procedure.frames_in)
+        folder = settings.labels or data / "groundTruth"
+        is_labelled = settings.labels or settings.mapping or folder.is_dir()
+        self._labels = FrameLabels(self._videos, folder, settings.mapping) if is_labelled else None
+        if self._labels and not self._procedure.clusters:
+            self._procedure = self._procedure.model_copy(
+                update={"clusters": self._labels.classes_per_video()}
+            )
+
+    def metric_names(self) -> Collection[str]:
+        labelled = [*_LABELLED, *(f"equal_{name}" for name in _LABELLED), "mof_gain"] if self._labels else []
+        return ["score", "prediction_loss", "neighbours_loss", *labelled]
+
+    def evaluate(self, model: FramePredictor, evaluator: Evaluator) -> Scores:
+        source = Windows.whole(self._videos)
+        videos, bad = evaluator.map_source(
+            self._name, source, range(len(source)), 1, lambda loaded: self._examine(model, loaded)
+        )
+        if not videos:
+            raise nothing_to_evaluate(self._name, bad)
+        names, table = list(videos[0].figures), np.array([list(video.figures.values()) for video in videos])
+        scores = bootstrapped(
+            lambda chosen: dict(zip(names, table[chosen].mean(axis=0).tolist(), strict=True)),
+            range(len(videos)),
+        )
+        score = scores.values["mof"] if self._labels else -scores.values["prediction_loss"]
+        scores.values |= {"score": score, "videos": len(videos)}
+        scores.protocol = self._procedure.model_dump() | {"only": self._settings.only, "mean": "over videos"}
+        if self._labels:
+            mapping = self._labels.mapping and self._labels.mapping.name
+            scores.protocol |= {
+                "matching": "per video",
+                "tolerance": self._settings.tolerance,
+                "mapping": mapping,
+            }
+        scores.leave_out(self._name, bad)
+        scores.predictions = rows = [{**video.about, **video.figures} for video in videos]
+        scores.files = {name: content for video in videos for name, content in video.files.items()}
+        scores.files["videos.csv"] = csv_file(list(rows[0]), (list(row.values()) for row in rows))
+        return scores
+
+    def _examine(self, model: FramePredictor, loaded: Loaded) -> _Video:
+        index, features, procedure = loaded.indices[0], loaded.data.features[0], self._procedure
+        predicted, key = predict_frames(model, features, procedure.span), self._videos.key(index)
+        if not predicted.isfinite().all():
+            raise RunError(f"The model's predictions for {key} are not finite. Try precision=fp32.")
+        found, truth = segment(predicted, features, procedure), None
+        about: dict[str, str | int] = {"key": key, "feature_path": str(self._videos.path(index))}
+        figures = {
+            "prediction_loss": float(found.error.mean()),
+            "neighbours_loss": _neighbours_loss(features),
+        }
+        if self._labels and procedure.clusters:
+            truth = Truth(self._labels.classes[index], self._labels.names)
+            about["gt_path"] = str(self._labels.paths[index])
+            for prefix, own in (
+                ("", found.clusters),
+                ("equal_", equal_segments(len(features), procedure.clusters)),
+            ):
+                scores = frame_scores(own, truth.classes, procedure.clusters)
+                scores |= boundary_scores(changes(own), changes(truth.classes), self._settings.tolerance)
+                figures |= {prefix + name: value for name, value in scores.items()}
+            figures["mof_gain"] = figures["mof"] - figures["equal_mof"]
+        about |= {"frames": len(features), "segments": len(found.segments)}
+        return _Video(about, figures, video_files(key, found, truth, picture=index < self._settings.pictures))
+
+
+def check_width(name: object, width: int, features: int, frames_in: str) -> None:
+    if width != features:
+        raise InputError(
+            f"with frames in {frames_in}, {name} has {width} features per frame, and the model takes "
+            f"{features}. Check `frames_in`, and that these are the kind of features it was made for."
+        )
+
+
+def _neighbours_loss(features: Tensor) -> float:
+    """The baseline of prediction: each frame of [T, D] as the mean of the two beside it."""
+    mirrored = features[[1, *range(len(features)), -2]]
+    return frame_errors((mirrored[:-2] + mirrored[2:]) / 2, features).mean().item()

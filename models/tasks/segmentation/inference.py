@@ -1,0 +1,96 @@
+"""A saved frame predictor, which segments new videos."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaloom.datasets.extras import require_extra
+from metaloom.engine.config.reading import from_keywords
+from metaloom.engine.descriptions import reading_description
+from metaloom.engine.trained import Prediction, Trained
+from metaloom.errors import InputError
+from metaloom.models.pretrained.weights import take_saved_weights
+from metaloom.models.tasks.segmentation.config import (
+    Architecture,
+    EvalSettings,
+    Overrides,
+    PredictSettings,
+    Procedure,
+)
+from metaloom.models.tasks.segmentation.data import by_frame, find_feature_files, finite_copy, read_stored
+from metaloom.models.tasks.segmentation.evaluation import SegmentationSet, check_width
+from metaloom.models.tasks.segmentation.model import FramePredictor
+from metaloom.models.tasks.segmentation.outputs import video_files
+from metaloom.models.tasks.segmentation.segmenting import Segmentation, predict_frames, segment
+
+Video = np.ndarray | str | os.PathLike[str]
+"""A file of features, or its array."""
+
+
+def read_description(folder: Path) -> tuple[Architecture, Procedure]:
+    with reading_description(folder, "segmentation") as values:
+        return Architecture(**values["architecture"]), Procedure(**values["procedure"])
+
+
+class Segmenter(Trained):
+    """Videos are taken to lie the way round that training's did, unless `frames_in` says otherwise."""
+
+    eval_settings = EvalSettings
+    predict_settings = PredictSettings
+    module: FramePredictor
+
+    def __init__(self, folder: Path) -> None:
+        architecture, self._procedure = read_description(folder)
+        self.module = FramePredictor(architecture).eval()
+        take_saved_weights(self.module, folder)
+
+    def segment(self, video: Video, **settings: Any) -> Segmentation:
+        """The settings are `frames_in`, `clusters`, `radius` and `error_weight`."""
+        require_extra("segmentation", "scipy")
+        overrides = from_keywords(Overrides, settings)
+        return segment(*self._predict(video, overrides), self._procedure.overridden(overrides))
+
+    def encode(self, video: Video, frames_in: str | None = None) -> np.ndarray:
+        """The predicted features, the same way round as the video's."""
+        overrides = from_keywords(Overrides, {"frames_in": frames_in})
+        return self._as_stored(self._predict(video, overrides)[0], overrides)
+
+    def validation(self, data: Path, settings: EvalSettings) -> SegmentationSet:
+        return SegmentationSet(str(data), data, settings, self._procedure, self.module.architecture.features)
+
+    def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
+        require_extra("segmentation", "scipy")
+        for given in inputs:
+            for key, path in (find_feature_files(given) if given.is_dir() else {given.stem: given}).items():
+                predicted, features = self._predict(path, settings)
+                found = segment(predicted, features, self._procedure.overridden(settings))
+                files = video_files(key, found, truth=None, picture=True)
+                if settings.encode:
+                    np.save(file := io.BytesIO(), self._as_stored(predicted, settings))
+                    files[f"{key}.encoded.npy"] = file.getvalue()
+                yield Prediction(
+                    {"input": str(path), "frames": len(features), "segments": found.segments}, files
+                )
+
+    @torch.no_grad()
+    def _predict(self, video: Video, settings: Overrides) -> tuple[Tensor, Tensor]:
+        """The predicted and the true frames, both [T, D]."""
+        is_file = isinstance(video, str | os.PathLike)
+        name, stored = (video, read_stored(Path(str(video)))) if is_file else ("the array", np.asarray(video))
+        procedure = self._procedure.overridden(settings)
+        frames = by_frame(stored, procedure.frames_in, name)
+        check_width(name, frames.shape[1], self.module.architecture.features, procedure.frames_in)
+        if len(frames) == frames.shape[1] and settings.frames_in is None:
+            raise InputError(f"{name} is square, so it fits either way. Give frames_in=rows or columns.")
+        features = torch.from_numpy(finite_copy(frames, name)).to(self.module.forwards.positions.device)
+        return predict_frames(self.module, features, procedure.span), features
+
+    def _as_stored(self, frames: Tensor, settings: Overrides) -> np.ndarray:
+        is_by_row = self._procedure.overridden(settings).frames_in == "rows"
+        return (frames if is_by_row else frames.T).contiguous().cpu().numpy()

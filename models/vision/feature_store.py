@@ -1,0 +1,121 @@
+"""Fills a feature cache with a frozen vision encoder's output, the ranks sharing the work."""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+import uuid
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files.cache import cache_folder
+from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text import feature_cache
+from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
+from metaloom.engine.evaluation.evaluator import Evaluator
+from metaloom.engine.periods import Cadence
+from metaloom.models.vision.config import VisionShape
+from metaloom.models.vision.encoder import VisionEncoder
+from metaloom.models.vision.frames import PATCH, normalize
+
+logger = logging.getLogger("metaloom")
+
+_FRAMES_AT_ONCE = 32
+
+
+class FeatureStore:
+    """One encoder's caches under `root`, or else in the user's cache folder."""
+
+    def __init__(
+        self, vision: VisionEncoder, shape: VisionShape, root: Path | None, evaluator: Evaluator
+    ) -> None:
+        self._vision, self._shape, self._evaluator = vision, shape, evaluator
+        self._root = root or cache_folder() / "features"
+        self._given: dict[tuple[str, ClipSampling], list[Path]] = defaultdict(list)
+
+    def folder(self, data: Path, sampling: ClipSampling, whole_media: bool = False) -> Path:
+        """The folder that holds a dataset's features, made if need be.
+
+        Other captions for the same visual files, such as another language's, share a folder that this store
+        gave out before, if it has all their clips.
+        """
+        dataset, ranks = TsvDataset(data), self._evaluator.ranks
+        pixels = ranks.on_first(dataset.pixel_stamp)
+        folder = self._named_after(dataset.fingerprint, pixels, sampling, whole_media)
+        if not ranks.on_first(folder.is_dir):
+            items, _ = gallery_items(data.name, dataset, range(len(dataset)), whole_media)
+            clip_ids = np.array(sorted(feature_cache.clip_id(item.sample) for item in items), dtype=np.int64)
+            for other in self._given[pixels, sampling]:
+                if np.isin(clip_ids, np.load(other / feature_cache.CLIP_IDS)).all():
+                    return other
+            source = GallerySource(dataset, {item.index: item for item in items}, sampling)
+            self._fill(folder, data.name, source, clip_ids)
+        self._given[pixels, sampling].append(folder)
+        return folder
+
+    def _named_after(self, *inputs: object) -> Path:
+        """After everything that the features depend on."""
+        settings = (feature_cache.FORMAT_VERSION, *inputs, self._evaluator.machine.dtype)
+        digest = hashlib.sha256(f"{settings} {self._shape.model_dump_json()}".encode())
+        for value in self._vision.state_dict().values():
+            digest.update(value.cpu().contiguous().numpy().data)
+        return self._root / digest.hexdigest()[:24]
+
+    def _fill(self, folder: Path, name: str, source: GallerySource, clip_ids: np.ndarray) -> None:
+        sampling, ranks = source.sampling, self._evaluator.ranks
+        shape = (len(clip_ids), sampling.frames, 1 + (sampling.size // PATCH) ** 2, self._vision.width)
+        row_bytes = 2 * math.prod(shape[1:])
+        logger.info(
+            "Encoding %d clips of %s once, into %s (%.2f GB).",
+            len(clip_ids),
+            name,
+            folder,
+            len(clip_ids) * row_bytes / 1e9,
+        )
+        draft = self._root / f".{ranks.on_first(lambda: uuid.uuid4().hex)}.partial"
+
+        progress = Cadence("30s", int)
+
+        def begin() -> int:
+            draft.mkdir(parents=True)
+            np.save(draft / feature_cache.CLIP_IDS, clip_ids)
+            return int(
+                np.lib.format.open_memmap(draft / feature_cache.FEATURES, "w+", np.float16, shape).offset
+            )
+
+        def encode(loaded: Loaded) -> None:
+            features = self._vision(normalize(loaded.data[:, 0])).to("cpu", torch.float16).numpy()
+            # Plain writes, because ranks on different machines cannot share a mapping.
+            with (draft / feature_cache.FEATURES).open("r+b") as file:
+                for index, values in zip(loaded.indices, features, strict=True):
+                    row = int(clip_ids.searchsorted(feature_cache.clip_id(source.items[index].sample)))
+                    file.seek(header_bytes + row * row_bytes)
+                    file.write(values.tobytes())
+            if progress.is_due(0):
+                progress.restart()
+                logger.info(
+                    "Encoded %d of %d.", list(source.items).index(loaded.indices[-1]) + 1, len(clip_ids)
+                )
+
+        def finish(reasons: dict[int, str]) -> None:
+            (draft / feature_cache.UNREADABLE).write_text(json.dumps(reasons))
+            if not folder.is_dir():  # Another job may have been quicker.
+                durable.publish_folder(draft, folder)
+
+        try:
+            header_bytes = ranks.on_first(begin)
+            batch = max(1, _FRAMES_AT_ONCE // sampling.frames)
+            _, bad = self._evaluator.map_source(name, source, list(source.items), batch, encode)
+            reasons = {
+                feature_cache.clip_id(source.items[sample.index].sample): sample.reason for sample in bad
+            }
+            ranks.on_first(lambda: finish(reasons))
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

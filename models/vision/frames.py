@@ -1,0 +1,72 @@
+"""Frames as the model sees them: normalised, and divided into square patches."""
+
+from functools import cache
+
+import torch
+from einops import repeat
+from torch import Tensor
+
+from metaloom.datasets.masking import PATCH as PATCH
+from metaloom.errors import InputError
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+
+
+def normalize(frames: Tensor) -> Tensor:
+    """uint8 [B, T, H, W, 3] -> float32 [B, T, 3, H, W]."""
+    assert frames.dtype == torch.uint8, f"frames are {frames.dtype}, so they may be normalised already"
+    mean, std = _mean_and_std(frames.device)
+    planes = frames.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
+    return planes.div_(255).sub_(mean).div_(std)
+
+
+def denormalize(frames: Tensor) -> Tensor:
+    """Normalised [..., 3, H, W] -> the same shape in float32, from 0 to 1."""
+    mean, std = _mean_and_std(frames.device)
+    return frames.float() * std + mean
+
+
+def hide_patches(frames: Tensor, patch_mask: Tensor) -> Tensor:
+    """Normalised frames [B, T, 3, H, W] with zeros in the patches that bool [B, T, h, w] marks."""
+    # Only the columns are spelled out: the mask broadcasts over channels and over a patch's rows.
+    hidden = repeat(patch_mask, "b t h w -> b t 1 h 1 (w x)", x=PATCH)
+    rows: Tensor = frames.unflatten(-2, (-1, PATCH))
+    return rows.masked_fill(hidden, 0).flatten(-3, -2)
+
+
+def patch_grid(frames: Tensor) -> tuple[int, int]:
+    """How many rows and columns of patches frames [..., H, W] have."""
+    height, width = frames.shape[-2:]
+    if height % PATCH or width % PATCH or not height or not width:
+        raise InputError(f"Frames are {width}x{height} px. Use a size that is a multiple of {PATCH}.")
+    return height // PATCH, width // PATCH
+
+
+def patches_at(frames: Tensor, where: Tensor, *, side: int = PATCH, margin: int = 0) -> Tensor:
+    """Cut [N, C, side + 2 margin, side + 2 margin] out of [B, T, C, H, W].
+
+    `where` is [N, 4]: sample, frame, row, column. Beyond the frame's edge, the margin is a mirror image.
+    """
+    sample, frame, row, column = where.unbind(1)
+    if not margin:
+        return frames.unfold(3, side, side).unfold(4, side, side)[sample, frame, :, row, column]
+
+    def mirrored(patch: Tensor, length: int) -> Tensor:
+        places = patch[:, None] * side + torch.arange(-margin, side + margin, device=where.device)
+        return length - 1 - (length - 1 - places.abs()).abs()
+
+    # Padding whole frames would take longer than all that is then done with the few patches.
+    _, count, channels, height, width = frames.shape
+    planes = ((sample * count + frame) * channels)[:, None] + torch.arange(channels, device=where.device)
+    lines = planes[:, :, None] * height + mirrored(row, height)[:, None]
+    places = lines[..., None] * width + mirrored(column, width)[:, None, None]
+    return frames.flatten().index_select(0, places.flatten()).view(places.shape)
+
+
+@cache
+def _mean_and_std(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cached, because copying them to a GPU at every step would wait for it."""
+    with torch.inference_mode(False):
+        mean, std = torch.tensor([MEAN, STD], dtype=torch.float32, device=device)[..., None, None]
+    return mean, std

@@ -1,0 +1,44 @@
+import pytest
+
+from metaloom.datasets.captions.class_names import ClassNames
+from metaloom.errors import InputError
+
+
+def read(tmp_path, text):
+    (tmp_path / "classes").write_text(text, newline="")
+    return ClassNames.read(tmp_path / "classes")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "music\nsports, action\n",
+        "class\nmusic\nsports, action\n",
+        "\ufeffmusic\t0\r\n\r\nsports, action\t1\r\n",
+        "Our list\nid;name\n1;sports, action\n0;music",
+        "1 sports, action\n0 music",
+        "music 00\nsports, action 01",
+        'id,name,note\n0.0,music,checked\n1.0,"sports, action",',
+    ],
+)
+def test_the_usual_forms_agree(text, tmp_path):
+    classes = read(tmp_path, text)
+    found = [classes.names[classes.place_of(label, "key")] for label in ("0", "1", "Music")]
+    assert (found, len(classes.names)) == (["music", "sports, action", "music"], 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("music,O\nnews,1\npets,2", "line 1: expected a class name and its number"),
+        ("music,0\nnews,1\npets", "line 3"),
+        ("0,music,5\n1,news,6", "several columns hold numbers"),
+        ("music,0E+00\nnews,1E+00", "none holds whole numbers"),
+        ("music\nnews\nMusic", "line 3: 'music' stands for two classes"),
+        ("music,1\nnews,2\nTotal,3", "line 3: this is a spreadsheet's sum"),
+        ("music", "fewer than two"),
+    ],
+)
+def test_what_is_unclear_is_refused(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)

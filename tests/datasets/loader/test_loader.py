@@ -1,0 +1,123 @@
+"""The MetaLoader in someone else's loop."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from tests.engine.toy import Rows, ToySource
+
+import metaloom
+from metaloom import ClipSampling, Entry, InputError, MetaLoader, Tokenizer, TsvDataset, VideoTextSource
+from metaloom.datasets.video_text.tokenizer import small_vocabulary
+
+ENTRIES = {
+    "a": Entry(ToySource(Rows(length=30, bad=(3, 4))), batch=10, micro_batch=4, group=2),
+    "b": Entry(ToySource(Rows(length=7)), batch=2),
+}
+
+
+def global_batches(start, stop, ranks=1, workers=0):
+    loaders = [MetaLoader(ENTRIES, seed=5, rank=r, world_size=ranks, workers=workers) for r in range(ranks)]
+    batches = []
+    for steps in zip(*(loader.steps(start, stop) for loader in loaders), strict=True):
+        parts = [batch for step in steps for batch in step.micro_batches if not batch.is_filler]
+        rows = torch.cat([part.data for part in sorted(parts, key=lambda part: part.share.slots.start)])
+        batches.append(
+            (steps[0].draws[0], rows.tolist(), sorted(bad.key for step in steps for bad in step.bad))
+        )
+    return batches
+
+
+@pytest.mark.parametrize(("start", "ranks", "workers"), [(0, 2, 0), (0, 1, 2), (5, 3, 1), (11, 7, 0)])
+def test_any_ranks_workers_and_start_give_the_same_batches(start, ranks, workers):
+    expected = global_batches(0, 14)[start:]
+    assert global_batches(start, 14, ranks, workers) == expected
+
+
+def test_a_sample_gets_new_randomness_at_each_visit_and_bad_ones_are_replaced():
+    batches = global_batches(0, 14)
+    rows = [row for draw, rows, _ in batches if draw.dataset == "a" for row in rows]
+    assert len({row[1] for row in rows}) == len(rows) > 60
+    assert {row[0] for row in rows} == set(range(30)) - {3, 4}
+    assert {key for _, _, bad in batches for key in bad} == {"row3", "row4"}
+
+
+def test_partitions_keep_a_rank_to_its_rows_and_change_no_sample():
+    def rows(rank, ranks, micro_batch):
+        entry = Entry(ToySource(Rows(length=40)), 16, micro_batch=micro_batch, group=2, partitions=2)
+        steps = MetaLoader({"a": entry}, rank=rank, world_size=ranks).steps(0, 4)
+        return [row for step in steps for batch in step.micro_batches for row in batch.data.tolist()]
+
+    first, second = rows(0, 2, micro_batch=2), rows(1, 2, micro_batch=2)
+    assert ({row[0] for row in first}, {row[0] for row in second}) == (set(range(20)), set(range(20, 40)))
+    assert sorted(first + second) == sorted(rows(0, 1, micro_batch=None))
+
+
+def test_a_late_start_reads_only_what_it_yields():
+    read = []
+
+    class Counting(ToySource):
+        def example(self, index, rng):
+            read.append(index)
+            return super().example(index, rng)
+
+    loader = MetaLoader({"a": Entry(Counting(Rows(length=10**9)), batch=4)})
+    assert next(loader.steps(10**12)).number == 10**12
+    assert [f"row{index}" for index in read] == loader.keys(loader.plan.draw(10**12))
+
+
+def test_the_global_generator_is_left_alone():
+    before = torch.get_rng_state()
+    global_batches(0, 2, workers=1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_every_wrong_entry_is_named():
+    wrong = {"empty": Entry(ToySource(Rows(length=0)), 4), "parts": Entry(ToySource(Rows()), 4, partitions=3)}
+    with pytest.raises(InputError, match=r"empty: it has no samples.\nparts: partitions is 3"):
+        MetaLoader(wrong)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"entries": {}}, "at least one entry"),
+        ({"rank": 2, "world_size": 2}, "rank is 2"),
+        ({"order": "shuffled"}, "order is 'shuffled'"),
+        ({"temperature": 0}, "temperature"),
+        ({"entries": {"a": Entry(ToySource(Rows()), 0)}}, "a: batch"),
+        ({"entries": {"a": Entry(ToySource(Rows()), 2, weight=-1)}}, "a: weight"),
+        ({"entries": {"a": Entry(ToySource(Rows()), 2, weight={5: 1})}}, "a: weight"),
+    ],
+)
+def test_wrong_arguments_are_refused(arguments, words):
+    with pytest.raises(InputError, match=words):
+        MetaLoader(**{"entries": ENTRIES} | arguments)
+
+
+def test_the_public_names_feed_a_plain_loop(tiny_data):
+    from metaloom.models.text.config import TextConfig
+
+    tokenizer = TextConfig(tokenizer=str(tiny_data / "data" / "vocab.txt")).load_tokenizer()
+
+    def source(name, frames):
+        dataset = metaloom.TsvDataset(tiny_data / "data" / f"{name}.train.yaml")
+        return metaloom.VideoTextSource(dataset, tokenizer, metaloom.ClipSampling(frames, 32, "random"))
+
+    entries = {"images": Entry(source("images", 1), 8, 1), "videos": Entry(source("videos", 3), 4, 2)}
+    steps = itertools.islice(MetaLoader(entries, workers=2).steps(), 6)
+    shapes = sorted(tuple(batch.data.visual.shape) for step in steps for batch in step.micro_batches)
+    assert shapes == [(4, 3, 32, 32, 3)] * 4 + [(8, 1, 32, 32, 3)] * 2
+
+
+def test_a_subclass_that_overrides_example_is_not_bypassed(tiny_data):
+    class Blank(VideoTextSource):
+        def example(self, index, rng):
+            return replace(super().example(index, rng), visual=np.zeros((1, 32, 32, 3), np.uint8))
+
+    parts = TsvDataset(tiny_data / "data/images.val.yaml"), Tokenizer.from_vocabulary(small_vocabulary([]))
+    for kind, is_blank in ((VideoTextSource, False), (Blank, True)):
+        step = next(MetaLoader({"a": Entry(kind(*parts, ClipSampling(1, 32)), batch=2)}).steps())
+        assert step.micro_batches[0].data.visual.any() != is_blank

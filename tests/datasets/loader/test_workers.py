@@ -1,0 +1,99 @@
+import multiprocessing
+import os
+import resource
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from tests.engine.toy import Rows, ToySource
+
+from metaloom.datasets.loader.shared_batch import Parcel
+from metaloom.datasets.loader.source import Job
+from metaloom.datasets.loader.workers import Workers
+from metaloom.errors import RunError
+
+JOBS = [Job("a", [index], [index], (), replace_bad=False) for index in range(8)]
+
+
+class Pair(NamedTuple):
+    left: object
+    right: object
+
+
+def test_a_parcel_keeps_values_types_and_nesting():
+    grid = torch.arange(12.0).view(3, 4)
+    tensors = [grid.T, grid[:, 1:], grid > 3, grid.bfloat16(), torch.tensor(7), torch.zeros(0, 3).byte()]
+    tensors += [grid[1, 1:], grid[:1, 2], grid[0, :1].expand(3)]
+    opened = Parcel.of({"pair": Pair(tensors, ("text", 3))}).open()["pair"]
+    assert opened.right == ("text", 3)
+    torch.testing.assert_close(opened.left, tensors, rtol=0, atol=0)
+    assert Parcel.of(None).open() is None
+
+
+def test_changing_one_tensor_of_a_parcel_leaves_the_others_fit_for_autograd():
+    first, second = Parcel.of([torch.ones(3), torch.ones(3)]).open()
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * first).sum()
+    second.zero_()
+    loss.backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+def test_a_batch_holds_one_file_descriptor_however_many_tensors_it_has():
+    class Many(ToySource):
+        def collate(self, examples):
+            return [torch.zeros(2) for _ in range(50)]
+
+    before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    batches = list(Workers(1).read({"a": Many(Rows())}, JOBS))
+    assert len(os.listdir("/proc/self/fd")) - before < 3 * len(batches)  # noqa: PTH208
+
+
+def test_leaving_early_ends_even_a_busy_worker():
+    before = set(multiprocessing.active_children())
+    batches = Workers(2).read({"a": ToySource(Rows(hang=(1,)))}, JOBS)
+    assert next(batches).indices == [0]
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    batches.close()
+    assert set(multiprocessing.active_children()) == before
+
+
+def test_a_worker_that_exits_quietly_is_noticed():
+    class Quitting(ToySource):
+        def example(self, index, rng):
+            os._exit(0)
+
+    with pytest.raises(RunError, match="died with status 0 reading sample 0 of a, key row0"):
+        list(Workers(1).read({"a": Quitting(Rows())}, JOBS))
+
+
+def test_a_worker_is_silent_when_its_parent_hangs_up(capfd):
+    class HungUpOn(ToySource):
+        def collate(self, examples):
+            # As multiprocessing.resource_sharer reports whatever its thread catches.
+            for error in (ConnectionResetError("reset by peer"), KeyError("something else")):
+                sys.excepthook(type(error), error, None)
+            sys.stderr.flush()
+
+    list(Workers(1).read({"a": HungUpOn(Rows())}, JOBS[:1]))
+    assert capfd.readouterr().err == "KeyError: 'something else'\n"
+
+
+def test_a_lack_of_shared_memory_is_an_error_and_not_a_hang():
+    class Cramped(ToySource):
+        def collate(self, examples):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+            return super().collate(examples)
+
+    with pytest.raises(RunError, match="no memory for a batch: File too large"):
+        list(Workers(1).read({"a": Cramped(Rows())}, JOBS))
+
+
+def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang():
+    class Odd(ToySource):
+        def collate(self, examples):
+            return (example for example in examples)
+
+    with pytest.raises(TypeError, match="cannot pickle"):
+        list(Workers(1).read({"a": Odd(Rows())}, JOBS))

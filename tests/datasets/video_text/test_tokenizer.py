@@ -1,0 +1,56 @@
+import pickle
+
+import pytest
+
+from metaloom.datasets.video_text.tokenizer import Tokenizer, small_vocabulary
+from metaloom.errors import InputError
+
+TOKENIZER = Tokenizer.from_vocabulary(small_vocabulary(["the", "red", "dog", "runs", "video", "mask"]))
+
+
+def words(tokens):
+    return " ".join(map(TOKENIZER.word, tokens.ids.tolist()))
+
+
+def test_a_long_caption_keeps_its_separator():
+    assert words(TOKENIZER.encode("The red dog runs", 4)) == "[CLS] the red [SEP]"
+
+
+def test_only_the_caption_may_be_masked():
+    tokens = TOKENIZER.encode("red 犬", 9, prompt="video")
+    assert words(tokens) == "[CLS] video red [UNK] [SEP]"
+    assert tokens.ordinary.tolist() == [False, False, True, False, False]
+
+
+def test_special_tokens_in_a_caption_stay_text_even_after_pickling():
+    assert words(pickle.loads(pickle.dumps(TOKENIZER)).encode("[MASK]\ud83d", 9)) == "[CLS] [ mask ] ? [SEP]"
+
+
+def test_an_option_survives_a_long_question():
+    assert words(TOKENIZER.encode("the red dog runs", 6, ending="dog")) == "[CLS] the red [SEP] dog [SEP]"
+
+
+@pytest.mark.parametrize(
+    ("text", "limit", "expected"),
+    [
+        ("the dog", 9, "the dog [MASK]"),
+        ("the _____ dog [MASK]", 9, "the [MASK] dog [MASK]"),
+        ("the red dog ___ runs", 5, "red dog [MASK]"),
+    ],
+)
+def test_blanks(text, limit, expected):
+    assert words(TOKENIZER.encode_blanks(text, limit)) == f"[CLS] {expected} [SEP]"
+
+
+def test_single_tokens():
+    assert TOKENIZER.word(TOKENIZER.single_token("Dog")) == "dog"
+    assert [TOKENIZER.single_token(word) for word in ("dogs", "red dog", "犬", "")] == [None] * 4
+
+
+def test_what_cannot_work_is_refused():
+    with pytest.raises(InputError, match="no room"):
+        TOKENIZER.encode("dog", 4, prompt="the video")
+    with pytest.raises(InputError, match=r"words\.txt: the vocabulary needs"):
+        Tokenizer.from_vocabulary(["[UNK]", "dog"], "words.txt")
+    with pytest.raises(InputError, match=r"not a tokenizer\.json"):
+        Tokenizer("{}")

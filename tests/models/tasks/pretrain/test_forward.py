@@ -1,0 +1,214 @@
+"""The lean forward pass against a plain one that fuses whole sequences, one pair at a time."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from metaloom.datasets.video_text.batch import Example, collate, pad_texts
+from metaloom.datasets.video_text.tokenizer import Tokens
+from metaloom.models.attended_masks import attention_received, moved_to_attention
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
+from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool, cross_entropy
+from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
+from metaloom.models.text.bert import TextShape
+from metaloom.models.vision.config import SwinShape
+from metaloom.models.vision.frames import normalize
+
+MASK = 4
+TARGETS = {name: build_target(name, TargetsConfig()) for name in ("mvm_pixel", "mvm_flow")}
+
+
+@pytest.fixture(params=[1, 2], ids=["one layer", "two layers"])
+def model(request):
+    torch.manual_seed(0)
+    text = TextShape(
+        vocabulary=30, width=16, heads=2, mlp_width=24, encoder_layers=1, fusion_layers=request.param
+    )
+    heads = Heads(words=True, match=True, contrast=8, visual={name: t.head for name, t in TARGETS.items()})
+    swin = SwinShape(width=4, depths=(1, 1, 1, 1), heads=(1, 1, 1, 1))
+    model = VideoLanguageModel(Architecture(vision=swin, text=text, heads=heads, grid=2, frames=3))
+    for parameter in itertools.chain(model.fusion.parameters(), model.heads.parameters()):
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=0.3)
+    return model.eval()
+
+
+def examples(identities, seed=0, group=4, options=1, attended=False):
+    rng, made = np.random.default_rng(seed), []
+    for number, identity in enumerate(identities):
+        lengths = rng.integers(4, 9, max(1, options - number % 2))
+        texts = [
+            Tokens(rng.integers(5, 30, length), np.arange(length) % (length - 1) > 0) for length in lengths
+        ]
+        frames = rng.integers(0, 256, (3, 64, 64, 3), dtype=np.uint8)
+        words, patches = texts[0].ordinary & (rng.random(lengths[0]) < 0.4), rng.random((3, 2, 2)) < 0.3
+        noise = rng.gumbel(size=12 + 32) if attended and number else None
+        choice = int(rng.integers(len(texts)))
+        made.append(
+            Example(frames, False, texts, words, patches, identity, rng.gumbel(size=group), noise, choice)
+        )
+    return made
+
+
+def plain_layer(layer, tokens, allowed):
+    query, (key, value) = layer.query(tokens), layer.key_value(tokens).chunk(2, -1)
+    query, key, value = (x.view(len(tokens), 2, -1).transpose(0, 1) for x in (query, key, value))
+    attention = (query @ key.mT / 8**0.5).masked_fill(~allowed, -1e9).softmax(-1)
+    tokens = layer.attention_norm(
+        tokens + layer.attention_output((attention @ value).transpose(0, 1).flatten(1))
+    )
+    return layer.output_norm(tokens + layer.narrow(F.gelu(layer.widen(tokens)))), attention
+
+
+def plain_fusion(model, video, text, causal=False):
+    tokens, received = torch.cat([video.flatten(0, 1), text]), 0
+    allowed = torch.ones(len(tokens), len(tokens), dtype=torch.bool)
+    if causal:
+        allowed = allowed.tril()
+        allowed[:15, :15] = True
+    for layer in model.fusion.layers:
+        tokens, attention = plain_layer(layer, tokens, allowed)
+        received = received + attention.mean(0).sum(0)
+    return tokens[:15].view(3, 5, -1)[:, 1:].reshape(3, 2, 2, -1), tokens[15:], received
+
+
+def plain_video(model, example, masked=True):
+    mask = torch.from_numpy(example.patch_mask)[None] if masked else None
+    return model.encode_video(torch.from_numpy(example.visual)[None], mask)[0]
+
+
+def plain_text(model, tokens, word_mask=False):
+    return model.text(pad_texts([Tokens(np.where(word_mask, MASK, tokens.ids), tokens.ordinary)], 0))[0]
+
+
+def plain_losses(model, batch, pool, both_ways):
+    videos = [plain_video(model, example) for example in batch]
+    texts = [plain_text(model, example.texts[0], example.word_mask) for example in batch]
+
+    def against(i, run, logit):
+        mine = batch[i].identity
+        others = [
+            j for j, e in enumerate(batch) if j // run == i // run and all(np.not_equal(e.identity, mine))
+        ]
+        return -torch.stack([logit(i, j) for j in [i, *others]]).log_softmax(0)[0], len(others)
+
+    def match(i, j):
+        return model.heads["match"](plain_fusion(model, videos[i], texts[j])[1][:1])[0] / 0.05
+
+    def likeness(i, j):
+        text = model.contrast.embed_text(texts[j][None], torch.ones(1, len(texts[j])))
+        return (model.contrast.embed_video(videos[i][None]) * text).sum() * model.contrast.log_scale[0].exp()
+
+    terms = {name: [] for name in ("mlm", "causal_mlm", "vtm", "vtc", *TARGETS)}
+    for i, example in enumerate(batch):
+        for name in ("causal_mlm", "mlm"):
+            patches, words, _ = plain_fusion(model, videos[i], texts[i], causal=name == "causal_mlm")
+            losses = F.cross_entropy(
+                model.heads["words"](words), torch.tensor(example.texts[0].ids), reduction="none"
+            )
+            terms[name] += list(losses[example.word_mask])
+        ways = [against(i, 4, match), against(i, 4, lambda i, j: match(j, i))]
+        terms["vtm"] += [loss for loss, rivals in ways[: 1 + both_ways] if rivals]
+        terms["vtc"] += [against(i, pool, likeness)[0], against(i, pool, lambda i, j: likeness(j, i))[0]]
+        frames = normalize(torch.from_numpy(example.visual)[None])
+        for (name, target), (t, y, x) in itertools.product(TARGETS.items(), np.ndindex(3, 2, 2)):
+            if t + target.span <= 3 and example.patch_mask[t : t + target.span, y, x].any():
+                prediction = model.heads[name](patches[t : t + target.span, y, x].flatten()[None])
+                terms[name].append(
+                    target.compare(prediction, target.targets(frames, torch.tensor([[0, t, y, x]])))["loss"]
+                )
+    return terms
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_losses_counts_and_gradients_equal_the_plain_pass(model, both_ways):
+    # Two share a video, two share a text, and the last is alone in its group.
+    batch = examples([(0, 0), (0, 1), (1, 2), (2, 2), (3, 3), (4, 4), (5, 5), (6, 0), (7, 7)])
+    plain = plain_losses(model, batch, pool=8, both_ways=both_ways)
+    guesser, collated = (
+        Guesser(list(plain), TARGETS, MatchingConfig(both_ways=both_ways), MASK),
+        collate(batch, 0),
+    )
+    lean = {name: guess.sums()["loss"] for name, guess in guesser(model, collated, Pool(size=8)).items()}
+    assert guesser.counts(collated) == {name: len(terms) for name, terms in plain.items()}
+    torch.testing.assert_close(
+        lean, {name: sum(terms) for name, terms in plain.items()}, rtol=1e-4, atol=1e-4
+    )
+    totals = sum(lean.values()), sum(map(sum, plain.values()))
+    ours, theirs = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(t, model.parameters())]) for t in totals
+    )
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_a_batch_without_targets_still_reaches_every_head(model):
+    [example] = examples([(0, 0)])
+    example.word_mask[:], example.patch_mask[:] = False, False
+    guesser = Guesser(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS], TARGETS, MatchingConfig(), MASK)
+    total = sum(guess.sums()["loss"] for guess in guesser(model, collate([example], 0), Pool()).values())
+    assert total == 0
+    assert all(not gradient.any() for gradient in torch.autograd.grad(total, model.parameters()))
+
+
+@torch.no_grad()
+def test_options_are_scored_by_the_matching_head(model):
+    batch = examples([(0, 0), (1, 1), (2, 2)], options=3)
+    guess = Guesser(["choice"], {}, MatchingConfig(), MASK)(model, collate(batch, 0), Pool())["choice"]
+    for example, logits, target in zip(batch, guess.prediction, guess.target, strict=True):
+        video = plain_video(model, example, masked=False)
+        summaries = [plain_fusion(model, video, plain_text(model, text))[1][0] for text in example.texts]
+        expected = model.heads["match"](torch.stack(summaries)) / 0.05
+        torch.testing.assert_close(
+            logits, F.pad(expected, (0, 3 - len(expected)), value=-torch.inf), atol=1e-3, rtol=0
+        )
+        assert target == example.choice
+
+
+@pytest.mark.parametrize("hard", [False, True])
+@torch.no_grad()
+def test_negatives_are_drawn_evenly_or_by_their_contrastive_likelihood(model, hard):
+    batch, rng = collate(examples([(n, n) for n in range(4)]), 0), np.random.default_rng(0)
+    guesser = Guesser(["vtm", "vtc"], {}, MatchingConfig(negatives=1, hard=hard), MASK)
+    batch = batch._replace(visual=model.vision(normalize(batch.visual)))
+    drawn = torch.zeros(4, 4)
+    for _ in range(300):
+        noise = torch.tensor(rng.gumbel(size=(4, 4))).float().fill_diagonal_(-torch.inf)
+        guesses = guesser(model, batch._replace(rival_noise=noise), Pool())
+        drawn += guesses["vtm"].prediction[:4].isfinite().fill_diagonal_(False)
+    likely = guesses["vtc"].prediction[:4].fill_diagonal_(-torch.inf).softmax(1)
+    even = (1 - torch.eye(4)) / 3
+    assert (likely - even).abs().max() > 0.25
+    assert (drawn / 300 - (likely if hard else even)).abs().max() < 0.1
+
+
+@torch.no_grad()
+def test_attended_masks_follow_attention_and_keep_their_size(model):
+    batch = examples([(n, n) for n in range(6)], attended=True)
+    collated = collate(batch, 0)
+    patches, words = attention_received(model.train(), collated)
+    assert model.training
+    moved = moved_to_attention(model.eval(), collated)
+    assert torch.equal(moved.patch_mask[0], collated.patch_mask[0])
+    for row, example in list(enumerate(batch))[1:]:
+        text = example.texts[0]
+        received = plain_fusion(model, plain_video(model, example, masked=False), plain_text(model, text))[2]
+        received = torch.cat([received[:15].view(3, 5)[:, 1:].flatten(), received[15:]])
+        torch.testing.assert_close(
+            torch.cat([patches[row], words[row, : len(text.ids)]]), received, atol=1e-4, rtol=0
+        )
+        keys = received.log().numpy() + example.attention_noise[: len(received)]
+        best_words = np.argsort(-np.where(text.ordinary, keys[12:], -np.inf))[: example.word_mask.sum()]
+        assert set(np.flatnonzero(moved.word_mask[row])) == set(best_words)
+        assert set(np.flatnonzero(moved.patch_mask[row])) == set(
+            np.argsort(-keys[:12])[: example.patch_mask.sum()]
+        )
+
+
+def test_ties_and_nans_are_not_right_answers():
+    logits = torch.tensor([[2.0, 1.0], [1.0, 1.0], [torch.nan, 0.0], [1.0, torch.nan]])
+    assert cross_entropy(logits, torch.zeros(4, dtype=torch.long))["accuracy"] == 1

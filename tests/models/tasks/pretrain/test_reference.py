@@ -1,0 +1,172 @@
+"""The imported tiny VIOLETv2 checkpoint against the values that the original code computes from it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from metaloom.datasets.video_text.batch import Example, Texts, collate
+from metaloom.datasets.video_text.tokenizer import Tokens
+from metaloom.errors import InputError
+from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.model.violet import convert
+from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
+
+
+def metaloom(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "metaloom", *map(str, arguments)], capture_output=True, text=True
+    )
+
+
+@pytest.fixture(scope="module")
+def imported(shared, tmp_path_factory):
+    out, reference = tmp_path_factory.mktemp("imported") / "model", shared / "reference"
+    done = metaloom(
+        "import", reference / "ckpt_violet_tiny.pt", "--text-model", reference / "text_model", "--out", out
+    )
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+@pytest.fixture(params=["video", "image", "small"])
+def expected(request, shared):
+    arrays = np.load(shared / "reference" / f"{request.param}.npz")
+    values = {name: torch.from_numpy(arrays[name]) for name in arrays}
+    return values | {"frames": values["frames"].movedim(2, -1), "text_mask": values["text_mask"].bool()}
+
+
+def assert_agrees(ours, theirs):
+    torch.testing.assert_close(ours.reshape(theirs.shape), theirs.float(), atol=1e-4, rtol=0)
+
+
+def all_pairs(model, video, ids, present):
+    text = model.text(Texts(ids, present, present.flatten().nonzero()[:, 0]))
+    videos, texts = torch.cartesian_prod(torch.arange(4), torch.arange(4)).T
+    return text, model.match(video, text, present, videos, texts)
+
+
+@torch.no_grad()
+def test_tokens_logits_and_scores(imported, expected):
+    model, _ = load_model(imported)
+    present = expected["text_mask"]
+    video = model.encode_video(expected["frames"], expected["patch_mask"].bool())
+    assert_agrees(video, expected["video_tokens"])
+    text, scores = all_pairs(model, video, expected["masked_token_ids"], present)
+    assert_agrees(scores, expected["vtm_scores"])
+    _, scores = all_pairs(model, model.encode_video(expected["frames"]), expected["token_ids"], present)
+    assert_agrees(scores, expected["vtm_scores_unmasked"])
+
+    # The reference has values at padding too, which training never computes: embed it as if it were text.
+    text, _ = all_pairs(model, video, expected["masked_token_ids"], torch.ones_like(present))
+    fused = model.fusion(video.flatten(1, 2), text, present, {"own": Pairing()})["own"]
+    assert_agrees(fused, expected["fused"])
+    assert_agrees(model.heads["words"](fused[:, -present.shape[1] :]), expected["mlm_logits"])
+
+
+@torch.no_grad()
+def test_losses_of_the_training_path(imported, expected):
+    model, description = load_model(imported)
+    examples = []
+    for row, length in enumerate(expected["text_mask"].sum(1).tolist()):
+        ids, masked = (expected[name][row, :length].numpy() for name in ("token_ids", "masked_token_ids"))
+        text, patches = Tokens(ids, ids > 4), expected["patch_mask"][row].bool().numpy()
+        frames = expected["frames"][row].numpy()
+        examples.append(
+            Example(frames, False, [text], ids != masked, patches, (row, row), np.zeros(4), None, 0)
+        )
+    batch = collate(examples, description.tokenizer.pad_id)
+    names = {
+        "mlm": "mlm",
+        "causal_mlm": "causal_mlm",
+        "vtm": "vtm",
+        "mvm_hog_image": "hog",
+        "mvm_pixel": "pixel",
+    }
+    targets = {name: build_target(name, TargetsConfig()) for name in ("mvm_hog_image", "mvm_pixel")}
+    guesser = Guesser(list(names), targets, MatchingConfig(), description.tokenizer.mask_id)
+    for name, guess in guesser(model, batch, Pool()).items():
+        loss = guess.sums()["loss"] / guesser.counts(batch)[name]
+        assert_agrees(loss / 3 if name == "mvm_pixel" else loss, expected[f"loss_{names[name]}"])
+
+
+def test_score_command_on_a_folder_of_frames(imported, expected, shared, tmp_path):
+    for number, frame in enumerate(expected["frames"][1]):
+        Image.fromarray(frame.numpy()).save(tmp_path / f"{number}.png")
+    words = (shared / "reference/text_model/vocab.txt").read_text().split()
+    texts = [" ".join(words[token] for token in ids if token > 4) for ids in expected["token_ids"].tolist()]
+    frames, size = expected["frames"].shape[1:3]
+    options = [part for text in texts for part in ("--text", text)]
+    done = metaloom("score", imported, tmp_path, *options, "--frames", frames, "--size", size, "--json")
+    rows = json.loads(done.stdout)
+    assert [row["text"] for row in rows] == texts
+    assert_agrees(torch.tensor([row["match"] for row in rows]), expected["vtm_scores_unmasked"][1])
+
+
+def changed_checkpoint(shared, path, change):
+    tensors = torch.load(shared / "reference/ckpt_violet_tiny.pt", weights_only=True)
+    torch.save(change(tensors), path)
+    return path, str(shared / "reference/text_model")
+
+
+def test_half_precision_with_teachers_and_arguments(shared, imported, tmp_path):
+    extras = {name: torch.zeros(2) for name in ("dalle.encoder.w", "fc_mvm.1.weight", "decoder_vq.0.weight")}
+    (tmp_path / "args.json").write_text(json.dumps({"size_img": 96, "size_frame": 5, "size_txt": 20}))
+    model, description = convert(
+        *changed_checkpoint(
+            shared, tmp_path / "a.pt", lambda t: {k: v.half() for k, v in (t | extras).items()}
+        )
+    )
+    procedure = description.procedure
+    assert (procedure.size, procedure.usages[0].frames, procedure.max_tokens) == (96, 5, 20)
+    torch.testing.assert_close(model.state_dict(), load_model(imported)[0].state_dict(), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t | {"mystery.weight": torch.zeros(1)}, "mystery.weight"),
+        (lambda t: {k: v for k, v in t.items() if k != "fc.3.bias"}, "heads.match.score.bias"),
+        (lambda t: {"other": torch.zeros(1)}, "Give a VIOLETv2 checkpoint"),
+        (lambda t: t | {"enc_txt.emb_txt.word_embeddings.weight": torch.zeros(9, 32)}, "--text-model"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(shared, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        convert(*changed_checkpoint(shared, tmp_path / "a.pt", change))
+
+
+def test_every_key_of_the_released_base_model_has_a_place(shared, tmp_path):
+    lines = (line.split("\t") for line in (shared / "reference/base_keys.tsv").read_text().splitlines())
+    torch.save(
+        {key: torch.zeros(()).expand(*map(int, shape.split(","))) for key, shape in lines}, tmp_path / "a.pt"
+    )
+    config = {
+        "hidden_size": 768,
+        "num_attention_heads": 12,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+    }
+    config |= {"model_type": "bert", "vocab_size": 30522, "max_position_embeddings": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer.json").write_text((shared / "reference/text_model/tokenizer.json").read_text())
+    architecture = convert(tmp_path / "a.pt", str(tmp_path))[1].architecture
+    assert (architecture.vision.width, architecture.vision.depths) == (128, (2, 2, 18, 2))
+    assert (architecture.vision.heads, architecture.text.fusion_layers) == ((4, 8, 16, 32), 12)
+
+
+def test_import_does_not_overwrite_a_folder_of_other_things(shared, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    done = metaloom(
+        "import", shared / "reference/ckpt_violet_tiny.pt", "--text-model", "x", "--out", tmp_path
+    )
+    assert (done.returncode, "would be overwritten" in done.stderr) == (2, True)
+    assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -1,0 +1,41 @@
+"""`metaloom codebook`: fits the codes that `mvm_vq` predicts to a user's own frames."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.sampling import keyed_rng, shuffled
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.errors import BadSampleError, InputError
+from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
+
+logger = logging.getLogger("metaloom")
+
+
+def write_codebook(
+    data: Sequence[Path], out: Path, *, codes: int, size: int, samples: int, seed: int
+) -> None:
+    if out.exists():
+        raise InputError(f"{out} exists, and a run may depend on it. Choose another --out, or remove it.")
+    datasets = [TsvDataset(path, "first") for path in data]
+    frames = (frame for dataset in datasets for frame in _some_frames(dataset, samples, size, seed))
+    codebook = fit_codebook(frames, codes=codes, seed=seed)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    codebook.save(out)
+    logger.info("Wrote %d codes to %s. Name it in targets.vq.codebook.", codebook.codes, out)
+
+
+def _some_frames(dataset: TsvDataset, samples: int, size: int, seed: int) -> Iterator[np.ndarray]:
+    indices = shuffled(np.arange(min(samples, len(dataset))), len(dataset), seed, "codebook")
+    unreadable = 0
+    for index in indices.tolist():
+        try:
+            rng = keyed_rng(seed, "codebook", index)
+            yield dataset.read_clip(dataset.sample(index), ClipSampling(1, size), rng).frames
+        except BadSampleError:
+            unreadable += 1
+    if unreadable:
+        logger.warning("%s: %d of %d samples could not be read.", dataset.path, unreadable, len(indices))
