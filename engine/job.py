@@ -15,6 +15,7 @@ from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import exported_step
 from metaloom.engine.checkpoint.format import model_tensors
 from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.distributed.launch import StopRequest, handling
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import joined_ranks
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
@@ -24,7 +25,6 @@ from metaloom.engine.monitoring.logs import log_to_file, set_level
 from metaloom.engine.monitoring.reporters import TensorBoardReporter, WandbReporter
 from metaloom.engine.optim.optimizer import freeze
 from metaloom.engine.run_folder import RunFolder
-from metaloom.engine.signals import StopRequest, handling
 from metaloom.engine.task import Task
 from metaloom.engine.trainer import Trainer
 from metaloom.errors import InputError

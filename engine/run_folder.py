@@ -14,13 +14,12 @@ from typing import Any
 
 import yaml
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.datasets.files.yaml import read_yaml
-from metaloom.engine.checkpoint.exports import WEIGHTS
+from metaloom.engine.checkpoint.exports import DESCRIPTION, WEIGHTS
 from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
 from metaloom.engine.checkpoint.train_state import Progress, flattened
 from metaloom.engine.config.run import AnyRunConfig
-from metaloom.engine.descriptions import DESCRIPTION
 from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
@@ -31,7 +30,7 @@ class JsonLines:
         self.path = path
 
     def report(self, step: int, values: Mapping[str, Any]) -> None:
-        with durable.writing(self.path), self.path.open("a", encoding="utf-8") as file:
+        with atomic.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
@@ -54,7 +53,7 @@ class JsonLines:
                 if _is_covered(text[start:end], progress):
                     break
                 end = start
-        with durable.writing(self.path):
+        with atomic.writing(self.path):
             os.truncate(self.path, end)
 
 
@@ -138,7 +137,7 @@ class RunFolder:
         resolved = config.model_dump(mode="json")
         if progress.step:
             self._log_changes(resolved)
-        durable.replace_text(
+        atomic.replace_text(
             self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         )
         for records in (self.metrics, self.evaluations, self.bad_samples, self.skipped_steps):

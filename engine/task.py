@@ -1,23 +1,52 @@
-"""The seam between the trainer and what it trains."""
+"""The seams between the engine and what it trains: a task, and a saved model of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
-from metaloom.datasets.extras import require_extra
 from metaloom.datasets.loader.metaloader import Entry, MetaLoader, MicroBatch
 from metaloom.datasets.loader.plan import Origin
 from metaloom.datasets.loader.workers import Workers
-from metaloom.engine.config.reading import Problems
+from metaloom.engine.config.reading import ConfigSource, Problems
 from metaloom.engine.config.run import AnyRunConfig
-from metaloom.engine.config_files import ConfigSource
+from metaloom.engine.config.settings import Settings
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
-from metaloom.engine.trained import Trained
-from metaloom.errors import InputError, did_you_mean
+from metaloom.errors import InputError, did_you_mean, require_extra
+
+
+@dataclass(frozen=True)
+class Prediction:
+    values: dict[str, Any]
+    """Printed, as JSON or as text."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Written to the output folder, by file name."""
+
+
+class Trained(ABC):
+    """A subclass adds the methods that users of its task call."""
+
+    eval_settings: ClassVar[type[Settings]] = Settings
+    """The `key=value` settings of `metaloom eval`."""
+    predict_settings: ClassVar[type[Settings]] = Settings
+    """Those of `metaloom predict`."""
+
+    module: nn.Module
+
+    @abstractmethod
+    def __init__(self, folder: Path) -> None:
+        """Builds `module` offline from an export or a checkpoint, on the CPU and in evaluation mode."""
+
+    def validation(self, data: Path, settings: Any) -> Validation:
+        raise InputError("This model's task is evaluated only in training. Name the data under `val`.")
+
+    def predictions(self, inputs: Sequence[Path], settings: Any) -> Iterator[Prediction]:
+        raise InputError("This model's task has no `predict`. Use `metaloom eval`, or `metaloom.load`.")
+
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -17,19 +17,18 @@ from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import export_model
 from metaloom.engine.checkpoint.format import model_tensors
 from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.config.settings import Cadence
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import is_shared, shared
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
 from metaloom.engine.evaluation.periodic import validate
 from metaloom.engine.machine import peak_memory_gb
 from metaloom.engine.monitoring.faults import Faults
-from metaloom.engine.monitoring.meter import Meter, StepRecord
+from metaloom.engine.monitoring.meter import Meter, StepRecord, Stopwatch
 from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_product_rate
 from metaloom.engine.monitoring.reporters import Reporter
 from metaloom.engine.optim.optimizer import Updater
-from metaloom.engine.periods import Cadence
 from metaloom.engine.run_folder import RunFolder
-from metaloom.engine.stopwatch import Stopwatch
 from metaloom.engine.task import Task
 from metaloom.errors import InputError, RunError
 

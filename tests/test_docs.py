@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from metaloom.engine.config_files import ConfigSource
+from metaloom.engine.config.reading import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.registry import task_class
 

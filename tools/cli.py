@@ -15,7 +15,7 @@ from metaloom.engine.monitoring.logs import log_to_console
 from metaloom.errors import InputError, RunError, printable
 from metaloom.tools import api
 from metaloom.tools.data.commands import app as data_commands
-from metaloom.tools.tables import table
+from metaloom.tools.terminal import table
 
 app = typer.Typer(
     help="Multi-task pretraining of video-language models.\n\nExample: metaloom demo",

@@ -16,10 +16,10 @@ from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.loader.shared_batch import Parcel
-from metaloom.datasets.masking import mask_patches, mask_words
 from metaloom.datasets.media.clips import cut_clip
-from metaloom.datasets.media.reels import StillReel
-from metaloom.models.targets.config import TargetsConfig
+from metaloom.datasets.media.readers import StillReel
+from metaloom.datasets.video_text.source import mask_patches, mask_words
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 from metaloom.models.vision.frames import normalize
 

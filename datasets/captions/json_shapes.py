@@ -6,10 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, Entry, split_name
 from metaloom.datasets.captions.caption import CaptionError, annotated_caption, captions_in
 from metaloom.datasets.captions.keys import same_key
-from metaloom.datasets.captions.records import Fields, key_text, record_entries
+from metaloom.datasets.captions.records import (
+    CaptionFile,
+    Columns,
+    Entry,
+    Fields,
+    key_text,
+    record_entries,
+    split_name,
+)
 from metaloom.errors import InputError
 
 _USUAL_SPLITS = {"train", "val", "test", "dev", "restval"}

@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns, Entry
 from metaloom.datasets.captions.caption import CaptionError, parse_cell
 from metaloom.datasets.captions.keys import KeyParts
-from metaloom.datasets.captions.records import Fields, key_text, plain_name
+from metaloom.datasets.captions.records import CaptionFile, Columns, Entry, Fields, key_text, plain_name
 from metaloom.errors import InputError
 
 _SEPARATORS = "\t,;|"

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from metaloom.errors import RunError
 
@@ -57,3 +60,16 @@ def _set_aside(folder: Path) -> Path:
     if folder.exists():
         folder.rename(old)
     return old
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes its name only once it is complete."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        if draft.exists():
+            draft.unlink()

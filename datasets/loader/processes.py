@@ -1,4 +1,4 @@
-"""What loader workers, ranks and their launcher share: stop signals, cores, memory and their parent."""
+"""What loader workers, ranks and their launcher share: stop signals, cores, threads and memory."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,11 @@ import os
 import signal
 import threading
 import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -38,3 +42,29 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
+
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+_MAX_DEFAULT_WORKERS = 16
+
+
+def map_in_order(work: Callable[[_In], _Out], items: Iterable[_In], workers: int | None) -> Iterator[_Out]:
+    """Unlike `Executor.map`, holds only a few results at a time. None means a worker per core."""
+    if workers is None:
+        workers = min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
+    if workers <= 1:
+        yield from map(work, items)
+        return
+    pending: deque[Future[_Out]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 4 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from metaloom.datasets.sampling import keyed_rng
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.sampling import at_most, keyed_rng
 from metaloom.errors import BadSampleError, RunError
 
 _MOST_ATTEMPTS = 50

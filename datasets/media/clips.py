@@ -11,9 +11,8 @@ from PIL import Image
 
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
-from metaloom.datasets.media.readers import frame_files, open_media, thinned
-from metaloom.datasets.media.reels import MAX_FRAMES, Reel
-from metaloom.datasets.spreading import spread
+from metaloom.datasets.media.readers import MAX_FRAMES, Reel, frame_files, open_media, thinned
+from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
 
 _Still = Image.Image | NDArray[Any]

@@ -1,16 +1,56 @@
-"""Opens an image file, a video file or a folder of frames as a reel."""
+"""Video readers: a clip's frames, wherever they are kept, of which only those taken are decoded."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.captions.keys import IMAGE_EXTENSIONS
 from metaloom.datasets.files.text import missing_file
-from metaloom.datasets.media.images import is_still_file
-from metaloom.datasets.media.reels import PACKED_FRAMES, Picture, Reel, StillReel
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.media.images import Pixels, decode_image, is_still_file
+from metaloom.datasets.sampling import at_most
 from metaloom.errors import BadSampleError
+
+PACKED_FRAMES = 32
+"""How many frames `pack` keeps by default. Unpacked media offer the same, so both give equal clips."""
+MAX_FRAMES = 4096
+
+Picture = bytes | Pixels
+"""An encoded image, or its pixels."""
+
+
+class Frame(NamedTuple):
+    picture: Picture
+    moment: float
+    """Seconds into the video, or else the frame's number. Equal for two copies of one frame."""
+
+    def pixels(self, min_side: int | None = None) -> Pixels:
+        return decode_image(self.picture, min_side) if isinstance(self.picture, bytes) else self.picture
+
+
+class Reel(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, positions: Sequence[int]) -> Iterator[Frame]:
+        """The frames at these ascending positions, one at a time. Raises BadSampleError."""
+
+
+@dataclass(frozen=True)
+class StillReel:
+    """Frames kept one by one: in a TSV row, a folder or memory."""
+
+    fetch: Callable[[int], Picture]
+    numbers: Sequence[int]
+    times: Sequence[float] | None = None
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, positions: Sequence[int]) -> Iterator[Frame]:
+        numbers = [self.numbers[position] for position in positions]
+        return (Frame(self.fetch(n), self.times[n] if self.times else n) for n in numbers)
 
 
 def open_media(path: Path, wanted: int, span: Span = WHOLE) -> Reel:

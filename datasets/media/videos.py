@@ -12,7 +12,7 @@ import numpy as np
 
 from metaloom.datasets.captions.caption import Span
 from metaloom.datasets.media.images import MAX_PIXELS, check_pixel_count
-from metaloom.datasets.media.reels import Frame
+from metaloom.datasets.media.readers import Frame
 from metaloom.errors import BadSampleError
 
 # Only containers that hold their own frames. Playlists (HLS, DASH, concat, SDP) name other files and hosts.

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
 from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.media.clips import Clip, ClipSampling, cut_clip
-from metaloom.datasets.media.reels import Reel
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.media.readers import Reel
+from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.storage.samples import open_sample_table
 from metaloom.datasets.storage.tsv.rows import named_media, open_row

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.caption_files.caption_file import Columns
+from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.text import missing_file, read_text
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.errors import InputError, did_you_mean

@@ -1,20 +1,50 @@
-"""The source that turns a TSV dataset into masked clips and captions."""
+"""The source that turns a dataset into clips and captions, with the patches and words to hide."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import Caption
-from metaloom.datasets.masking import PATCH, MaskKind, mask_patches, mask_words
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.sampling import keyed_seed
+from metaloom.datasets.sampling import at_most, keyed_seed
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text.batch import Example, VideoTextBatch, collate
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.errors import BadSampleError
+
+PATCH = 32
+"""Pixels on a side of the square that one mask entry, and one video token, stands for."""
+
+MaskKind = Literal["random", "block", "attended"]
+
+
+def mask_patches(
+    kind: MaskKind, shape: tuple[int, int, int], rate: float, rng: np.random.Generator
+) -> NDArray[np.bool_]:
+    """A mask over (frames, rows, columns). An attended one is random until the model moves it."""
+    return _boxes(shape, rng) if kind == "block" else rng.random(shape) < rate
+
+
+def _boxes(shape: tuple[int, int, int], rng: np.random.Generator) -> NDArray[np.bool_]:
+    """One box per frame, each shorter than the clip and at most two thirds of the grid on a side."""
+    frames, rows, columns = shape
+    longest = np.maximum(1, [frames - 1, rows * 2 // 3, columns * 2 // 3])
+    sides = rng.integers(1, longest + 1, size=(frames, 3))
+    corners = rng.integers(0, np.array(shape) - sides + 1)
+    offsets = np.indices(shape)[..., None] - corners.T[:, None, None, None]
+    inside = (offsets >= 0) & (offsets < sides.T[:, None, None, None])
+    return np.asarray(inside.all(axis=0).any(axis=-1))
+
+
+def mask_words(ordinary: NDArray[np.bool_], rate: float, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """A mask that takes each ordinary token with probability `rate`."""
+    return ordinary & (rng.random(len(ordinary)) < rate)
+
 
 TextForm = Literal["caption", "choice", "answer"]
 """A caption; a question with each of its options; or a question with its answer masked."""
@@ -103,3 +133,31 @@ class VideoTextSource:
             blank = np.argmax(tokens.ids == self.tokenizer.mask_id)
             tokens.ids[blank], word_mask[blank] = answer, True
         return [tokens], word_mask
+
+
+_SAMPLES = 200
+_WHAT = {
+    "text": "captions",
+    "label": "class labels",
+    "choice": "questions with options",
+    "answer": "open answers",
+}
+
+
+def some_captions(dataset: TsvDataset) -> list[Caption]:
+    captions = []
+    for index in at_most(_SAMPLES, len(dataset)):
+        with contextlib.suppress(BadSampleError):
+            captions.append(dataset.sample(index).caption)
+    return captions
+
+
+def has(captions: list[Caption], field: str) -> bool:
+    return any(getattr(caption, field) not in (None, "") for caption in captions)
+
+
+def lacking(dataset: TsvDataset, captions: list[Caption], field: str, needed_by: str) -> list[str]:
+    """A problem if no caption has `field`. A dataset that cannot be read at all is for lint to report."""
+    if not captions or has(captions, field):
+        return []
+    return [f"{dataset.path} has no {_WHAT[field]}, which `{needed_by}` needs. See `metaloom data show`."]

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.engine.checkpoint import tensor_store
 from metaloom.engine.checkpoint.format import (
     MANIFEST,
@@ -110,7 +110,7 @@ class Checkpoints:
 
         def publish(manifest: Manifest) -> None:
             (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
-            durable.publish_folder(draft, self.folder / checkpoint_name(progress.step))
+            atomic.publish_folder(draft, self.folder / checkpoint_name(progress.step))
             self._prune(progress)
 
         try:
@@ -128,14 +128,14 @@ class Checkpoints:
     def _amend(self, checkpoint: Path, progress: Progress) -> None:
         """The tensors of this step are on disk already, and an evaluation has been added since."""
         manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
-        durable.replace_text(checkpoint / MANIFEST, manifest.text())
+        atomic.replace_text(checkpoint / MANIFEST, manifest.text())
         self._prune(progress)
 
     def _prune(self, progress: Progress) -> None:
         self._link_best(progress)
         for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
             if step != progress.best_step and old.resolve() != (self.folder / "best").resolve():
-                durable.remove_folder(old)
+                atomic.remove_folder(old)
 
     def _link_best(self, progress: Progress) -> None:
         """If the best step could not be saved, the link stays with the best that was."""

@@ -1,19 +1,48 @@
-"""Exported models: writing one, and finding the model that a path means."""
+"""Saved models: model.json, writing an export, and finding the model that a path means."""
 
+import contextlib
+import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
+from metaloom.datasets.files.text import read_text
 from metaloom.engine.checkpoint.format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
 from metaloom.engine.config.run import AnyRunConfig
-from metaloom.engine.descriptions import DESCRIPTION, reading_description
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError, RunError
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+
+
+def write_description(folder: Path, task: str, values: Mapping[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, "task": task, **values}, indent=1)
+    (folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def reading_description(folder: Path, task: str | None = None) -> Iterator[dict[str, Any]]:
+    """Gives the file's values. One that turns out missing or wrong inside the block means a damaged file."""
+    path = folder / DESCRIPTION
+    try:
+        values = json.loads(read_text(path))
+        if (version := values["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}. Upgrade metaloom to read it.")
+        if task and values["task"] != task:
+            raise InputError(f"{folder} is a model of the {values['task']} task. Give one of {task}.")
+        yield values
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged, or is not metaloom's. Copy the model again.") from None
+
 
 WEIGHTS = "model.safetensors"
 
@@ -30,7 +59,7 @@ def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Pat
         safetensors.torch.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt", "step": str(step)})
         describe(draft)
         shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes it for its owner alone.
-        durable.publish_folder(draft, folder)
+        atomic.publish_folder(draft, folder)
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise RunError(

@@ -15,12 +15,11 @@ from pydantic import (
 from metaloom.datasets.loader.metaloader import Entry
 from metaloom.datasets.loader.plan import Order, StepPlan
 from metaloom.datasets.loader.source import Source
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Period, Settings
 from metaloom.engine.machine import MachineConfig
 from metaloom.engine.monitoring.profiling import ProfileConfig
 from metaloom.engine.monitoring.reporters import WandbConfig
-from metaloom.engine.optimizer_config import OptimizerConfig
-from metaloom.engine.periods import Period
+from metaloom.engine.optim.optimizer import OptimizerConfig
 
 
 def _starts_at_zero(value: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Starts the ranks of a job on this machine: what `--nproc` does."""
+"""Starts the ranks of a job on this machine, and turns stop signals into a request to save."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -7,12 +8,43 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from metaloom.datasets.loader.processes import STOP_SIGNALS, cores_per_rank, exit_with_parent
-from metaloom.engine.signals import StopRequest, handling
+
+_ECHO_SECONDS = 1.0
+"""One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+        self._received_at = 0.0
+
+    def receive(self, number: int) -> None:
+        """A second Ctrl-C does not wait for the save."""
+        if not self.signal:
+            self.signal, self._received_at = number, time.monotonic()
+        # A rank may be deep in a computation when the echo comes, so its launcher decides for it.
+        is_echo = time.monotonic() - self._received_at < _ECHO_SECONDS or "RANK" in os.environ
+        if number == signal.SIGINT and not is_echo:
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def handling(receive: Callable[[int], None]) -> Iterator[None]:
+    """Sends the stop signals to `receive`. Python allows that only in the main thread."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, frame: receive(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
 
 logger = logging.getLogger("metaloom")
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from metaloom.datasets.loader.source import BadSample, Job, Loaded, Source
+from metaloom.engine.distributed.launch import StopRequest
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.machine import Machine
-from metaloom.engine.signals import StopRequest
 from metaloom.errors import RunError
 
 logger = logging.getLogger("metaloom")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 
@@ -48,7 +48,7 @@ def file_name(name: str) -> str:
 def write_files(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     paths = [folder / file_name(name) for name in files]
     for path, content in zip(paths, files.values(), strict=True):
-        with durable.writing(path):
+        with atomic.writing(path):
             folder.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
     return paths

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.engine.distributed.ranks import is_shared
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator, Scores, run_score
 from metaloom.engine.evaluation.outputs import write_files
@@ -53,5 +53,5 @@ def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int)
     if whole := {f"val/{name}": scores.as_json() for name, scores in results.items()}:
         ranks.on_first(lambda: folder.evaluations.report(step, whole))
         shown = json.dumps({"step": step, "sets": examples})
-        ranks.on_first(lambda: durable.replace_text(folder.examples, shown))
+        ranks.on_first(lambda: atomic.replace_text(folder.examples, shown))
     return {key: value for key, value in values.items() if key not in broken}

@@ -1,8 +1,10 @@
-"""Collects each step's figures on the device, and reads them back only now and then."""
+"""Collects each step's figures and times on the device, and reads them back only now and then."""
 
 import math
+import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +12,52 @@ from torch import Tensor
 
 from metaloom.datasets.loader.plan import Draw
 from metaloom.engine.distributed.ranks import Ranks
-from metaloom.engine.stopwatch import Stopwatch
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._is_gpu = device.type == "cuda"
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._events: list[tuple[str, torch.Event, torch.Event]] = []
+        self._since = time.perf_counter()
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """Time under "aside" (evaluating, saving) does not count as training."""
+        start = time.perf_counter()
+        try:
+            with torch.profiler.record_function(activity):
+                yield
+        finally:
+            self._seconds[activity] += time.perf_counter() - start
+
+    @contextmanager
+    def on_device(self, activity: str) -> Iterator[None]:
+        if not self._is_gpu:
+            with self.timing(activity):
+                yield
+            return
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        start.record()
+        with torch.profiler.record_function(activity):
+            yield
+        end.record()
+        self._events.append((activity, start, end))
+
+    def settle(self) -> None:
+        """Waits for the device."""
+        for activity, start, end in self._events:
+            end.synchronize()
+            self._seconds[activity] += start.elapsed_time(end) / 1000
+        self._events.clear()
+
+    def lap(self) -> tuple[float, dict[str, float]]:
+        """The seconds of training since the last lap, and those of each activity."""
+        now, spent = time.perf_counter(), self._seconds
+        seconds = now - self._since - spent.pop("aside", 0.0)
+        self._since, self._seconds = now, defaultdict(float)
+        return seconds, spent
+
 
 _MOST_UNREAD_STEPS = 100
 

@@ -1,10 +1,24 @@
-"""Attention with dropout: a fused kernel where there is one, and on a CPU a cheaper form than torch's."""
+"""Tensor functions that several models share."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.models.nn.blocks import keeping_only_inputs
+
+
+def full_precision(like: Tensor) -> torch.autocast:
+    """A context that switches autocast off on the tensor's device."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
+def on_present(layer: Callable[[Tensor], Tensor], values: Tensor, present: Tensor) -> Tensor:
+    """Applies `layer` to the rows of [B, T, ...] where `present` [B, T] holds. Padding comes out as zeros."""
+    rows = layer(values[present])
+    return rows.new_zeros(*present.shape, *rows.shape[1:]).index_put((present,), rows)
+
 
 _LEVELS = 2**16
 

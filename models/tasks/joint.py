@@ -9,16 +9,15 @@ from pydantic import ConfigDict, Field
 from torch import nn
 
 from metaloom.datasets.loader.metaloader import MicroBatch
-from metaloom.datasets.vocabulary import Vocabulary
-from metaloom.engine.config.reading import Problems
+from metaloom.engine.checkpoint.exports import write_description
+from metaloom.engine.config.reading import Problems, spelling
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import CommaList, Settings
-from metaloom.engine.config_files import spelling
-from metaloom.engine.descriptions import write_description
 from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError, did_you_mean
 from metaloom.models.tasks.registry import task_class
+from metaloom.models.tasks.retrieval.sentences import Vocabulary
 
 
 class OfATask(Settings):

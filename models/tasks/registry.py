@@ -7,11 +7,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from metaloom.engine.checkpoint.exports import find_model
-from metaloom.engine.config_files import ConfigSource
-from metaloom.engine.descriptions import reading_description
-from metaloom.engine.task import Task
-from metaloom.engine.trained import Trained
+from metaloom.engine.checkpoint.exports import find_model, reading_description
+from metaloom.engine.config.reading import ConfigSource
+from metaloom.engine.task import Task, Trained
 from metaloom.errors import InputError, did_you_mean
 
 TASKS = {

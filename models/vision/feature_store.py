@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.datasets.files.cache import cache_folder
 from metaloom.datasets.loader.source import Loaded
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text import feature_cache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
+from metaloom.engine.config.settings import Cadence
 from metaloom.engine.evaluation.evaluator import Evaluator
-from metaloom.engine.periods import Cadence
 from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.encoder import VisionEncoder
 from metaloom.models.vision.frames import PATCH, normalize
@@ -107,7 +107,7 @@ class FeatureStore:
         def finish(reasons: dict[int, str]) -> None:
             (draft / feature_cache.UNREADABLE).write_text(json.dumps(reasons))
             if not folder.is_dir():  # Another job may have been quicker.
-                durable.publish_folder(draft, folder)
+                atomic.publish_folder(draft, folder)
 
         try:
             header_bytes = ranks.on_first(begin)

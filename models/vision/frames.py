@@ -6,7 +6,7 @@ import torch
 from einops import repeat
 from torch import Tensor
 
-from metaloom.datasets.masking import PATCH as PATCH
+from metaloom.datasets.video_text.source import PATCH as PATCH
 from metaloom.errors import InputError
 
 MEAN = (0.485, 0.456, 0.406)

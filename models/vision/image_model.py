@@ -9,15 +9,38 @@ from typing import Any
 import torch
 from einops import rearrange, reduce
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import build_from_config
+from metaloom.models.pretrained.hub import Colour, build_from_config
 from metaloom.models.pretrained.weights import idle_parameters
 from metaloom.models.vision.config import PretrainedShape, token_stride
 from metaloom.models.vision.encoder import VisionEncoder
-from metaloom.models.vision.frames import PATCH, patch_grid
-from metaloom.models.vision.preparation import Preparation
+from metaloom.models.vision.frames import MEAN, PATCH, STD, patch_grid
+
+
+class Preparation(nn.Module):
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, mean: Colour, std: Colour) -> None:
+        super().__init__()
+        ours_mean, ours_std, theirs_mean, theirs_std = torch.tensor([MEAN, STD, mean, std])[..., None, None]
+        self.register_buffer("gain", ours_std / theirs_std, persistent=False)
+        self.register_buffer("offset", (ours_mean - theirs_mean) / theirs_std, persistent=False)
+
+    def forward(self, images: Tensor, size: tuple[int, int]) -> Tensor:
+        """Normalised [N, 3, H, W] -> [N, 3, *size], in the same type."""
+        return torch.addcmul(self.offset, resize(images.float(), size), self.gain).to(images.dtype)
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """float32 [N, C, H, W] -> [N, C, *size]."""
+    if images.shape[-2:] == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
 
 log = logging.getLogger("metaloom")
 

@@ -13,7 +13,7 @@ from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_pretrained, read_pixel_statistics
 from metaloom.models.vision.config import read_vision_config
 from metaloom.models.vision.frames import patch_grid
-from metaloom.models.vision.preparation import Preparation
+from metaloom.models.vision.image_model import Preparation
 
 
 class VideoTeacher(nn.Module):

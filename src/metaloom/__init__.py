@@ -9,14 +9,12 @@ if TYPE_CHECKING:
     from metaloom.datasets.storage.dataset import TsvDataset
     from metaloom.datasets.video_text.source import VideoTextSource
     from metaloom.datasets.video_text.tokenizer import Tokenizer
-    from metaloom.engine.checkpoint.exports import read_weights
+    from metaloom.engine.checkpoint.exports import read_weights, reading_description, write_description
     from metaloom.engine.config.reading import Problems
     from metaloom.engine.config.run import RunConfig, TrainEntry
     from metaloom.engine.config.settings import ConfigPath, Settings
-    from metaloom.engine.descriptions import reading_description, write_description
     from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation
-    from metaloom.engine.task import Task
-    from metaloom.engine.trained import Prediction, Trained
+    from metaloom.engine.task import Prediction, Task, Trained
     from metaloom.errors import BadSampleError, InputError, RunError
     from metaloom.tools.api import evaluate, load, train
 
@@ -59,13 +57,11 @@ _MODULES = {
     "datasets.storage.dataset": ["TsvDataset"],
     "datasets.video_text.source": ["VideoTextSource"],
     "engine.config.run": ["RunConfig", "TrainEntry"],
-    "engine.descriptions": ["reading_description", "write_description"],
+    "engine.checkpoint.exports": ["read_weights", "reading_description", "write_description"],
     "engine.evaluation.evaluator": ["Evaluator", "Scores", "Validation"],
-    "engine.checkpoint.exports": ["read_weights"],
     "engine.config.reading": ["Problems"],
     "engine.config.settings": ["ConfigPath", "Settings"],
-    "engine.task": ["Task"],
-    "engine.trained": ["Prediction", "Trained"],
+    "engine.task": ["Prediction", "Task", "Trained"],
     "tools.api": ["evaluate", "load", "train"],
 }
 

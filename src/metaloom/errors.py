@@ -2,7 +2,10 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Sequence
+from importlib.metadata import requires
+from importlib.util import find_spec
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -41,3 +44,12 @@ def some_of(names: Sequence[str], shown: int = 5) -> str:
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that a terminal cannot act on them."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def require_extra(extra: str, module: str) -> None:
+    """Imports nothing, so it is quick enough for checking a config."""
+    if find_spec(module) is None:
+        # The packages themselves, because that works however metaloom was installed.
+        listed = (line.partition(";") for line in requires("metaloom") or ())
+        packages = [name.strip() for name, _, marker in listed if re.search(f"extra == .{extra}.$", marker)]
+        raise InputError(f"this needs the `{extra}` extra. Run: pip install {shlex.join(packages)}")

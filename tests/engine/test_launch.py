@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 from tests.engine.jobs import PATIENCE_SECONDS, wait_until
 
-from metaloom.engine.rendezvous import _find_attempt, _open_attempt
+from metaloom.engine.distributed.ranks import _find_attempt, _open_attempt
 
 ENDLESS = ("steps=1000000", "val=null", "workers=1", "--nproc=2")
 

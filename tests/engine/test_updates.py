@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from metaloom.engine.optim import optimizer as updates
-from metaloom.engine.optim.optimizer import Updater
-from metaloom.engine.optimizer_config import OptimizerConfig
+from metaloom.engine.optim import optimizer as optimizers
+from metaloom.engine.optim.optimizer import OptimizerConfig, Updater
 from metaloom.errors import InputError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -62,7 +61,7 @@ def test_groups_decay_and_clipping_match_torch(device, clip):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_loss_scale_moves_as_torchs_does(device, monkeypatch):
-    monkeypatch.setattr(updates, "_STEPS_TO_DOUBLE_SCALE", 3)
+    monkeypatch.setattr(optimizers, "_STEPS_TO_DOUBLE_SCALE", 3)
     ours, theirs = twins(device)
     updater = Updater(ours, OptimizerConfig(weight_decay=0, clip=0.5), torch.device(device), fp16=True)
     oracle = torch.optim.AdamW(theirs.parameters(), lr=1e-3, betas=(0.9, 0.98), weight_decay=0)

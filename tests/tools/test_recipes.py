@@ -1,7 +1,7 @@
 import pytest
 
 from metaloom import InputError
-from metaloom.datasets.extras import require_extra
+from metaloom.errors import require_extra
 from metaloom.tools.commands.recipes import copy_recipes
 
 

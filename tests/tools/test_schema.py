@@ -4,7 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from metaloom.datasets.files.yaml import read_yaml
-from metaloom.engine.config_files import ConfigSource
+from metaloom.engine.config.reading import ConfigSource
 from metaloom.tools.commands.schema import schema_of
 
 SHIPPED = Path(__file__).resolve().parents[2] / "yaml"

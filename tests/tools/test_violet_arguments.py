@@ -3,7 +3,7 @@ import json
 import pytest
 
 from metaloom import InputError
-from metaloom.engine.config_files import ConfigSource
+from metaloom.engine.config.reading import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.commands.convert import convert_arguments

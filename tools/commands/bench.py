@@ -9,13 +9,12 @@ import torch
 
 from metaloom.datasets.loader.metaloader import Entry, MetaLoader
 from metaloom.datasets.loader.processes import keep_freed_memory
-from metaloom.datasets.masking import PATCH
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import TsvDataset
-from metaloom.datasets.video_text.source import VideoTextSource
+from metaloom.datasets.video_text.source import PATCH, VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer, small_vocabulary
 from metaloom.errors import InputError
-from metaloom.tools.demo.shapes import WORDS
+from metaloom.tools.demo.pretrain import WORDS
 
 
 def loader_speed(

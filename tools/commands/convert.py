@@ -9,10 +9,9 @@ from typing import Any
 
 import yaml
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.datasets.files.text import read_text
-from metaloom.engine.config.reading import Problems
-from metaloom.engine.config_files import ConfigSource
+from metaloom.engine.config.reading import ConfigSource, Problems
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
@@ -59,7 +58,7 @@ def convert_arguments(path: Path, gpus: int, data_dir: Path | None, out: Path) -
     problems.raise_if_any()
     out.parent.mkdir(parents=True, exist_ok=True)
     text = yaml.safe_dump(conversion.config, sort_keys=False, allow_unicode=True, default_flow_style=None)
-    durable.replace_text(out, text)
+    atomic.replace_text(out, text)
     left = [f"Not carried over: {key} = {json.dumps(value)}" for key, value in conversion.left.items()]
     return [*conversion.notes, *left]
 

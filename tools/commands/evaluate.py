@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import joined_ranks
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores
@@ -46,7 +46,7 @@ def evaluate_model(
 def _write(results: list[tuple[Path, Scores]], predictions: Path | None, out: Path | None) -> None:
     if predictions:
         rows = ({"dataset": str(dataset), **row} for dataset, scores in results for row in scores.predictions)
-        durable.replace_text(predictions, "".join(json.dumps(row) + "\n" for row in rows))
+        atomic.replace_text(predictions, "".join(json.dumps(row) + "\n" for row in rows))
     for number, (dataset, scores) in enumerate(results if out else (), 1):
         assert out
         write_files(out / f"{number}-{dataset.stem}" if len(results) > 1 else out, scores.files)

@@ -7,11 +7,11 @@ from typing import Any
 from metaloom.datasets.loader.metaloader import MetaLoader
 from metaloom.datasets.loader.plan import Origin
 from metaloom.engine.checkpoint.format import DamagedCheckpointError, checkpoints_in, read_manifest
-from metaloom.engine.periods import Cadence
+from metaloom.engine.config.settings import Cadence
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
 from metaloom.errors import InputError
-from metaloom.tools.tables import table
+from metaloom.tools.terminal import table
 
 _COLUMNS = {"samples": ",", "batch": ",", "share": ".2%", "steps": ",", "passes": ".2f"}
 

@@ -108,7 +108,7 @@ def yaml(
 
     Example: metaloom data yaml --img shards/*.tsv --caption captions.json --split train --out train.yaml
     """
-    from metaloom.datasets.caption_files.caption_file import Columns
+    from metaloom.datasets.captions.records import Columns
     from metaloom.tools.data.describe import describe_existing
 
     describe_existing(img, caption or [], out, split, Columns(key_column, caption_column))
@@ -125,7 +125,7 @@ def lint(
 
     Example: metaloom data lint data/clips.train.yaml data/clips.val.yaml
     """
-    from metaloom.tools.data.lint_report import lint_and_print
+    from metaloom.tools.data.lint import lint_and_print
 
     raise typer.Exit(0 if lint_and_print(data, quick, workers, as_json) else 1)
 

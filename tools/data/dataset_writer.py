@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from metaloom.datasets.files.atomic import written_whole
 from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
-from metaloom.datasets.whole_files import written_whole
 from metaloom.errors import InputError
 
 

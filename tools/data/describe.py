@@ -4,18 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from metaloom.datasets.caption_files.caption_file import Columns
-from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.captions.keys import same_key
+from metaloom.datasets.captions.reader import read_caption_files
+from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.files.yaml import read_yaml
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.tsv.file import TsvFile
 from metaloom.datasets.storage.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
 from metaloom.datasets.storage.tsv.line_index import add_missing_indexes
-from metaloom.datasets.storage.tsv.rows import open_row
+from metaloom.datasets.storage.tsv.rows import MissingMediaError, open_row
 from metaloom.datasets.storage.tsv.shards import CaptionCensus, Shard, collected, placed
-from metaloom.datasets.tsv.path_rows import MissingMediaError
 from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
 from metaloom.tools.terminal import say, warn, with_progress

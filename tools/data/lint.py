@@ -1,19 +1,69 @@
-"""Finds media that are in two datasets, under the same key or another."""
+"""Lints several datasets, finds the media that they share, and prints the findings."""
 
+import itertools
+import json
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.keys import KeyParts
-from metaloom.datasets.lint.problems import Problem
 from metaloom.datasets.media.images import resize
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.lint import LintReport, Problem, lint
 from metaloom.datasets.storage.tsv.file import MAX_KEY_BYTES, decode_key
-from metaloom.errors import BadSampleError, some_of
+from metaloom.errors import BadSampleError, printable, some_of
+from metaloom.tools.terminal import with_progress
+
+_PRINTED_PROBLEMS = 200
+
+
+def lint_and_print(paths: Sequence[Path], quick: bool, workers: int | None, as_json: bool) -> bool:
+    """Returns whether all are free of errors."""
+    reports = {
+        path: lint(path, quick, workers, lambda rows, total: with_progress(rows, "Decoding", total))
+        for path in paths
+    }
+    for first, second in itertools.combinations([path for path in reports if reports[path].summary], 2):
+        reports[second].problems += shared_media(first, second)
+    for path, report in reports.items():
+        if as_json:
+            counts = {"errors": _count(report, "error"), "warnings": _count(report, "warning")}
+            problems = [asdict(problem) for problem in report.problems]
+            print(
+                json.dumps({"dataset": str(path), **counts, "problems": problems, "summary": report.summary})
+            )
+        else:
+            print(*map(printable, _lines(path, report)), sep="\n")
+    return not any(_count(report, "error") for report in reports.values())
+
+
+def _lines(path: Path, report: LintReport) -> Iterator[str]:
+    for severity in ("error", "warning"):
+        problems = [problem for problem in report.problems if problem.severity == severity]
+        yield from (f"{severity}: {problem}" for problem in problems[:_PRINTED_PROBLEMS])
+        if len(problems) > _PRINTED_PROBLEMS:
+            yield f"{severity}: {len(problems) - _PRINTED_PROBLEMS:,} more, which --json lists."
+    yield f"{path}: errors {_count(report, 'error'):,}, warnings {_count(report, 'warning'):,}"
+    for name, value in (report.summary or {}).items():
+        if value:
+            yield f"  {name.replace('_', ' '):<15}{_value(value)}"
+
+
+def _value(value: int | dict[str, Any]) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return ", ".join(f"{name}: {number:,}" for name, number in value.items())
+
+
+def _count(report: LintReport, severity: str) -> int:
+    return sum(problem.severity == severity for problem in report.problems)
+
 
 _TAIL_BYTES = 256
 _THUMBNAIL_FRAMES = 8

@@ -6,20 +6,72 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from metaloom.datasets.caption_files.caption_file import Columns
+import numpy as np
+import simplejpeg
+
+from metaloom.datasets.captions.caption import Span
+from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.cache import media_stamps
-from metaloom.datasets.media.reels import MAX_FRAMES, PACKED_FRAMES
+from metaloom.datasets.loader.processes import map_in_order
+from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
+from metaloom.datasets.media.readers import MAX_FRAMES, PACKED_FRAMES, Frame, StillReel, open_media
+from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
 from metaloom.datasets.storage.tsv.joined_captions import write_caption_tsv
-from metaloom.datasets.storage.tsv.line_index import write_indexes
-from metaloom.datasets.threads import map_in_order
+from metaloom.datasets.storage.tsv.line_index import MAX_ROW_BYTES, write_indexes
+from metaloom.datasets.storage.tsv.rows import format_row
 from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
-from metaloom.tools.data.encoding import Encoding
-from metaloom.tools.data.inventory import Inventory, take_inventory
-from metaloom.tools.data.splits import PlannedRow, drawn_media, listed_media, only, plan_rows
+from metaloom.tools.data.inventory import (
+    Inventory,
+    PlannedRow,
+    drawn_media,
+    listed_media,
+    only,
+    plan_rows,
+    take_inventory,
+)
 from metaloom.tools.data.staging import Staging, dataset_name
 from metaloom.tools.terminal import say, warn, with_progress
+
+_MAX_JPEG_SIDE = 65500
+_FULL_COLOUR_BELOW = 128  # in smaller frames, halved colour resolution visibly blurs shapes
+
+
+@dataclass(frozen=True)
+class Encoding:
+    frames: int
+    size: int
+    quality: int
+
+    def row(self, key: str, path: Path, span: Span) -> bytes:
+        """Raises BadSampleError unless every frame kept was decoded."""
+        reel = open_media(path, self.frames, span)
+        images: list[bytes] = []
+        moments: list[float] = []
+        for frame in reel.take(at_most(self.frames, len(reel))):
+            images.append(images[-1] if moments[-1:] == [frame.moment] else self._jpeg(frame))
+            moments.append(frame.moment)
+        row = format_row(key, images, None if isinstance(reel, StillReel) else moments, span)
+        if len(row) > MAX_ROW_BYTES:
+            raise BadSampleError(
+                f"its row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Lower --frames or --size"
+            )
+        return row
+
+    def _jpeg(self, frame: Frame) -> bytes:
+        """Never enlarges, and keeps a JPEG that is small enough as it is."""
+        pixels = frame.pixels(self.size)
+        if isinstance(frame.picture, bytes):
+            shape = plain_jpeg_shape(frame.picture)
+            if shape and min(shape) <= self.size:
+                return frame.picture
+        if min(pixels.shape[:2]) > self.size:
+            pixels = resize(pixels, *scaled_shape(pixels, self.size))
+        if max(pixels.shape) > _MAX_JPEG_SIDE:
+            raise BadSampleError(f"a side of {max(pixels.shape):,} pixels is more than JPEG can hold")
+        subsampling = "444" if min(pixels.shape[:2]) < _FULL_COLOUR_BELOW else "420"
+        return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), self.quality, "RGB", subsampling))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from metaloom.datasets.captions.caption import Caption
-from metaloom.datasets.masking import PATCH, mask_patches
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.video_text.source import PATCH, mask_patches
 from metaloom.errors import BadSampleError, InputError, RunError, printable
 from metaloom.models.tasks.pretrain.objectives.targets.hog import hog_picture
 from metaloom.models.vision.frames import denormalize, hide_patches, normalize

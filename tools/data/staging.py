@@ -11,7 +11,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from metaloom.datasets.whole_files import written_whole
+from metaloom.datasets.files.atomic import written_whole
 from metaloom.errors import InputError
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from metaloom.datasets.sampling import keyed_rng
-from metaloom.datasets.sentence_files import SentenceFile
+from metaloom.models.tasks.retrieval.data import SentenceFile
 
 BASELINE = "chance"
 

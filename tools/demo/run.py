@@ -12,7 +12,7 @@ from metaloom.errors import InputError, did_you_mean
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools import api
 from metaloom.tools.report.page import write_report
-from metaloom.tools.tables import table
+from metaloom.tools.terminal import table
 
 DEMOS = ("pretrain", "retrieval", "motion", "segmentation", "colorization")
 _MARK = ".demo"

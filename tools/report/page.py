@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from metaloom.datasets.files import atomic as durable
+from metaloom.datasets.files import atomic
 from metaloom.engine.evaluation.evaluator import Exhibit
 from metaloom.errors import InputError, printable
 from metaloom.tools.report.runs import Run, read_runs
@@ -41,9 +41,9 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
             f"A .jsonl file in {', '.join(map(str, paths))} is not as training wrote it ({error!r}). "
             "Undo any edit to it."
         ) from None
-    with durable.writing(out):
+    with atomic.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-    durable.replace_text(out, page)
+    atomic.replace_text(out, page)
 
 
 def _as_text(value: object) -> object:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from metaloom.datasets.caption_files.caption_file import CaptionFile, Columns
-from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.captions.caption import Caption, format_cell, is_json_cell
 from metaloom.datasets.captions.keys import join_keys, same_key
+from metaloom.datasets.captions.reader import read_caption_files
+from metaloom.datasets.captions.records import CaptionFile, Columns
+from metaloom.datasets.files.atomic import written_whole
 from metaloom.datasets.files.cache import cached
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
 from metaloom.datasets.storage.tsv.line_index import index_paths, write_indexes
-from metaloom.datasets.whole_files import written_whole
 from metaloom.errors import InputError
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.files.arrays import read_number_table
+from metaloom.datasets.files.atomic import written_whole
 from metaloom.datasets.files.cache import cached
-from metaloom.datasets.whole_files import written_whole
 from metaloom.errors import InputError
 
 MAX_ROW_BYTES = 256 * 2**20

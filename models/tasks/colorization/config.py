@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
-from metaloom.engine.descriptions import reading_description, write_description
 
 _TASK = "colorization"
 _Fraction = Annotated[float, Field(ge=0, le=1)]

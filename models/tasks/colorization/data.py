@@ -14,11 +14,11 @@ from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.loader.source import none_readable
 from metaloom.datasets.media.images import Pixels, decode_image, resize
 from metaloom.datasets.media.readers import frame_files, is_image_name
-from metaloom.datasets.spreading import spread
+from metaloom.datasets.sampling import spread
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
+from metaloom.datasets.storage.samples import read_linelist
 from metaloom.datasets.storage.tsv.shards import placed
-from metaloom.datasets.tsv.linelists import read_linelist
 from metaloom.errors import BadSampleError, InputError
 
 

@@ -16,8 +16,8 @@ from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.pictures import PSNR_CAP, chroma_error, psnr, ssim
 from metaloom.models.tasks.colorization.config import EvaluationSettings
 from metaloom.models.tasks.colorization.data import Photos, PhotoSource, reading_problems
+from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
-from metaloom.models.tasks.colorization.wrapper import Colorizer
 
 METRICS = {"psnr": psnr, "ssim": ssim, "chroma_error": chroma_error}
 _FIGURES = ["loss", *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain"))]

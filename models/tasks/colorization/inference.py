@@ -10,14 +10,14 @@ from PIL import Image
 
 from metaloom.datasets.media.images import Pixels, resize, to_rgb
 from metaloom.engine.evaluation.outputs import png_file
-from metaloom.engine.trained import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.colorization.config import EvaluationSettings, PredictSettings, Shape
 from metaloom.models.tasks.colorization.data import open_photos, photo_files, read_photo
 from metaloom.models.tasks.colorization.evaluation import PhotoValidation
+from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
-from metaloom.models.tasks.colorization.wrapper import Colorizer
 
 _PIXELS_AT_ONCE = 2**20
 _RESULT = ".colour.png"

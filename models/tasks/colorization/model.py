@@ -1,21 +1,72 @@
-"""The large network, of Zhang et al. (SIGGRAPH 2017), without hints and without its classification head.
-
-Its layers have their authors' names and work in their units, (L - 50) / 100 and ab / 110, so that their
-weights mean here what they meant there.
-"""
+"""The two networks, with the colour space and the loss that either is trained in."""
 
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from metaloom.models.pretrained.weights import read_tensors, take_weights
-from metaloom.models.tasks.colorization.spaces import Lab
+from metaloom.models.tasks.colorization.config import Shape
+from metaloom.models.tasks.colorization.spaces import SPACES, Lab, as_pictures
+
+
+def basic_encoder() -> nn.Module:
+    """[N, 1, H, W] to [N, 128, H/8, W/8]."""
+    stem = _normed(1, 64, kernel=7, stride=2)
+    blocks = [_Residual(64, 64), _Residual(64, 64), _Residual(64, 128, stride=2), _Residual(128, 128)]
+    encoder = nn.Sequential(stem, nn.ReLU(), nn.MaxPool2d(3, 2, 1), *blocks)
+    for layer in encoder.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    with torch.no_grad():  # The spread of a three-channel kernel summed over its channels.
+        stem.get_parameter("0.weight").mul_(3**0.5)
+    return encoder
+
+
+def basic_decoder(channels: int) -> nn.Module:
+    """[N, 128, H/8, W/8] to [N, channels, H, W]."""
+    return nn.Sequential(
+        _normed(128, 128),
+        nn.ReLU(),
+        nn.Upsample(scale_factor=2),
+        _normed(128, 64),
+        nn.ReLU(),
+        _normed(64, 64),
+        nn.ReLU(),
+        nn.Upsample(scale_factor=2),
+        _normed(64, 32),
+        nn.ReLU(),
+        nn.Conv2d(32, channels, 3, padding=1),
+        nn.Upsample(scale_factor=2),
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int = 1) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(_normed(inputs, width, stride=stride), nn.ReLU(), _normed(width, width))
+        self.shortcut = nn.Identity() if stride == 1 else _normed(inputs, width, kernel=1, stride=stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.relu(self.branch(features) + self.shortcut(features))
+
+
+def _normed(inputs: int, width: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, width, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(width))
+
 
 _HINT_CHANNELS = 3
 _CHROMA_UNIT = 110
 
 
 class LargeEncoder(nn.Module):
+    """With its decoder, Zhang et al.'s network (SIGGRAPH 2017), without hints or its classification head.
+
+    Its layers have their authors' names and work in their units, (L - 50) / 100 and ab / 110, so that their
+    weights mean here what they meant there.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.model1 = _stage(1 + _HINT_CHANNELS, 64, convolutions=2)
@@ -76,3 +127,26 @@ def _doubling(inputs: int, width: int) -> nn.Sequential:
 
 def _skip(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1))
+
+
+class Colorizer(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape, self.space = shape, SPACES[shape.space]
+        is_large = shape.network == "large"
+        self.encoder = LargeEncoder() if is_large else basic_encoder()
+        self.decoder = LargeDecoder() if is_large else basic_decoder(self.space.target_channels)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From uint8 [N, H, W, 3], of which the network sees the grey: its guess, and each loss [N]."""
+        grey, target = self.space.split(as_pictures(pixels))
+        guess = self.decoder(self.encoder(grey)).float()
+        errors = (guess - target).abs() if self.shape.loss == "l1" else (guess - target).square()
+        return guess, errors.mean((1, 2, 3))
+
+    def chroma(self, guess: Tensor, height: int, width: int) -> Tensor:
+        """A guess's colour alone, stretched to fit a grey that has all its detail."""
+        stretched: Tensor = nn.functional.interpolate(
+            self.space.chroma(guess), (height, width), mode="bilinear", antialias=True
+        )
+        return stretched

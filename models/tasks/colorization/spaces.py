@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from metaloom.models.metrics.cielab import lab_to_rgb, mix_channels, rgb_to_lab
+from metaloom.models.metrics.pictures import lab_to_rgb, mix_channels, rgb_to_lab
 
 
 class ColourSpace(Protocol):

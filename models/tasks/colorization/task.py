@@ -17,8 +17,7 @@ from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelC
 from metaloom.models.tasks.colorization.data import Photos, PhotoSource, open_photos, reading_problems
 from metaloom.models.tasks.colorization.evaluation import PhotoValidation
 from metaloom.models.tasks.colorization.inference import TrainedColorizer
-from metaloom.models.tasks.colorization.model import take_published_weights
-from metaloom.models.tasks.colorization.wrapper import Colorizer
+from metaloom.models.tasks.colorization.model import Colorizer, take_published_weights
 
 _OBJECTIVE = "colour"
 

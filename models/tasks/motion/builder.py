@@ -1,4 +1,4 @@
-"""All that a saved motion model needs, beside its weights, to be used offline."""
+"""What a motion model is built from, by a config or a saved folder, and its starting weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +9,16 @@ import safetensors.numpy
 from torch import nn
 
 from metaloom.datasets.files.text import read_text
-from metaloom.datasets.motion.files import Experts, read_records
-from metaloom.datasets.motion.tokenizer import T5Tokenizer
+from metaloom.engine.checkpoint.exports import find_model, find_start, reading_description, write_description
 from metaloom.engine.config.settings import Settings
-from metaloom.engine.descriptions import reading_description, write_description
-from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import build_from_config, load_pretrained
-from metaloom.models.tasks.motion.config import Lora
-from metaloom.models.tasks.motion.data import MotionClips, Segment
+from metaloom.errors import InputError, require_extra
+from metaloom.models.pretrained.hub import build_from_config, find_file, load_pretrained, read_config
+from metaloom.models.pretrained.weights import take_saved_weights
+from metaloom.models.tasks.motion.config import Lora, ModelConfig, MotionConfig
+from metaloom.models.tasks.motion.data import Experts, MotionClips, Segment, read_records
 from metaloom.models.tasks.motion.encoder import GraphEncoder
-from metaloom.models.tasks.motion.model import MotionModel
-from metaloom.models.tasks.motion.source import MotionSource
+from metaloom.models.tasks.motion.model import MotionModel, add_adapters
+from metaloom.models.tasks.motion.source import MotionSource, T5Tokenizer
 
 TOKENIZER, _EXPERTS = "tokenizer.json", "experts.safetensors"
 _T5_CLASS = "AutoModelForSeq2SeqLM"
@@ -105,3 +104,73 @@ class Description:
                 {kind: clips[str(number)] for number, kind in enumerate(values["experts"])},
                 values["baseline"],
             )
+
+
+_T5 = "google-t5/t5-base"
+_TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
+
+
+def planned_description(run: MotionConfig, experts: Experts) -> Description:
+    """Reads small files only."""
+    config = run.model
+    if config.lora and not config.init:
+        raise InputError("`lora` adapts an encoder that is trained already. Set `init`, or remove `lora`.")
+    init = Description.read(find_start(config.init, run)) if config.init else None
+    if config.lora or (init and init.architecture.lora):
+        require_extra("motion", "peft")
+    if init:
+        if given := [key for key in ("t5", "trunk", "branch") if getattr(config, key)]:
+            raise InputError(f"`init` decides {', '.join(f'`{key}`' for key in given)}. Set each to null.")
+        t5, tokenizer = init.architecture.t5, init.tokenizer
+    else:
+        t5, tokenizer = _read_t5(config.t5 or _T5)
+    architecture = Architecture(
+        t5=t5,
+        trunk=init.architecture.trunk if init else config.trunk or _TRUNK,
+        branch=init.architecture.branch if init else config.branch or _BRANCH,
+        encoder_dropout=config.encoder_dropout,
+        bridge_dropout=config.bridge_dropout,
+        lora=config.lora,
+    )
+    usual_prefix = "Motion Instruction :" if experts else "Motion Description :"
+    procedure = Procedure(
+        segment=config.segment,
+        frame_step=config.frame_step or (init.procedure.frame_step if init else 1),
+        prefix=usual_prefix if config.prefix is None else config.prefix,
+        max_tokens=config.max_tokens,
+    )
+    if len(tokenizer.opening(procedure.prefix)) >= procedure.max_tokens:
+        raise InputError(f"the prefix leaves no room in {procedure.max_tokens} tokens. Raise `max_tokens`.")
+    return Description(architecture, procedure, tokenizer, experts)
+
+
+def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
+    config = read_config(name)
+    if config["model_type"] != "t5":
+        raise InputError(f"{name} is a {config['model_type']} model. Choose a T5, such as {_T5}.")
+    if not (path := find_file(name, TOKENIZER)):
+        raise InputError(f"{name}: its {TOKENIZER} cannot be found or fetched. Give a folder with one.")
+    tokenizer = T5Tokenizer(read_text(path), str(path))
+    if len(tokenizer) > config.get("vocab_size", len(tokenizer)):
+        raise InputError(f"{path} has more tokens than config.json's vocab_size. Give the model's own.")
+    return config, tokenizer
+
+
+def starting_model(config: ModelConfig, architecture: Architecture, is_resumed: bool) -> MotionModel:
+    takes_t5 = config.t5_weights and not (config.init or is_resumed)
+    model = architecture.build((config.t5 or _T5) if takes_t5 else None)
+    if config.init and not is_resumed:
+        folder = find_model(config.init)
+        if adapters := load_into(model, folder, Description.read(folder).architecture):
+            adapters.merge_and_unload()
+            model.requires_grad_(True)
+    if architecture.lora:
+        add_adapters(model, architecture.lora)
+    return model
+
+
+def load_into(model: MotionModel, folder: Path, saved: Architecture) -> Any:
+    """Gives a model without adapters the weights of a saved one. Returns the adapters, if that has any."""
+    adapters = add_adapters(model, saved.lora) if saved.lora else None
+    take_saved_weights(model, folder)
+    return adapters

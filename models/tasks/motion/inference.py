@@ -7,18 +7,15 @@ from typing import Any
 import safetensors.numpy
 import torch
 
-from metaloom.datasets.motion.files import read_records
 from metaloom.datasets.sampling import keyed_rng
 from metaloom.engine.config.reading import from_keywords
-from metaloom.engine.trained import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import InputError
-from metaloom.models.tasks.motion.blueprint import load_into
-from metaloom.models.tasks.motion.builder import Description
+from metaloom.models.tasks.motion.builder import Description, load_into
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings, PredictSettings
-from metaloom.models.tasks.motion.data import MotionClips
-from metaloom.models.tasks.motion.evaluation import MotionValidation
+from metaloom.models.tasks.motion.data import MotionClips, read_records
+from metaloom.models.tasks.motion.evaluation import MotionValidation, Written, write_texts
 from metaloom.models.tasks.motion.model import MotionModel
-from metaloom.models.tasks.motion.writing import Written, write_texts
 
 
 class TrainedMotion(Trained):

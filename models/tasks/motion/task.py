@@ -8,13 +8,12 @@ from typing import Any
 from torch import nn
 
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
-from metaloom.datasets.motion.files import Experts, read_experts
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
-from metaloom.models.tasks.motion.blueprint import planned_description, starting_model
+from metaloom.models.tasks.motion.builder import planned_description, starting_model
 from metaloom.models.tasks.motion.config import MotionConfig
-from metaloom.models.tasks.motion.data import MotionClips
+from metaloom.models.tasks.motion.data import Experts, MotionClips, read_experts
 from metaloom.models.tasks.motion.evaluation import MotionValidation, best_single_sentence
 from metaloom.models.tasks.motion.inference import TrainedMotion
 from metaloom.models.tasks.motion.model import MotionModel

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
-from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, FrameSize, TokenCount, ValEntry
 from metaloom.models.tasks.pretrain.model.saved import Crop
 from metaloom.models.tasks.pretrain.objectives.registry import (
@@ -15,6 +14,7 @@ from metaloom.models.tasks.pretrain.objectives.registry import (
     Objective,
     Objectives,
 )
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.text.config import TextConfig
 from metaloom.models.vision.config import VisionConfig
 

@@ -13,7 +13,7 @@ from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.engine.config.settings import Settings
-from metaloom.engine.trained import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from metaloom.datasets import annotations
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
+from metaloom.datasets.video_text.source import lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import gather_held
@@ -215,9 +215,9 @@ class PretrainTask(Task[VideoLanguageModel]):
 
 def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) -> None:
     """Without its kind of text an objective has no targets, and would train on nothing in silence."""
-    captions, form = annotations.some_captions(dataset), text_form(usage.objectives)
+    captions, form = some_captions(dataset), text_form(usage.objectives)
     for name in (name for name in usage.objectives if name in HEAD_OF):
-        if problems := annotations.lacking(dataset, captions, "text" if form == "caption" else form, name):
+        if problems := lacking(dataset, captions, "text" if form == "caption" else form, name):
             raise InputError(*problems)
     if form == "answer" and (lost := sum(tokenizer.single_token(c.answer or "") is None for c in captions)):
         finding = (

@@ -1,20 +1,65 @@
-"""Images given as region features in a .npy file, with their captions in a text file."""
+"""Images with captions: pictures in a dataset, or region features beside a file of sentences."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metaloom.datasets.array_files import open_array
+from metaloom.datasets.files.arrays import open_array
 from metaloom.datasets.files.cache import cached
-from metaloom.datasets.sentence_files import SentenceFile
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.files.text import read_text
+from metaloom.datasets.loader.source import none_readable
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.sampling import at_most
+from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.errors import BadSampleError, InputError
+
+
+class SentenceFile:
+    """A line's number says what it belongs to, so an empty line keeps its place, unless it is at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text = "\n".join(" ".join(line.split()) for line in read_text(path).rstrip().split("\n"))
+        if not text:
+            raise InputError(f"{path} is empty. Write one sentence on each line.")
+        self._bytes = f"\n{text}\n".encode()
+        self._breaks = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == ord("\n"))
+        self.fingerprint = hashlib.sha256(self._bytes).hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self._breaks) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        """The sentences, without the empty lines."""
+        return filter(None, map(self._line, range(len(self))))
+
+    def key(self, index: int) -> str:
+        return f"{self.path.name}:{index + 1}"
+
+    def sentence(self, index: int) -> str:
+        if line := self._line(index):
+            return line
+        raise BadSampleError(f"{self.path}, line {index + 1}: it is empty. Write its sentence there.")
+
+    def size_in_words(self) -> str:
+        """For a message about a count that does not fit, which a stray empty line often explains."""
+        empty = np.flatnonzero(np.diff(self._breaks) == 1)
+        note = f" (line {empty[0] + 1} is empty, and counts)" if len(empty) else ""
+        return f"{self.path} has {len(self):,} lines{note}"
+
+    def _line(self, index: int) -> str:
+        return self._bytes[self._breaks[index] + 1 : self._breaks[index + 1]].decode()
+
 
 _HASHED_ROWS = 16
 
@@ -116,3 +161,71 @@ def _features_beside(captions: Path) -> Path:
         f"{captions} is not a dataset yaml, nor named like dev_caps.en.txt, whose features are dev_ims.npy. "
         "Name its .npy file in `features`."
     )
+
+
+class PictureCaptions:
+    region_width = None
+
+    def __init__(self, path: Path, sampling: ClipSampling) -> None:
+        self.path, self.sampling = path, sampling
+        self.cache: FeatureCache | None = None
+        """Stands in for the pixels."""
+        self.dataset = TsvDataset(path)
+        if not self.dataset.is_images:
+            raise InputError(f"{path} does not hold still images. For videos, use the pretrain task.")
+        if not any(self.texts()):
+            raise InputError(f"{path} has no captions. Add them with `metaloom data yaml --caption`.")
+
+    @property
+    def owners(self) -> np.ndarray:
+        return self.dataset.table.pairs[:, 0]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def key(self, index: int) -> str:
+        return self.dataset.key(index)
+
+    def caption(self, index: int) -> str:
+        sample = self.dataset.sample(index)
+        if not sample.caption.text:
+            raise BadSampleError(f"{self.path}: a caption of {sample.key} is empty. Write it, or remove it.")
+        return sample.caption.text
+
+    def image(self, index: int, rng: np.random.Generator | None) -> np.ndarray:
+        """uint8 [size, size, 3], or the cached float16 [tokens, width]."""
+        sample = self.dataset.sample(index)
+        if self.cache:
+            return np.asarray(self.cache.read(sample)[0])
+        pixels: np.ndarray = self.dataset.read_clip(sample, self.sampling, rng).frames[0]
+        is_mirrored = rng is not None and self.sampling.crop == "random" and rng.random() < 0.5
+        return pixels[:, ::-1] if is_mirrored else pixels
+
+    def texts(self) -> Iterator[str]:
+        """Parses each row once, where `caption` would for each of its captions."""
+        for media, pairs in itertools.groupby(self.dataset.table.grouped_pairs, key=lambda pair: pair[0]):
+            shard, row = self.dataset.locate(int(media))
+            with suppress(BadSampleError, IndexError):  # It is reported when it is drawn.
+                captions = shard.row(row)[1]
+                yield from (captions[number].text for _, number in pairs)
+
+
+CaptionedImages = PictureCaptions | RegionCaptions
+"""Both are indexed by caption, and `owners` [captions] numbers the image that each belongs to."""
+
+
+def open_captioned_images(data: Path, features: Path | None, sampling: ClipSampling) -> CaptionedImages:
+    if data.suffix.lower() not in (".yaml", ".yml", ".tsv"):
+        return RegionCaptions(data, features)
+    if features:
+        raise InputError(f"`features` goes with a caption file, and {data} has its own images. Remove it.")
+    return PictureCaptions(data, sampling)
+
+
+def reading_problems(sets: Collection[CaptionedImages]) -> list[str]:
+    problems = start_up_errors(data.path for data in sets if isinstance(data, PictureCaptions))
+    for data in sets:
+        if isinstance(data, RegionCaptions):
+            problems += none_readable(data.path, len(data.owners), partial(data.image, rng=None))
+    return problems

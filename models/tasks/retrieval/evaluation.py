@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metaloom.datasets.captioned_images import CaptionedImages, PictureCaptions, reading_problems
 from metaloom.datasets.loader.source import Loaded
-from metaloom.datasets.vocabulary import split_words
 from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
-from metaloom.models.metrics.recalls import METRICS, chance_rsum, recall_scores
-from metaloom.models.metrics.retrieval import match_ranks
+from metaloom.models.metrics.retrieval import METRICS, chance_rsum, match_ranks, recall_scores
 from metaloom.models.tasks.pretrain.evaluation.examples import retrieval_examples
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
+from metaloom.models.tasks.retrieval.data import CaptionedImages, PictureCaptions, reading_problems
 from metaloom.models.tasks.retrieval.model import RetrievalModel
+from metaloom.models.tasks.retrieval.sentences import split_words
 from metaloom.models.tasks.retrieval.sources import CaptionsAlone, ImagesAlone
 
 _LEADERS = 5

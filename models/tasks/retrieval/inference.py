@@ -11,17 +11,15 @@ from PIL import Image
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from metaloom.datasets.captioned_images import open_captioned_images
 from metaloom.datasets.media.clips import read_media
 from metaloom.datasets.media.readers import frame_files
-from metaloom.datasets.sentence_files import SentenceFile
 from metaloom.engine.config.settings import ConfigPath, Settings
 from metaloom.engine.evaluation.evaluator import Validation
-from metaloom.engine.trained import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
-from metaloom.models.tasks.retrieval.data import RegionFile
+from metaloom.models.tasks.retrieval.data import RegionFile, SentenceFile, open_captioned_images
 from metaloom.models.tasks.retrieval.evaluation import RetrievalValidation
 from metaloom.models.tasks.retrieval.model import RetrievalModel, read_model_description
 

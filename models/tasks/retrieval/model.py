@@ -1,4 +1,4 @@
-"""Images and sentences in one space, and the description from which a saved model is rebuilt."""
+"""Images and sentences in one space, how well they fit, and what a saved model is rebuilt from."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.vocabulary import Vocabulary
-from metaloom.engine.descriptions import reading_description, write_description
+from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.errors import InputError
-from metaloom.models.tasks.retrieval.config import ModelSettings
-from metaloom.models.tasks.retrieval.sentences import SentenceEncoder
-from metaloom.models.tasks.retrieval.similarity import similarities
+from metaloom.models.nn.functional import full_precision
+from metaloom.models.tasks.retrieval.config import ModelSettings, Similarity
+from metaloom.models.tasks.retrieval.sentences import SentenceEncoder, Vocabulary
 from metaloom.models.vision.build import build_encoder
 from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.frames import normalize
@@ -83,3 +82,28 @@ class RetrievalModel(nn.Module):
     def compare(self, sentences: Tensor, images: Tensor) -> Tensor:
         """What the two methods above gave -> scores [sentences, images], from -1 to 1."""
         return similarities(self.architecture.similarity, sentences, images)
+
+
+_SHARPNESS = 9.0
+
+
+def similarities(kind: Similarity, sentences: Tensor, images: Tensor) -> Tensor:
+    """[S, D] and [I, D] for cosine, otherwise [S, words, D] and [I, regions, D] -> float32 [S, I]."""
+    with full_precision(sentences):  # bf16 would tie many of the scores.
+        if kind == "cosine":
+            return sentences @ images.T
+        return _attended(sentences, images).T if kind == "scan_t2i" else _attended(images, sentences)
+
+
+def _attended(queries: Tensor, contexts: Tensor) -> Tensor:
+    """Stacked cross-attention: [A, Q, D] and [B, C, D] -> [B, A].
+
+    The mean cosine between each query and its weighted sum of a context. Those sums, [B, A, Q, D], are never
+    made: their dot products follow from `dots`, and their lengths from the context's Gram matrix.
+    """
+    dots = torch.einsum("aqd,bcd->baqc", queries, contexts)
+    logits = _SHARPNESS * F.normalize(F.leaky_relu(dots, 0.1), dim=2)
+    weights = logits.masked_fill(~contexts.any(-1)[:, None, None], -torch.inf).softmax(-1)
+    squared_lengths = (torch.einsum("baqc,bck->baqk", weights, contexts @ contexts.mT) * weights).sum(-1)
+    cosines = (weights * dots).sum(-1) * squared_lengths.clamp(min=1e-12).rsqrt()
+    return cosines.sum(-1) / queries.any(-1).sum(-1)

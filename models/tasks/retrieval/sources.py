@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metaloom.datasets.captioned_images import CaptionedImages
 from metaloom.datasets.sampling import keyed_seed
-from metaloom.datasets.sentence_files import SentenceFile
 from metaloom.errors import InputError
+from metaloom.models.tasks.retrieval.data import CaptionedImages, SentenceFile
 
 
 class Pairs(NamedTuple):

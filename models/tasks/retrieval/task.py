@@ -6,18 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from metaloom.datasets.captioned_images import (
-    CaptionedImages,
-    PictureCaptions,
-    open_captioned_images,
-    reading_problems,
-)
-from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch, Share
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.datasets.vocabulary import Vocabulary, frequent_tokens
 from metaloom.engine.checkpoint.exports import find_start, read_weights
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import gather_held
@@ -32,16 +26,22 @@ from metaloom.models.tasks.retrieval.config import (
     RetrievalEntry,
     RetrievalValEntry,
 )
+from metaloom.models.tasks.retrieval.data import (
+    CaptionedImages,
+    PictureCaptions,
+    open_captioned_images,
+    reading_problems,
+)
 from metaloom.models.tasks.retrieval.evaluation import RetrievalValidation
-from metaloom.models.tasks.retrieval.hinge import hardness, hinge_sums
 from metaloom.models.tasks.retrieval.inference import TrainedRetrieval
 from metaloom.models.tasks.retrieval.model import (
     Architecture,
     RetrievalModel,
     read_model_description,
+    similarities,
     write_model_description,
 )
-from metaloom.models.tasks.retrieval.similarity import similarities
+from metaloom.models.tasks.retrieval.sentences import Vocabulary, frequent_tokens
 from metaloom.models.tasks.retrieval.sources import ImagePairs, Pairs, TranslationPairs
 from metaloom.models.vision.build import load_start_weights
 from metaloom.models.vision.config import VisionConfig
@@ -202,3 +202,27 @@ class RetrievalTask(Task[RetrievalModel]):
 
     def describe(self, folder: Path) -> None:
         write_model_description(folder, self._architecture, self._vocabulary)
+
+
+def hardness(beta: float, step: int) -> float:
+    """The paper's k, for the update that follows `step` finished ones."""
+    return 1 - beta ** (step + 1)
+
+
+def hinge_sums(
+    scores: Tensor, identity: Tensor, share: Share, pool: int, margin: float, k: float
+) -> dict[str, Tensor]:
+    """Sums over this rank's pairs, each of which is an anchor in both directions.
+
+    `scores` [H, H] and `identity` [H, 2] cover all the slots held, with the true pairs on the diagonal.
+    """
+    own = slice(share.offset, share.offset + len(share.slots))
+    pools = torch.arange(share.held.start, share.held.stop, device=scores.device) // pool
+    is_negative = (pools[own, None] == pools) & (identity[own, None] != identity).all(-1)
+    leads = torch.stack([scores[own], scores.T[own]]) - scores.diagonal()[own, None]
+    costs = (margin + leads).relu() * is_negative
+    return {
+        "loss": (1 - k) * costs.sum() + k * costs.amax(-1).sum(),
+        "accuracy": ((leads < 0) | ~is_negative).all(-1).sum() / 2,
+        "k": scores.new_full((), k * len(share.slots)),
+    }

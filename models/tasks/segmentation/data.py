@@ -1,14 +1,21 @@
-"""Files that hold one feature vector per video frame, as .npy or as a table of numbers."""
+"""Videos as one feature vector per frame, in .npy files or tables, and the windows that are cut from them."""
 
+import contextlib
+import hashlib
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from metaloom.datasets.array_files import open_array
+from metaloom.datasets.files.arrays import open_array
+from metaloom.datasets.files.cache import cached
 from metaloom.datasets.files.folders import files_below
 from metaloom.datasets.files.text import read_text
-from metaloom.errors import InputError
+from metaloom.errors import BadSampleError, InputError
 
 FramesIn = Literal["rows", "columns"]
 """Which way time runs in a stored array. Both are common, and a shape cannot tell them apart."""
@@ -97,3 +104,113 @@ def _first_fault(lines: dict[int, str], separator: str | None) -> str:
         if len(cells) != width:
             return f"line {number}: {len(cells)} numbers, where the first row has {width}. Make them equal."
     return "its rows are not plain numbers. Write it with numpy.save or numpy.savetxt."
+
+
+class FeatureVideos:
+    def __init__(self, folder: Path, frames_in: FramesIn | None, only: str = "*") -> None:
+        """`only` is a shell pattern for the keys to keep."""
+        everything = find_feature_files(folder)
+        files = {key: path for key, path in everything.items() if fnmatchcase(key, only)}
+        if not files:
+            example = next(iter(everything))
+            raise InputError(f"`only: {only}` matches no video in {folder}. Their keys are like {example}.")
+        if frames_in is None:
+            raise InputError(_ask_for_orientation(next(iter(files.values()))))
+        self._frames_in = frames_in
+        self._keys, self._paths = np.array(list(files)), np.array(list(map(str, files.values())))
+        shapes, digest = np.zeros((len(files), 2), dtype=np.int64), hashlib.sha256()
+        for index, key in enumerate(files):
+            with contextlib.suppress(InputError):  # It fails again when it is read, as a bad sample.
+                frames = self._open(index)
+                shapes[index] = frames.shape
+                stored = frames if frames_in == "rows" else frames.T
+                digest.update(repr((key, frames.shape)).encode() + stored[len(stored) // 2].tobytes())
+        self.lengths: np.ndarray = shapes[:, 0]
+        """Frames in each video; 0 for one that cannot be opened."""
+        self.width = self._common_width(shapes[:, 1])
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def key(self, index: int) -> str:
+        return str(self._keys[index])
+
+    def path(self, index: int) -> Path:
+        return Path(self._paths[index])
+
+    def read(self, index: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """float32 [T, D]."""
+        try:
+            frames = self._open(index)
+            if frames.shape != (self.lengths[index], self.width):
+                raise InputError(f"{self.path(index)} has changed since the job began. Start it again.")
+            return finite_copy(frames[start:stop], self.path(index), start)
+        except InputError as error:
+            raise BadSampleError(str(error)) from None
+
+    def _open(self, index: int) -> np.ndarray:
+        path = mapped = self.path(index)
+        if is_table(path) and path.exists():  # Parsed once, instead of once for each window.
+            entry = cached("frame-features", [path], None, lambda to: np.save(to / "all", read_stored(path)))
+            mapped = entry / "all.npy"
+        return by_frame(read_stored(mapped), self._frames_in, path)
+
+    def _common_width(self, widths: np.ndarray) -> int:
+        first = int(np.argmax(widths > 0))
+        self._open(first)  # If no file can be opened, this says why.
+        if others := np.flatnonzero((widths > 0) & (widths != widths[first])).tolist():
+            raise InputError(
+                f"with `frames_in: {self._frames_in}`, {self.path(first)} has {widths[first]} features per "
+                f"frame and {self.path(others[0])} has {widths[others[0]]}. Check `frames_in`, and that the "
+                "folder holds one kind of features."
+            )
+        return int(widths[first])
+
+
+def _ask_for_orientation(path: Path) -> str:
+    rows, columns = by_frame(read_stored(path), "rows", path).shape
+    return (
+        f"say which way time runs. With `frames_in: rows`, {path} is {rows} frames of {columns} features; "
+        f"with `frames_in: columns`, {columns} frames of {rows}."
+    )
+
+
+class FrameBatch(NamedTuple):
+    features: Tensor
+    """[B, T, D], padded at the end."""
+    lengths: Tensor
+    """[B]"""
+
+
+class Windows:
+    """A video's last window ends with the video, so no frame is dropped and only short videos are padded."""
+
+    def __init__(self, videos: FeatureVideos, window: int, stride: int) -> None:
+        self._videos, self._window, self._stride = videos, window, stride
+        self._last_starts = np.maximum(videos.lengths - window, 0)
+        self._firsts = np.append(0, np.cumsum(np.ceil(self._last_starts / stride).astype(np.int64) + 1))
+        self.fingerprint = f"{videos.fingerprint}:{window}:{stride}"
+
+    @classmethod
+    def whole(cls, videos: FeatureVideos) -> "Windows":
+        """One for each video, in their order."""
+        return cls(videos, int(videos.lengths.max()), stride=1)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def key(self, index: int) -> str:
+        video, start = self._locate(index)
+        return self._videos.key(video) + (f"@{start}" if start else "")
+
+    def example(self, index: int, rng: np.random.Generator) -> Tensor:
+        video, start = self._locate(index)
+        return torch.from_numpy(self._videos.read(video, start, start + self._window))
+
+    def collate(self, examples: list[Tensor]) -> FrameBatch:
+        return FrameBatch(pad_sequence(examples, batch_first=True), torch.tensor(list(map(len, examples))))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        video = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        return video, int(min((index - self._firsts[video]) * self._stride, self._last_starts[video]))

@@ -7,19 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from metaloom.datasets.extras import require_extra
-from metaloom.datasets.frame_features.videos import FeatureVideos
-from metaloom.datasets.frame_features.windows import Windows
 from metaloom.datasets.loader.source import Loaded
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.evaluation.outputs import csv_file
-from metaloom.errors import InputError, RunError
+from metaloom.errors import InputError, RunError, require_extra
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.segments import boundary_scores, changes, frame_scores
 from metaloom.models.tasks.segmentation.config import EvalSettings, Procedure
+from metaloom.models.tasks.segmentation.data import FeatureVideos, Windows
 from metaloom.models.tasks.segmentation.labels import FrameLabels
-from metaloom.models.tasks.segmentation.losses import frame_errors
-from metaloom.models.tasks.segmentation.model import FramePredictor
+from metaloom.models.tasks.segmentation.model import FramePredictor, frame_errors
 from metaloom.models.tasks.segmentation.outputs import Truth, video_files
 from metaloom.models.tasks.segmentation.segmenting import equal_segments, predict_frames, segment
 

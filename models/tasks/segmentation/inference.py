@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metaloom.datasets.extras import require_extra
+from metaloom.engine.checkpoint.exports import reading_description
 from metaloom.engine.config.reading import from_keywords
-from metaloom.engine.descriptions import reading_description
-from metaloom.engine.trained import Prediction, Trained
-from metaloom.errors import InputError
+from metaloom.engine.task import Prediction, Trained
+from metaloom.errors import InputError, require_extra
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.segmentation.config import (
     Architecture,

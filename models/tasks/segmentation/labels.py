@@ -9,8 +9,8 @@ import numpy as np
 from metaloom.datasets.captions.keys import join_keys
 from metaloom.datasets.files.folders import files_below
 from metaloom.datasets.files.text import read_text
-from metaloom.datasets.frame_features.videos import FeatureVideos
 from metaloom.errors import InputError, did_you_mean
+from metaloom.models.tasks.segmentation.data import FeatureVideos
 
 _MOST_PROBLEMS_SHOWN = 10
 

@@ -3,10 +3,10 @@
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import normalize, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from metaloom.models.padding import on_present
+from metaloom.models.nn.functional import full_precision, on_present
 from metaloom.models.tasks.segmentation.config import Architecture
 
 
@@ -113,3 +113,37 @@ def _reversed(values: Tensor, lengths: Tensor) -> Tensor:
     times = torch.arange(values.shape[1], device=values.device)
     order = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
     return values.gather(1, order[..., None].expand_as(values))
+
+
+FEWEST_CLIPS = 4
+"""With fewer, some clip has no negative."""
+
+
+def frame_errors(predicted: Tensor, features: Tensor) -> Tensor:
+    """The mean squared error of each frame of [..., T, D]."""
+    return (predicted.float() - features).square().mean(-1)
+
+
+def clip_counts(lengths: Tensor, clip: int) -> Tensor:
+    """Each window's whole clips, or 0 where there are too few to contrast."""
+    counts = lengths // clip
+    return counts * (counts >= FEWEST_CLIPS)
+
+
+def contrast_losses(terms: Tensor, lengths: Tensor, clip: int, temperature: float) -> Tensor:
+    """From the frames' terms [B, T, H] to each clip's loss [B, T // clip], which is 0 at padding.
+
+    A clip is drawn to its neighbours and pushed from the rest of its window. The sum over negatives
+    leaves the positive out, so the loss can be below zero.
+    """
+    most = terms.shape[1] // clip
+    present = frames_present(clip_counts(lengths, clip), most)
+    with full_precision(terms):
+        clips = normalize(terms[:, : most * clip].unflatten(1, (most, clip)).sum(2), dim=-1)
+        similarity = clips @ clips.mT / temperature
+    places = torch.arange(most, device=terms.device)
+    gaps = (places[:, None] - places).abs()
+    neighbours, others = (gaps == 1) & present[:, None], (gaps > 1) & present[:, None]
+    pull = (similarity * neighbours).sum(-1) / neighbours.sum(-1).clamp(min=1)
+    push = similarity.masked_fill(~others, torch.finfo(similarity.dtype).min).logsumexp(-1)
+    return torch.where(present, push - pull, 0)

@@ -1,4 +1,4 @@
-"""PS-Seg: cuts a video where prediction fails, then clusters the pieces."""
+"""PS-Seg: cuts a video where prediction fails, then clusters the pieces with FINCH (Sarfraz et al. 2019)."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,9 +10,7 @@ from torch import Tensor
 
 from metaloom.models.metrics.segments import changes
 from metaloom.models.tasks.segmentation.config import SegmentsConfig
-from metaloom.models.tasks.segmentation.finch import finch, unit_rows
-from metaloom.models.tasks.segmentation.losses import frame_errors
-from metaloom.models.tasks.segmentation.model import FramePredictor
+from metaloom.models.tasks.segmentation.model import FramePredictor, frame_errors
 
 _WINDOWS_AT_ONCE = 16
 
@@ -90,3 +88,46 @@ def equal_segments(frames: int, count: int) -> np.ndarray:
 def _scaled(values: np.ndarray) -> np.ndarray:
     scaled: np.ndarray = (values - values.min()) / (np.ptp(values) + 1e-8)
     return scaled
+
+
+def finch(sums: np.ndarray, wanted: int) -> np.ndarray:
+    """A cluster for each of S segments, numbered by first appearance. Fewer than `wanted` all stay apart.
+
+    `sums` [S, D] adds up each segment's frames. Cosines ignore scale, so it stands for their mean, and
+    adding segments gives the mean over a cluster's frames.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(sums)
+    clusters: np.ndarray = np.arange(count)
+    while count > wanted:
+        links = np.arange(count), _similarities(sums, clusters).argmax(axis=1)
+        fewer, components = connected_components(coo_array((np.ones(count), links), shape=(count, count)))
+        if fewer < wanted:
+            break
+        clusters, count = components[clusters], fewer
+    for left in range(count, wanted, -1):
+        kept, merged = divmod(int(_similarities(sums, clusters).argmax()), left)
+        clusters = _renumbered(np.where(clusters == merged, kept, clusters))
+    return _renumbered(clusters)
+
+
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    units: np.ndarray = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return units
+
+
+def _similarities(sums: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+    """The cosines between clusters, none of which is its own neighbour."""
+    totals = np.zeros((clusters.max() + 1, sums.shape[1]))
+    np.add.at(totals, clusters, sums)
+    directions = unit_rows(totals)
+    cosines: np.ndarray = directions @ directions.T
+    np.fill_diagonal(cosines, -np.inf)
+    return cosines
+
+
+def _renumbered(clusters: np.ndarray) -> np.ndarray:
+    _, firsts, numbers = np.unique(clusters, return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[numbers]

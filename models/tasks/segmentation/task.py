@@ -7,20 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from metaloom.datasets.frame_features.videos import FeatureVideos
-from metaloom.datasets.frame_features.windows import Windows
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
-from metaloom.engine.checkpoint.exports import find_model, find_start
+from metaloom.engine.checkpoint.exports import find_model, find_start, write_description
 from metaloom.engine.config.reading import Problems
-from metaloom.engine.descriptions import write_description
 from metaloom.engine.task import Sums, Task
-from metaloom.models.padding import on_present
+from metaloom.models.nn.functional import on_present
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.segmentation.config import Architecture, Procedure, SegmentationConfig, Shape
+from metaloom.models.tasks.segmentation.data import FeatureVideos, Windows
 from metaloom.models.tasks.segmentation.evaluation import SegmentationSet, check_width
 from metaloom.models.tasks.segmentation.inference import Segmenter, read_description
-from metaloom.models.tasks.segmentation.losses import FEWEST_CLIPS, clip_counts, contrast_losses, frame_errors
-from metaloom.models.tasks.segmentation.model import FramePredictor, frames_present
+from metaloom.models.tasks.segmentation.model import (
+    FEWEST_CLIPS,
+    FramePredictor,
+    clip_counts,
+    contrast_losses,
+    frame_errors,
+    frames_present,
+)
 
 
 class SegmentationTask(Task[FramePredictor]):

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metaloom.datasets.caption_files.caption_file import Columns
-from metaloom.datasets.caption_files.reader import read_caption_files
 from metaloom.datasets.captions.caption import Caption, CaptionError, format_cell, parse_cell
 from metaloom.datasets.captions.keys import join_keys
-from metaloom.datasets.captions.reader import read_key_list
+from metaloom.datasets.captions.reader import read_caption_files, read_key_list
+from metaloom.datasets.captions.records import Columns
 from metaloom.errors import InputError
 
 ROWS = [("007.jpg", 'A café, "open"; late'), ("007.jpg", "a dog"), ("b.jpg", "two | three")]

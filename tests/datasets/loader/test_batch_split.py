@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from metaloom.datasets.layout import Layout
+from metaloom.datasets.loader.metaloader import Layout
 
 
 def test_every_accepted_layout_covers_the_batch_and_splits_no_group_or_pool():

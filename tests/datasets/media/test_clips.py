@@ -10,9 +10,9 @@ from tests.datasets.sample_files import image_bytes, levels, noise, write_video
 from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.media.clips import ClipSampling, cut_clip, is_image, read_media
 from metaloom.datasets.media.images import decode_image
-from metaloom.datasets.media.reels import StillReel
+from metaloom.datasets.media.readers import StillReel
 from metaloom.datasets.media.videos import VideoReel
-from metaloom.datasets.spreading import spread
+from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from metaloom.datasets.masking import mask_patches, mask_words
+from metaloom.datasets.video_text.source import mask_patches, mask_words
 
 
 def test_random_masks_have_their_rate():

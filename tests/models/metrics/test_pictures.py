@@ -5,8 +5,7 @@ import pytest
 import torch
 from skimage import color, metrics
 
-from metaloom.models.metrics.cielab import lab_to_rgb, rgb_to_lab
-from metaloom.models.metrics.pictures import chroma_error, psnr, ssim
+from metaloom.models.metrics.pictures import chroma_error, lab_to_rgb, psnr, rgb_to_lab, ssim
 
 
 def tensor(images):

@@ -12,7 +12,7 @@ from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.text import bert_weights as renaming
+from metaloom.models.text import bert_weights
 from metaloom.models.text.config import TextConfig, load_tokenizer
 from metaloom.models.vision.config import SwinShape
 
@@ -36,7 +36,7 @@ def our_model(folder, **layers):
     model = VideoLanguageModel(
         Architecture(vision=swin, text=shape, heads=Heads(words=True), grid=1, frames=1)
     )
-    tensors = renaming.from_masked_lm(load_pretrained_tensors(str(folder), "AutoModelForMaskedLM"), shape)
+    tensors = bert_weights.from_masked_lm(load_pretrained_tensors(str(folder), "AutoModelForMaskedLM"), shape)
     take_weights(model, tensors, source="test", new=("vision.", "video_tokens."))
     return model.eval()
 

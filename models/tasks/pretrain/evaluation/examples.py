@@ -10,14 +10,13 @@ from torch import Tensor
 
 from metaloom.datasets.loader.source import Loaded
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.spreading import at_most
+from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores
 from metaloom.engine.evaluation.outputs import picture_address
-from metaloom.models.attended_masks import moved_to_attention
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool, moved_to_attention
 from metaloom.models.tasks.pretrain.objectives.registry import visual_objectives
 from metaloom.models.vision.frames import PATCH
 

@@ -5,19 +5,18 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from metaloom.datasets import annotations
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.class_names import ClassNames
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
+from metaloom.datasets.video_text.source import has, lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
 from metaloom.errors import InputError
-from metaloom.models.evaluations import classification
 from metaloom.models.metrics.retrieval import RANK_METRICS, RECALLS
-from metaloom.models.tasks.pretrain.evaluation import zero_shot as retrieval
+from metaloom.models.tasks.pretrain.evaluation import zero_shot
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples, retrieval_examples
 from metaloom.models.tasks.pretrain.evaluation.objectives import evaluate_objectives
@@ -53,7 +52,7 @@ class ValidationSet(Validation):
         self.procedure = procedure.model_copy(
             update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
         )
-        captions = annotations.some_captions(dataset)
+        captions = some_captions(dataset)
         self._kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
         form = next((kind for kind in ("choice", "answer") if kind in self._kinds), "caption")
         usage = procedure.usage_for(dataset.is_images, form)
@@ -72,7 +71,7 @@ class ValidationSet(Validation):
         if not len(self.dataset):
             yield f"{self.dataset.path} has no samples."
         for kind in sorted(kinds & _FIELD_FOR.keys()):
-            yield from annotations.lacking(self.dataset, captions, _FIELD_FOR[kind], kind)
+            yield from lacking(self.dataset, captions, _FIELD_FOR[kind], kind)
         if len(kinds) > 1 and kinds & {"choice", "answer"}:
             yield "`choice` and `answer` each need a validation set of their own."
         if kinds & {"retrieval", "classification"} and not {"match", "contrast"} & set(heads):
@@ -94,7 +93,7 @@ class ValidationSet(Validation):
         names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
         names += [f"{name}_accuracy" for name in self.usage.objectives if name in HEAD_OF or name == "mvm_vq"]
         names += RANK_METRICS if "retrieval" in self._kinds else []
-        return [*names, *(classification.METRICS if "classification" in self._kinds else ())]
+        return [*names, *(zero_shot.METRICS if "classification" in self._kinds else ())]
 
     def check_files(self) -> list[str]:
         return start_up_errors([self.dataset.path])
@@ -161,9 +160,9 @@ class ValidationSet(Validation):
             return tokenizer.encode(text, self.procedure.max_tokens, self.usage.prompt)
 
         if scorer.items and "retrieval" in self._kinds:
-            scores.add(retrieval.retrieve(scorer, settings, tokenizer, encode))
+            scores.add(zero_shot.retrieve(scorer, settings, tokenizer, encode))
         if scorer.items and "classification" in self._kinds and self._classes:
-            scores.add(classification.classify(scorer, self._classes, settings.templates, tokenizer, encode))
+            scores.add(zero_shot.classify(scorer, self._classes, settings.templates, tokenizer, encode))
         scores.protocol |= scorer.protocol()
         return scores
 
@@ -195,9 +194,9 @@ def _suitable_kinds(
     captions: list[Caption], settings: EvaluationSettings, heads: Collection[str]
 ) -> list[str]:
     for kind in ("choice", "answer"):
-        if annotations.has(captions, kind):
+        if has(captions, kind):
             return [kind]
     kinds = ["classification"] if settings.classes else []
-    if annotations.has(captions, "text") or not kinds:
+    if has(captions, "text") or not kinds:
         kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
     return kinds

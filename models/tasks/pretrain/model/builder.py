@@ -15,12 +15,11 @@ from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel, resampled
 from metaloom.models.tasks.pretrain.model.saved import Description
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
-from metaloom.models.text import bert_weights as renaming
+from metaloom.models.text import bert_weights
 from metaloom.models.text.bert import TextShape
-from metaloom.models.video_tokens import resampled
 from metaloom.models.vision.build import load_start_weights
 from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.frames import PATCH
@@ -123,7 +122,7 @@ class Blueprint:
             tensors = load_pretrained_tensors(config.text.pretrained, "AutoModelForMaskedLM")
             take_weights(
                 nn.ModuleDict({"text": model.text, "fusion": model.fusion, "heads": model.heads}),
-                renaming.from_masked_lm(tensors, self.text),
+                bert_weights.from_masked_lm(tensors, self.text),
                 source=config.text.pretrained,
                 new=("heads.",),
                 unused=("heads.words.",),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.models.precision import full_precision
+from metaloom.models.nn.functional import full_precision
 from metaloom.models.text.bert import TextShape
 
 _FIRST_TEMPERATURE, _LOWEST_TEMPERATURE = 0.07, 0.01

@@ -13,11 +13,9 @@ from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.checkpoint.exports import find_model
+from metaloom.engine.checkpoint.exports import find_model, reading_description, write_description
 from metaloom.engine.config.settings import Settings
-from metaloom.engine.descriptions import reading_description, write_description
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.tasks.pretrain.model.model import Architecture, VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.registry import (
     MaskConfig,
@@ -25,6 +23,7 @@ from metaloom.models.tasks.pretrain.objectives.registry import (
     text_form,
     visual_objectives,
 )
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 
 _TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
 

@@ -15,7 +15,7 @@ from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, Vide
 from metaloom.models.tasks.pretrain.model.saved import Description, Procedure, Usage
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
-from metaloom.models.text import bert_weights as renaming
+from metaloom.models.text import bert_weights
 from metaloom.models.text.bert_weights import under
 from metaloom.models.text.config import TextConfig
 from metaloom.models.vision.frames import PATCH
@@ -49,7 +49,7 @@ def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Desc
             f"of width {shape.width}. Set --text-model to the one it was trained from."
         )
     layers = {
-        f"{kind}_layers": renaming.layer_count(under(tensors, f"{part}.layers."))
+        f"{kind}_layers": bert_weights.layer_count(under(tensors, f"{part}.layers."))
         for kind, part in (("encoder", "text"), ("fusion", "fusion"))
     }
     heads = Heads(
@@ -102,9 +102,9 @@ def _renamed(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         ours |= {f"heads.{head}.{name}": v.flatten(1) if v.ndim > 1 else v for name, v in take(old).items()}
     for old, new in (("trsfr.layer.", "fusion.layers."), ("enc_txt.txt_trsfr.layer.", "text.layers.")):
         stack = take(old)
-        ours |= renaming.layers(stack, range(renaming.layer_count(stack)), new)
-    ours |= renaming.embeddings(take("enc_txt.emb_txt."))
-    ours |= renaming.word_head(take("fc_mtm.predictions.") | take("fc_mtm."))
+        ours |= bert_weights.layers(stack, range(bert_weights.layer_count(stack)), new)
+    ours |= bert_weights.embeddings(take("enc_txt.emb_txt."))
+    ours |= bert_weights.word_head(take("fc_mtm.predictions.") | take("fc_mtm."))
     return ours | rest
 
 

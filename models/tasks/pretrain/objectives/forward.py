@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from metaloom.datasets.video_text.batch import VideoTextBatch
+from metaloom.datasets.video_text.batch import Texts, VideoTextBatch
 from metaloom.datasets.video_text.source import VideoTextSource
-from metaloom.models.attended_masks import moved_to_attention
-from metaloom.models.buckets import first_true, rounded_up, with_bucketed_text
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel, summary_pairing
 from metaloom.models.tasks.pretrain.objectives.registry import HEAD_OF, MatchingConfig, visual_objectives
@@ -235,3 +233,65 @@ def _put_back(tokens: Tensor, read: Tensor | None, length: int) -> Tensor:
 def _unravel(places: Tensor, shape: torch.Size) -> Tensor:
     """[N] -> [N, len(shape)]. torch.unravel_index would copy the shape to the device."""
     return torch.stack([places // shape[axis + 1 :].numel() % size for axis, size in enumerate(shape)], dim=1)
+
+
+BUCKET = 32
+_TOKEN_BUCKETS = 4
+"""How many different counts of text tokens a batch of one shape can have."""
+
+
+def rounded_up(count: int, step: int = BUCKET) -> int:
+    return count + -count % step
+
+
+def first_true(flags: Tensor, count: int) -> Tensor:
+    """Along the last axis, the places of the true values, then others, up to `count`.
+
+    Unlike `nonzero`, it need not wait for the device to learn the size of its result.
+    """
+    return (~flags).byte().argsort(stable=True)[..., :count]
+
+
+def with_bucketed_text(batch: VideoTextBatch, max_tokens: int) -> VideoTextBatch:
+    """More padding, which changes no loss. Some of it joins `slots`, and is computed in vain."""
+    ids, present, slots = batch.texts
+    more = 0, min(rounded_up(ids.shape[1]), max_tokens) - ids.shape[1]
+    present = F.pad(present, more)
+    slots = first_true(present.flatten(), rounded_up(len(slots), -(-present.numel() // _TOKEN_BUCKETS)))
+    return batch._replace(
+        texts=Texts(F.pad(ids, more), present, slots),
+        word_mask=F.pad(batch.word_mask, more),
+        attention=batch.attention._replace(
+            word_noise=F.pad(batch.attention.word_noise, more, value=-torch.inf)
+        ),
+    )
+
+
+@torch.no_grad()
+def moved_to_attention(model: VideoLanguageModel, batch: VideoTextBatch) -> VideoTextBatch:
+    """Redraws the masks of the samples that ask for it. Their sizes stay, and so do the step's counts."""
+    patches, words = attention_received(model, batch)
+    samples, patch_noise, word_noise = batch.attention
+    patch_mask = _redrawn(batch.patch_mask.flatten(1), patches, patch_noise, samples)
+    word_mask = _redrawn(batch.word_mask, words, word_noise, samples)
+    return batch._replace(patch_mask=patch_mask.view_as(batch.patch_mask), word_mask=word_mask)
+
+
+def attention_received(model: VideoLanguageModel, batch: VideoTextBatch) -> tuple[Tensor, Tensor]:
+    """[B, T*h*w] and [B, L], summed over the layers and queries of an unmasked pass without dropout."""
+    was_training, maps = model.training, list[Tensor]()
+    model.eval()
+    video, present = model.encode_video(batch.visual), batch.texts.present
+    model.fusion(video.flatten(1, 2), model.text(batch.texts), present, {"own": Pairing(attention_maps=maps)})
+    model.train(was_training)
+    video_length = video.shape[1] * video.shape[2]
+    is_query = F.pad(present, (video_length, 0), value=True)[..., None]
+    received = torch.stack([(attention * is_query).sum(1) for attention in maps]).sum(0)
+    patches = received[:, :video_length].view(video.shape[:3])[:, :, 1:]
+    return patches.flatten(1), received[:, video_length:]
+
+
+def _redrawn(mask: Tensor, attention: Tensor, noise: Tensor, samples: Tensor) -> Tensor:
+    keys = attention.nan_to_num().clamp(min=1e-30).log() + noise
+    ranks = keys.argsort(descending=True, stable=True).argsort()
+    return torch.where(samples[:, None], ranks < mask.sum(1, keepdim=True), mask)

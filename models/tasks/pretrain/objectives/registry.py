@@ -5,8 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, WithJsonSchema, model_validator
 
-from metaloom.datasets.masking import MaskKind
-from metaloom.datasets.video_text.source import TextForm
+from metaloom.datasets.video_text.source import MaskKind, TextForm
 from metaloom.engine.config.settings import AnyCase, CommaList, Settings
 from metaloom.errors import did_you_mean
 from metaloom.models.tasks.pretrain.objectives.targets.registry import TARGETS

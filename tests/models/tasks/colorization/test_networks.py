@@ -9,9 +9,8 @@ from torch.nn import functional
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import idle_parameters
 from metaloom.models.tasks.colorization.config import Shape
-from metaloom.models.tasks.colorization.model import take_published_weights
+from metaloom.models.tasks.colorization.model import Colorizer, take_published_weights
 from metaloom.models.tasks.colorization.spaces import as_pictures
-from metaloom.models.tasks.colorization.wrapper import Colorizer
 
 # The published network's encoder: each stage's width, convolutions and dilation.
 STAGES = [(64, 2, 1), (128, 2, 1), (256, 3, 1), (512, 3, 1), (512, 3, 2), (512, 3, 2), (512, 3, 1)]

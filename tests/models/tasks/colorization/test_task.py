@@ -16,7 +16,7 @@ import metaloom
 from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError
 from metaloom.models.tasks.colorization import config as settings
-from metaloom.models.tasks.colorization import inference as trained
+from metaloom.models.tasks.colorization import inference
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.commands.predict import predict_with
 from metaloom.tools.demo.colorization import write_data
@@ -131,7 +131,7 @@ def test_a_photo_is_coloured_upright_with_all_its_detail(config, learned, tmp_pa
     expected = np.asarray(model.colorize(upright))
     assert model.colorize(Image.new("L", (1, 3))).size == (1, 3)
 
-    monkeypatch.setattr(trained, "_PIXELS_AT_ONCE", 5000)
+    monkeypatch.setattr(inference, "_PIXELS_AT_ONCE", 5000)
     (result,) = predict_with(learned.folder, [tmp_path], ["beside_grey=true"], tmp_path / "out")
     grey, coloured = np.hsplit(np.asarray(Image.open(result["files"][0])), 2)
     assert np.array_equal(grey, upright.convert("RGB"))

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from metaloom.datasets.motion.files import read_experts, read_records
-from metaloom.datasets.motion.tokenizer import T5Tokenizer
 from metaloom.datasets.sampling import keyed_rng
 from metaloom.errors import BadSampleError, InputError
-from metaloom.models.tasks.motion.data import MotionClips
-from metaloom.models.tasks.motion.source import MotionSource
+from metaloom.models.tasks.motion.data import MotionClips, read_experts, read_records
+from metaloom.models.tasks.motion.source import MotionSource, T5Tokenizer
 from metaloom.tools.demo.motion import write_data
 
 KEYS = ("labels", "augmented_labels")

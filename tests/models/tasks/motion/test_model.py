@@ -5,11 +5,10 @@ from scipy.sparse.csgraph import shortest_path
 from torch import nn
 
 from metaloom.models.pretrained.weights import idle_parameters
-from metaloom.models.tasks.motion.blocks import GraphBlock, Timeline
 from metaloom.models.tasks.motion.builder import Architecture
 from metaloom.models.tasks.motion.config import Lora
-from metaloom.models.tasks.motion.lora import add_adapters
-from metaloom.models.tasks.motion.skeleton import skeleton_graphs, with_bones
+from metaloom.models.tasks.motion.encoder import GraphBlock, Timeline, skeleton_graphs, with_bones
+from metaloom.models.tasks.motion.model import add_adapters
 from metaloom.models.tasks.motion.source import MotionBatch
 
 # HumanML3D's kinematic chains.

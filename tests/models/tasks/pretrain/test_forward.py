@@ -9,11 +9,16 @@ from torch.nn import functional as F
 
 from metaloom.datasets.video_text.batch import Example, collate, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
-from metaloom.models.attended_masks import attention_received, moved_to_attention
-from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool, cross_entropy
+from metaloom.models.tasks.pretrain.objectives.forward import (
+    Guesser,
+    Pool,
+    attention_received,
+    cross_entropy,
+    moved_to_attention,
+)
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 from metaloom.models.text.bert import TextShape
 from metaloom.models.vision.config import SwinShape

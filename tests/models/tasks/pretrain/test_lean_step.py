@@ -18,11 +18,11 @@ from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.machine import Machine
 from metaloom.engine.optim.optimizer import Updater
-from metaloom.models.buckets import with_bucketed_text
 from metaloom.models.nn import blocks
 from metaloom.models.nn.functional import attend
+from metaloom.models.tasks.pretrain.objectives.forward import with_bucketed_text
 from metaloom.models.tasks.registry import open_task
-from metaloom.models.text import bert_weights as renaming
+from metaloom.models.text import bert_weights
 from metaloom.models.vision.frames import normalize
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -50,7 +50,7 @@ def under_our_names(tensors, shape):
     own = {name: value for name, value in tensors.items() if name.startswith(("vision.", "video_tokens."))}
     heads = {"match.1": "match.widen", "match.3": "match.score", "hog": "mvm_hog_image"}
     rest = {name: value for name, value in tensors.items() if name.startswith(("match.", "hog."))}
-    return own | renaming.renamed(rest, heads, "heads.") | renaming.from_masked_lm(tensors, shape)
+    return own | bert_weights.renamed(rest, heads, "heads.") | bert_weights.from_masked_lm(tensors, shape)
 
 
 def test_losses_and_gradients_equal_the_baselines(tiny_data, monkeypatch):

@@ -12,12 +12,12 @@ from PIL import Image
 from metaloom.datasets.video_text.batch import Example, Texts, collate
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.errors import InputError
-from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.saved import load_model
 from metaloom.models.tasks.pretrain.model.violet import convert
 from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 
 

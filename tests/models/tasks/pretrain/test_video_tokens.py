@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from metaloom.models.video_tokens import VideoTokens
+from metaloom.models.tasks.pretrain.model.model import VideoTokens
 
 
 def added(module, frames, side):

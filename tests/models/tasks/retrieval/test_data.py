@@ -3,12 +3,18 @@ import pickle
 import numpy as np
 import pytest
 
-from metaloom.datasets.captioned_images import open_captioned_images
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.sentence_files import SentenceFile
-from metaloom.datasets.vocabulary import END, PAD, START, UNKNOWN, Vocabulary, frequent_tokens, split_words
 from metaloom.errors import BadSampleError, InputError
-from metaloom.models.tasks.retrieval.data import RegionCaptions
+from metaloom.models.tasks.retrieval.data import RegionCaptions, SentenceFile, open_captioned_images
+from metaloom.models.tasks.retrieval.sentences import (
+    END,
+    PAD,
+    START,
+    UNKNOWN,
+    Vocabulary,
+    frequent_tokens,
+    split_words,
+)
 from metaloom.models.tasks.retrieval.sources import ImagePairs, TranslationPairs
 
 FEATURES = np.random.default_rng(0).normal(size=(3, 2, 400)).astype(np.float32)

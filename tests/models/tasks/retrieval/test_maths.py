@@ -5,12 +5,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from metaloom.datasets.layout import Share
-from metaloom.datasets.vocabulary import Vocabulary
-from metaloom.models.metrics.recalls import chance_rsum, recall_scores
-from metaloom.models.tasks.retrieval.hinge import hardness, hinge_sums
-from metaloom.models.tasks.retrieval.model import Architecture, RetrievalModel
-from metaloom.models.tasks.retrieval.similarity import similarities
+from metaloom.datasets.loader.metaloader import Share
+from metaloom.models.metrics.retrieval import chance_rsum, recall_scores
+from metaloom.models.tasks.retrieval.model import Architecture, RetrievalModel, similarities
+from metaloom.models.tasks.retrieval.sentences import Vocabulary
+from metaloom.models.tasks.retrieval.task import hardness, hinge_sums
 
 
 def small_model(embedding, similarity):

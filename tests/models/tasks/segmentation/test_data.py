@@ -3,10 +3,8 @@ import pickle
 import numpy as np
 import pytest
 
-from metaloom.datasets.frame_features.videos import FeatureVideos
-from metaloom.datasets.frame_features.windows import Windows
 from metaloom.errors import BadSampleError, InputError
-from metaloom.models.tasks.segmentation.data import read_stored
+from metaloom.models.tasks.segmentation.data import FeatureVideos, Windows, read_stored
 from metaloom.models.tasks.segmentation.labels import FrameLabels
 
 

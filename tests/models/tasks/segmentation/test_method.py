@@ -9,12 +9,15 @@ from scipy.signal import argrelmax
 from scipy.spatial.distance import cosine
 from torch import nn
 
-from metaloom.models.padding import on_present
+from metaloom.models.nn.functional import on_present
 from metaloom.models.tasks.segmentation.config import Architecture, SegmentsConfig
-from metaloom.models.tasks.segmentation.finch import finch
-from metaloom.models.tasks.segmentation.losses import contrast_losses
-from metaloom.models.tasks.segmentation.model import CausalLayer, FramePredictor, frames_present
-from metaloom.models.tasks.segmentation.segmenting import predict_frames, segment, strict_peaks
+from metaloom.models.tasks.segmentation.model import (
+    CausalLayer,
+    FramePredictor,
+    contrast_losses,
+    frames_present,
+)
+from metaloom.models.tasks.segmentation.segmenting import finch, predict_frames, segment, strict_peaks
 
 
 @pytest.fixture

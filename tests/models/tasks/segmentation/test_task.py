@@ -9,7 +9,7 @@ from PIL import Image
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
-from metaloom.datasets import extras
+from metaloom import errors
 from metaloom.errors import InputError
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.commands.predict import predict_with
@@ -137,7 +137,7 @@ def test_a_wrong_config_is_refused(data, tmp_path, setting, message):
 
 
 def test_a_missing_extra_is_named(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install .scipy"):
         train(data, tmp_path)
 

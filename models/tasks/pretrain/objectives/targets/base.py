@@ -11,9 +11,38 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.engine.config.settings import Settings
-from metaloom.models.targets.config import TargetsConfig
+from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
 from metaloom.models.vision.frames import PATCH
+
+
+class VqConfig(Settings):
+    """Where `mvm_vq` gets its codes. Give one of the two."""
+
+    codebook: ConfigPath | None = None
+    """A codebook fitted to your own data."""
+    dvae: ConfigPath | None = None
+    """The encoder of DALL-E's discrete VAE: `encoder.pkl`, as OpenAI publishes it."""
+
+
+class FeatureConfig(Settings):
+    teacher: NameOrPath | None = None
+    """A transformers image or video model, by name or folder, or a Video Swin file."""
+    subdivide: PositiveInt | None = None
+    """For an image model: how many of its patches span a side of one 32 px patch."""
+
+
+class DepthConfig(Settings):
+    teacher: NameOrPath | None = None
+    """A transformers depth-estimation model, by name or folder."""
+    size: PositiveInt | None = None
+    """The side of the square that the teacher is shown. By default, close to the frames' own size."""
+
+
+class TargetsConfig(Settings):
+    vq: VqConfig = VqConfig()
+    feature: FeatureConfig = FeatureConfig()
+    depth: DepthConfig = DepthConfig()
+
 
 CELL = 8
 """Pixels on a side of the square that one histogram or one code stands for."""

@@ -17,9 +17,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from metaloom.datasets.whole_files import written_whole
+from metaloom.datasets.files.atomic import written_whole
 from metaloom.errors import InputError
-from metaloom.models.precision import full_precision
+from metaloom.models.nn.functional import full_precision
 from metaloom.models.tasks.pretrain.objectives.targets.base import CELL
 from metaloom.models.vision.frames import denormalize, patches_at
 

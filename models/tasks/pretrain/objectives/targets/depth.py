@@ -8,15 +8,15 @@ from torch import Tensor
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_with_gaps, read_config, read_pixel_statistics, refuse_gaps
 from metaloom.models.pretrained.weights import idle_parameters
-from metaloom.models.targets.config import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     HeadShape,
+    TargetsConfig,
     VisualTarget,
     as_pictures,
     on_needed_clips,
 )
 from metaloom.models.vision.frames import PATCH, patch_grid, patches_at
-from metaloom.models.vision.preparation import Preparation, resize
+from metaloom.models.vision.image_model import Preparation, resize
 
 
 class DepthTarget(VisualTarget):

@@ -5,8 +5,13 @@ from torch import Tensor
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_with_gaps, refuse_gaps
 from metaloom.models.pretrained.weights import take_weights
-from metaloom.models.targets.config import FeatureConfig, TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, VisualTarget, on_needed_clips
+from metaloom.models.tasks.pretrain.objectives.targets.base import (
+    FeatureConfig,
+    HeadShape,
+    TargetsConfig,
+    VisualTarget,
+    on_needed_clips,
+)
 from metaloom.models.vision.config import PretrainedShape, is_video_model, is_weights_file, read_vision_config
 from metaloom.models.vision.frames import patch_grid
 from metaloom.models.vision.image_model import PretrainedEncoder

@@ -7,9 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metaloom.datasets.extras import require_extra
-from metaloom.models.targets.config import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, VisualTarget, as_pictures
+from metaloom.errors import require_extra
+from metaloom.models.tasks.pretrain.objectives.targets.base import (
+    HeadShape,
+    TargetsConfig,
+    VisualTarget,
+    as_pictures,
+)
 from metaloom.models.vision.frames import PATCH, denormalize, patches_at
 
 MAX_MOTION = 50

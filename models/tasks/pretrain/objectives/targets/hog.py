@@ -7,12 +7,12 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn import functional as F
 
-from metaloom.models.precision import full_precision
-from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.nn.functional import full_precision
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     CELL,
     CELLS,
     HeadShape,
+    TargetsConfig,
     VisualTarget,
     as_pictures,
 )

@@ -3,8 +3,7 @@
 import torch
 
 from metaloom.errors import InputError, did_you_mean
-from metaloom.models.targets.config import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.tasks.pretrain.objectives.targets.depth import DepthTarget
 from metaloom.models.tasks.pretrain.objectives.targets.feature import FeatureTarget
 from metaloom.models.tasks.pretrain.objectives.targets.flow import FlowTarget

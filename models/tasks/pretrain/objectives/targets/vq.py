@@ -6,11 +6,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.targets.config import TargetsConfig
-from metaloom.models.targets.dvae_file import read_dvae
-from metaloom.models.tasks.pretrain.objectives.targets.base import CELL, CELLS, HeadShape, VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.base import (
+    CELL,
+    CELLS,
+    HeadShape,
+    TargetsConfig,
+    VisualTarget,
+)
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import Codebook
-from metaloom.models.tasks.pretrain.objectives.targets.dvae import DvaeEncoder
+from metaloom.models.tasks.pretrain.objectives.targets.dvae import DvaeEncoder, read_dvae
 
 
 class VqTarget(VisualTarget):

@@ -10,7 +10,7 @@ from einops import rearrange
 from safetensors.torch import save_file
 
 from metaloom.errors import InputError
-from metaloom.models.targets.config import TargetsConfig
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 from metaloom.models.vision.frames import normalize
 

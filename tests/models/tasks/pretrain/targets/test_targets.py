@@ -11,8 +11,7 @@ from scipy.ndimage import gaussian_filter
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.targets.config import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, build_head
+from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, TargetsConfig, build_head
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
 from metaloom.models.tasks.pretrain.objectives.targets.registry import TARGETS, build_target, target_problems
 from metaloom.models.vision.build import build_encoder
