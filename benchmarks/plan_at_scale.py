@@ -58,12 +58,10 @@ def main() -> None:
     plan = MetaLoader(ENTRIES, world_size=RANKS).plan
     images = {"images": ENTRIES["images"]}
     for step in STEPS:
-        draw = plan.draw(step)
+        planned = plan.batch_at(step)
         rows = [row for rank in range(RANKS) for row in rows_of(ENTRIES, rank, step)]
-        claim = (
-            f"Step {step:,}: {RANKS:,} ranks together read exactly the {draw.size:,} planned {draw.dataset}."
-        )
-        check(sorted(rows) == sorted(plan.indices(draw).tolist()), claim)
+        claim = f"Step {step:,}: {RANKS:,} ranks read exactly the {planned.size:,} planned {planned.dataset}."
+        check(sorted(rows) == sorted(plan.indices(planned).tolist()), claim)
 
     seconds: dict[int, list[float]] = {step: [] for step in STEPS}
     for rank in range(0, RANKS, 8):
@@ -89,7 +87,7 @@ def main() -> None:
 
     plan = MetaLoader(images, world_size=RANKS).plan
     steps = range(ROWS_TO_CHECK // images["images"].batch + 1)
-    drawn = np.sort(np.concatenate([plan.indices(plan.draw(step)) for step in steps]))
+    drawn = np.sort(np.concatenate([plan.indices(plan.batch_at(step)) for step in steps]))
     check(np.diff(drawn).all(), f"The first {len(drawn):,} rows drawn from the billion are all different.")
 
     nodes = RANKS // RANKS_PER_NODE

@@ -14,7 +14,7 @@ from metaloom.engine.checkpoint import tensor_store
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import exported_step
 from metaloom.engine.checkpoint.format import model_tensors
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.launch import StopRequest, handling
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import joined_ranks
@@ -65,16 +65,16 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     config, machine, ranks = task.config, evaluator.machine, evaluator.ranks
     checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, task.describe)
     checkpoint, stored = checkpoints.newest() or (None, None)
-    progress = stored.continued_by(task) if stored else Progress.starting(task)
-    loader = task.loader(progress.origin, ranks.rank, ranks.size, machine.workers)
+    state = stored.continued_by(task) if stored else TrainState.starting(task)
+    loader = task.loader(state.origin, ranks.rank, ranks.size, machine.workers)
     total = config.total_steps(loader.plan)
     exported = ranks.on_first(lambda: exported_step(folder.model))
-    if progress.step > total:
-        raise InputError(f"steps: {folder.path} is at step {progress.step}, past {total}. Raise `steps`.")
+    if state.step > total:
+        raise InputError(f"steps: {folder.path} is at step {state.step}, past {total}. Raise `steps`.")
     if exported is not None and checkpoint is None:
         raise InputError(f"output: a new run would overwrite {folder.model}. Set another `output`.")
-    if exported == progress.step and (progress.step == total or progress.is_out_of(config.patience)):
-        logger.info("This run finished at step %d. Its model is %s.", progress.step, folder.model)
+    if exported == state.step and (state.step == total or state.is_out_of(config.patience)):
+        logger.info("This run finished at step %d. Its model is %s.", state.step, folder.model)
         return True
 
     torch.manual_seed(keyed_seed(config.seed, "weights"))
@@ -84,24 +84,24 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     freeze(model, config.freeze)
     task.prepare(model.eval(), evaluator)
     parallel = ParallelModel(task, model, ranks, machine.device)
-    trainer = Trainer(task, parallel, loader, progress, checkpoints, evaluator)
+    trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)
     if checkpoint:
-        tensor_store.read_into(trainer.updater.tensors(), checkpoint)
+        tensor_store.read_into(trainer.optimizer.tensors(), checkpoint)
 
-    ranks.on_first(lambda: folder.begin(config, progress))
+    ranks.on_first(lambda: folder.begin(config, state))
     _announce(trainer)
     with _reporting(trainer, folder):
         if checkpoint:
-            logger.info("Resuming from step %d.", progress.step)
-            trainer.report({"resumed_from": progress.step})
+            logger.info("Resuming from step %d.", state.step)
+            trainer.report({"resumed_from": state.step})
         finished = trainer.run(started)
     if finished:
-        early = f", after {config.patience} evaluations without a new best" if progress.step < total else ""
-        logger.info("Finished at step %d%s. The model is in %s.", progress.step, early, folder.model)
-        if progress.best_step not in (None, progress.step):
-            logger.info("Step %d scored best, and is in %s.", progress.best_step, folder.checkpoints / "best")
+        early = f", after {config.patience} evaluations without a new best" if state.step < total else ""
+        logger.info("Finished at step %d%s. The model is in %s.", state.step, early, folder.model)
+        if state.best_step not in (None, state.step):
+            logger.info("Step %d scored best, and is in %s.", state.best_step, folder.checkpoints / "best")
     else:
-        logger.info("Saved step %d.", progress.step)
+        logger.info("Saved step %d.", state.step)
     return finished
 
 
@@ -109,10 +109,10 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
 def _reporting(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if trainer.ranks.is_first:
-            config, console = trainer.config, ConsoleReporter(trainer.total, lambda: trainer.progress.step)
+            config, console = trainer.config, ConsoleReporter(trainer.total, lambda: trainer.state.step)
             trainer.reporters += [folder.metrics, console]
             if config.tensorboard:
-                board = TensorBoardReporter(folder.path / "tensorboard", trainer.progress.step)
+                board = TensorBoardReporter(folder.path / "tensorboard", trainer.state.step)
                 trainer.reporters.append(stack.enter_context(contextlib.closing(board)))
             if config.wandb:
                 wandb = WandbReporter(config.wandb, folder.path, config.model_dump(mode="json"))

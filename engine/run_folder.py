@@ -18,7 +18,7 @@ from metaloom.datasets.files import atomic
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.engine.checkpoint.exports import DESCRIPTION, WEIGHTS
 from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
-from metaloom.engine.checkpoint.train_state import Progress, flattened
+from metaloom.engine.checkpoint.train_state import TrainState, flattened
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.errors import InputError
 
@@ -42,7 +42,7 @@ class JsonLines:
                     records.append(record)
         return records
 
-    def rewind(self, progress: Progress) -> None:
+    def rewind(self, state: TrainState) -> None:
         """Drops the records of work that is about to be done again. They come last, so it reads no others."""
         if not self.path.exists() or not self.path.stat().st_size:
             return
@@ -50,17 +50,17 @@ class JsonLines:
             end = text.rfind(b"\n") + 1
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
-                if _is_covered(text[start:end], progress):
+                if _is_covered(text[start:end], state):
                     break
                 end = start
         with atomic.writing(self.path):
             os.truncate(self.path, end)
 
 
-def _is_covered(line: bytes, progress: Progress) -> bool:
+def _is_covered(line: bytes, state: TrainState) -> bool:
     try:
         record = json.loads(line)
-        last = progress.evaluated_step if any(key.startswith("val/") for key in record) else progress.step
+        last = state.evaluated_step if any(key.startswith("val/") for key in record) else state.step
         return last is not None and record["step"] <= last
     except (ValueError, LookupError, TypeError):
         return False
@@ -132,16 +132,16 @@ class RunFolder:
                 "Put the run folder on storage that all nodes share."
             )
 
-    def begin(self, config: AnyRunConfig, progress: Progress) -> None:
-        """Readies the folder for training from `progress`, and says which settings have changed."""
+    def begin(self, config: AnyRunConfig, state: TrainState) -> None:
+        """Readies the folder for training from `state`, and says which settings have changed."""
         resolved = config.model_dump(mode="json")
-        if progress.step:
+        if state.step:
             self._log_changes(resolved)
         atomic.replace_text(
             self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         )
         for records in (self.metrics, self.evaluations, self.bad_samples, self.skipped_steps):
-            records.rewind(progress)
+            records.rewind(state)
 
     def _log_changes(self, resolved: dict[str, Any]) -> None:
         with contextlib.suppress(InputError):

@@ -16,7 +16,7 @@ from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import export_model
 from metaloom.engine.checkpoint.format import model_tensors
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.config.settings import Cadence
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import is_shared, shared
@@ -27,7 +27,7 @@ from metaloom.engine.monitoring.faults import Faults
 from metaloom.engine.monitoring.meter import Meter, StepRecord, Stopwatch
 from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_product_rate
 from metaloom.engine.monitoring.reporters import Reporter
-from metaloom.engine.optim.optimizer import Updater
+from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
 from metaloom.errors import InputError, RunError
@@ -55,54 +55,57 @@ class Trainer:
         task: Task[Any],
         model: ParallelModel,
         loader: MetaLoader,
-        progress: Progress,
+        state: TrainState,
         checkpoints: Checkpoints,
         evaluator: Evaluator,
     ) -> None:
-        self.task, self.model, self.loader, self.progress = task, model, loader, progress
+        self.task, self.model, self.loader, self.state = task, model, loader, state
         self.checkpoints, self.evaluator = checkpoints, evaluator
         self.config, self.machine, self.ranks = task.config, evaluator.machine, evaluator.ranks
         self.reporters: list[Reporter] = []
         self.total = self.config.total_steps(loader.plan)
-        self.updater = Updater(
+        self.optimizer = Optimizer(
             model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
         )
         self._folder = RunFolder(self.config.output)
         limit = matrix_product_rate(self.machine.device, self.machine.dtype) if "flops" in task.tallies else 0
         self._stopwatch = Stopwatch(self.machine.device)
         self._meter = Meter(task.loss_weights, self.ranks, self._stopwatch, limit)
-        self._faults = Faults(self.config, self._folder, loader, progress, self.ranks)
+        self._faults = Faults(self.config, self._folder, loader, state, self.ranks)
         self._log, self._evaluation, self._saving, self._time_limit = (
             Cadence(getattr(self.config, key), loader.plan.steps_for)
             for key in ("log_every", "eval_every", "save_every", "stop_after")
         )
         self._tracer = Tracer(self.config.profile, self.config.output, self.ranks.rank)
         self._loader_watch = LoaderWatch(self.machine.workers.count)
-        self._first_step = self._reported_step = progress.step
+        self._first_step = self._reported_step = state.step
         self._state_is_whole = True
 
     def run(self, job_started: float) -> bool:
         """Trains until the run is finished (True) or is asked to stop (False)."""
         self._time_limit.restart(job_started)
-        steps = self.loader.steps(self.progress.step, self.total)
+        steps = self.loader.steps(self.state.step, self.total)
         with contextlib.closing(steps), self._rescue(), self._tracer.tracing():
             while True:
-                self._tracer.before_step(self.progress.step - self._first_step)
+                self._tracer.before_step(self.state.step - self._first_step)
                 boundary = self._meet(steps)
                 stop = boundary.stop
                 if boundary.log or boundary.evaluate or boundary.save or stop or boundary.step is None:
                     self._report_training()
                 if boundary.evaluate and not stop:
                     stop = not self._evaluate()
-                is_at_end = boundary.step is None or self.progress.is_out_of(self.config.patience)
+                is_at_end = boundary.step is None or self.state.is_out_of(self.config.patience)
                 finished = is_at_end and not stop
-                is_best = self.progress.best_step == self.progress.step
+                is_best = self.state.best_step == self.state.step
                 if boundary.save or is_best or stop or finished:
                     self._save(background=self.config.async_save and not (stop or finished))
                 if stop or finished:
                     break
                 assert boundary.step is not None
-                if any(boundary.counts[draw.dataset, "bad_samples"] for draw in boundary.step.draws):
+                if any(
+                    boundary.counts[planned.dataset, "bad_samples"]
+                    for planned in boundary.step.planned_batches
+                ):
                     self._faults.note_bad_samples(boundary.step)
                 self._train(boundary.step, boundary.counts)
         if finished:
@@ -111,7 +114,7 @@ class Trainer:
 
     def report(self, values: dict[str, float]) -> None:
         for reporter in self.reporters:
-            reporter.report(self.progress.step, values)
+            reporter.report(self.state.step, values)
 
     def _meet(self, steps: Iterator[Step]) -> _Boundary:
         """Fetches the next step, and makes the one reduction that carries its counts and all flags."""
@@ -127,7 +130,7 @@ class Trainer:
             if not batch.is_filler:
                 counts.update({(batch.dataset, name): n for name, n in self.task.counts(batch).items()})
 
-        done = self.progress.step
+        done = self.state.step
         done_here = done - self._first_step
         flags = {
             "log": self._log.is_due(done),
@@ -137,7 +140,7 @@ class Trainer:
             or (self._first_step < done < self.total and self._time_limit.is_due(done_here)),
         }
         names = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
-        datasets = [step.draws[0].dataset if step else "", *self.loader.plan.companions]
+        datasets = [step.planned_batches[0].dataset if step else "", *self.loader.plan.companions]
         counted = list(itertools.product(datasets, names))
         failed, *totals = self.ranks.sum(
             [failure is not None, *flags.values(), *(counts[c] for c in counted)]
@@ -148,8 +151,8 @@ class Trainer:
         return _Boundary(step, dict(zip(counted, totals[len(flags) :], strict=True)), **agreed)
 
     def _evaluation_is_due(self) -> bool:
-        step = self.progress.step
-        if not self.config.val or self.progress.evaluated_step == step:
+        step = self.state.step
+        if not self.config.val or self.state.evaluated_step == step:
             return False
         if step == 0 and self.total > 0:
             return self.task.starts_from_weights if self.config.eval_first is None else self.config.eval_first
@@ -157,8 +160,10 @@ class Trainer:
 
     def _train(self, step: Step, counts: dict[tuple[str, str], float]) -> None:
         if logger.isEnabledFor(logging.DEBUG):
-            for draw in step.draws:
-                logger.debug("step %d: %s: %s", draw.step + 1, draw.dataset, " ".join(self.loader.keys(draw)))
+            for planned in step.planned_batches:
+                logger.debug(
+                    "step %d: %s: %s", planned.step + 1, planned.dataset, " ".join(self.loader.keys(planned))
+                )
         totals: dict[tuple[str, str, str], Tensor] = {}
         for batch in step.micro_batches:
             with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
@@ -168,10 +173,10 @@ class Trainer:
         rate = self.config.optimizer.rate(step.number, self.total)
         self._state_is_whole = False
         with self._stopwatch.on_device("update"):
-            norm, scale_can_shrink = self.updater.update(rate)
+            norm, scale_can_shrink = self.optimizer.step(rate)
             self.model.batch_norms.keep_if(norm.isfinite())
-        self._meter.add(StepRecord(step.draws, counts, totals, rate, norm, scale_can_shrink))
-        self.progress.step += 1
+        self._meter.add(StepRecord(step.planned_batches, counts, totals, rate, norm, scale_can_shrink))
+        self.state.step += 1
         self._state_is_whole = True
         if self._meter.is_full:
             self._faults.note_updates(self._meter.read_back())
@@ -181,7 +186,9 @@ class Trainer:
     ) -> dict[tuple[str, str, str], Tensor]:
         """Returns the batch's sums, by dataset, objective and figure."""
         name, weight = batch.dataset, 0.0 if batch.is_filler else 1.0
-        torch.manual_seed(keyed_seed(self.config.seed, "dropout", name, batch.step, batch.share.slots.start))
+        torch.manual_seed(
+            keyed_seed(self.config.seed, "dropout", name, batch.step, batch.rank_slice.slots.start)
+        )
         with self._stopwatch.on_device("forward"), self.machine.autocast():
             sums = self.model(replace(batch, data=self.machine.take(batch.data)))
         # Both wrappers average gradients over ranks, and the losses here are to be summed.
@@ -193,7 +200,7 @@ class Trainer:
         if not any(term.requires_grad for term in terms):
             raise shared(InputError(f"freeze: train.{name} has nothing left to train. Change one of them."))
         with self._stopwatch.on_device("backward"):
-            self.updater.backward(torch.stack(terms).sum())
+            self.optimizer.backward(torch.stack(terms).sum())
         return {
             (name, objective, figure): value.detach().float() * weight
             for objective, figures in sums.items()
@@ -204,12 +211,12 @@ class Trainer:
         self._log.restart()
         if self._meter.has_steps:
             outcomes = self._meter.read_back()
-            values = self._meter.summary(steps_left=self.total - self.progress.step)
-            intended = self.loader.plan.intended_steps(self._reported_step, self.progress.step)
+            values = self._meter.summary(steps_left=self.total - self.state.step)
+            intended = self.loader.plan.intended_steps(self._reported_step, self.state.step)
             values |= {f"planned/{name}": steps for name, steps in intended.items()}
-            seconds = values["time/step_s"] * (self.progress.step - self._reported_step)
+            seconds = values["time/step_s"] * (self.state.step - self._reported_step)
             self._loader_watch.note(values["time/data_wait"], seconds)
-            self._reported_step = self.progress.step
+            self._reported_step = self.state.step
             self.report(values | {"memory/peak_gb": peak_memory_gb(self.machine.device)})
             self._faults.note_updates(outcomes)
 
@@ -217,28 +224,28 @@ class Trainer:
         """False if a stop signal cut it short."""
         try:
             with self._stopwatch.timing("aside"), self.model.whole() as model:
-                values = validate(self.task, model, self.evaluator, self.progress.step)
+                values = validate(self.task, model, self.evaluator, self.state.step)
         except EvaluationStoppedError:
             return False
         self.report(values)
-        self.progress.note_evaluation(values.get("val/score"), is_whole="val/failed" not in values)
+        self.state.note_evaluation(values.get("val/score"), is_whole="val/failed" not in values)
         self._evaluation.restart()
         return True
 
     def _save(self, background: bool) -> None:
         with self._stopwatch.timing("aside"):
             self.model.batch_norms.agree(self.ranks)
-            self.checkpoints.save(*self._state(), background)
+            self.checkpoints.save(*self._snapshot(), background)
         self._saving.restart()
 
-    def _state(self) -> tuple[dict[str, Tensor], Progress]:
-        self.progress.positions = self.loader.plan.positions(self.progress.step)
-        return model_tensors(self.model.model) | self.updater.tensors(), self.progress
+    def _snapshot(self) -> tuple[dict[str, Tensor], TrainState]:
+        self.state.positions = self.loader.plan.positions(self.state.step)
+        return model_tensors(self.model.model) | self.optimizer.tensors(), self.state
 
     def _export(self) -> None:
         with self.model.whole() as model:
             self.ranks.on_first(
-                lambda: export_model(model, self.task.describe, self._folder.model, self.progress.step)
+                lambda: export_model(model, self.task.describe, self._folder.model, self.state.step)
             )
 
     @contextlib.contextmanager
@@ -248,10 +255,10 @@ class Trainer:
             yield
         except Exception as error:
             self.checkpoints.settle()
-            if self._state_is_whole and self.progress.step > self._first_step:
+            if self._state_is_whole and self.state.step > self._first_step:
                 try:
                     if self._save_after(error):
-                        logger.info("Saved step %d, the last whole one.", self.progress.step)
+                        logger.info("Saved step %d, the last whole one.", self.state.step)
                 except Exception as save_error:
                     if str(save_error) != str(error):
                         logger.warning("%s", save_error)
@@ -260,7 +267,7 @@ class Trainer:
     def _save_after(self, error: Exception) -> bool:
         self.model.batch_norms.keep_if(torch.tensor(False, device=self.machine.device))
         if self.ranks.size > 1 and not is_shared(error):
-            return not self.model.is_sharded and self.checkpoints.save_alone(*self._state())
+            return not self.model.is_sharded and self.checkpoints.save_alone(*self._snapshot())
         with contextlib.suppress(RunError):
             self._report_training()
         self._save(background=False)

@@ -191,8 +191,8 @@ def import_checkpoint(
     from metaloom.models.tasks.pretrain.model.violet import convert
 
     check_replaceable(out)
-    model, description = convert(checkpoint, text_model)
-    export_model(model, description.write, out.resolve())
+    model, saved_config = convert(checkpoint, text_model)
+    export_model(model, saved_config.write, out.resolve())
     print(f"Wrote {printable(str(out))}.", file=sys.stderr)
 
 

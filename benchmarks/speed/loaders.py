@@ -15,9 +15,9 @@ from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
-from metaloom.datasets.loader.shared_batch import Parcel
+from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.media.clips import cut_clip
-from metaloom.datasets.media.readers import StillReel
+from metaloom.datasets.media.readers import FrameListReader
 from metaloom.datasets.video_text.source import mask_patches, mask_words
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
@@ -68,7 +68,7 @@ def _ours(source: VideoTextSource, hog: bool = False, hand_over: bool = False) -
     for step in MetaLoader({"clips": Entry(source, BATCH)}).steps():
         batch = step.micro_batches[0].data
         if hand_over:
-            batch = Parcel.of(batch).open()
+            batch = SharedBatch.of(batch).open()
         if hog:
             target.targets(normalize(batch.visual), batch.patch_mask.nonzero())
         yield len(batch.visual)
@@ -85,8 +85,8 @@ def _webdataset(source: VideoTextSource, rows: list[list[bytes]], with_text: boo
                 writer.write({"__key__": f"clip{number}", "frames.pyd": row, "json": cell})
 
     def example(sample: dict) -> tuple:
-        reel = StillReel(sample["frames.pyd"].__getitem__, range(len(sample["frames.pyd"])))
-        frames = cut_clip(reel, SAMPLING, rng).frames
+        reader = FrameListReader(sample["frames.pyd"].__getitem__, range(len(sample["frames.pyd"])))
+        frames = cut_clip(reader, SAMPLING, rng).frames
         if not with_text:
             return (frames,)
         tokens = source.tokenizer.encode(sample["json"][rng.integers(len(sample["json"]))]["caption"], 32)

@@ -9,10 +9,10 @@ from benchmarks.speed.rounds import ratios, show, spread
 from benchmarks.speed.steps import CONFIG
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.format import model_tensors
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.machine import Machine
-from metaloom.engine.optim.optimizer import Updater
+from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.models.tasks.registry import open_task
 
 
@@ -22,17 +22,17 @@ def compare_saves(clips: Clips, rounds: int, device: str) -> None:
     task = open_task(clips.folder / "base.yaml", ["steps=1", "train.clips.batch=4", f"device={device}"], 1)
     machine = Machine(task.config)
     model = task.build_model(None).to(machine.device)
-    tensors = model_tensors(model) | Updater(model, task.config.optimizer, machine.device, False).tensors()
+    tensors = model_tensors(model) | Optimizer(model, task.config.optimizer, machine.device, False).tensors()
     for tensor in tensors.values():
         torch.nn.init.uniform_(tensor)
     checkpoints = Checkpoints(clips.folder / "checkpoints", 1, Ranks(), task.describe)
-    progress = Progress.starting(task)
+    state = TrainState.starting(task)
     held: dict[str, list[float]] = {"blocking": [], "asynchronous": []}
     for _ in range(rounds):
         for name, seconds in held.items():
-            progress.step += 1
+            state.step += 1
             start = time.perf_counter()
-            checkpoints.save(tensors, progress, background=name == "asynchronous")
+            checkpoints.save(tensors, state, background=name == "asynchronous")
             seconds.append(time.perf_counter() - start)
             checkpoints.wait()
     rows = [[name, spread(s, ".2f"), spread(ratios(s, held["blocking"]), ".0%")] for name, s in held.items()]

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom.datasets.captions.caption import WHOLE
-from metaloom.datasets.media.videos import VideoReel
+from metaloom.datasets.media.videos import VideoFileReader
 
 _FRAMES = 4
 
@@ -38,13 +38,15 @@ def compare_video_readers(clips: Clips, rounds: int) -> None:
 
 
 def _ours(path: Path) -> list[np.ndarray]:
-    return [frame.pixels() for frame in VideoReel(path, _FRAMES, WHOLE).take(range(_FRAMES))]
+    return [frame.pixels() for frame in VideoFileReader(path, _FRAMES, WHOLE).take(range(_FRAMES))]
 
 
 def _frame_numbers(path: Path) -> list[int]:
     with av.open(path) as container:
         rate = float(container.streams.video[0].average_rate)
-    return [round(frame.moment * rate) for frame in VideoReel(path, _FRAMES, WHOLE).take(range(_FRAMES))]
+    return [
+        round(frame.moment * rate) for frame in VideoFileReader(path, _FRAMES, WHOLE).take(range(_FRAMES))
+    ]
 
 
 def _opencv(path: Path, numbers: list[int], seek: bool) -> list[np.ndarray]:

@@ -121,6 +121,6 @@ def _agree(keys: list[str]) -> bool:
 
 def _closest(keys: list[str], name: str) -> list[str]:
     wanted = KeyParts.of(name)
-    likeness = {key: [a == b for a, b in zip(KeyParts.of(key), wanted, strict=True)] for key in keys}
-    best = max(likeness.values())
-    return [key for key in keys if likeness[key] == best]
+    similarity = {key: [a == b for a, b in zip(KeyParts.of(key), wanted, strict=True)] for key in keys}
+    best = max(similarity.values())
+    return [key for key in keys if similarity[key] == best]

@@ -63,7 +63,7 @@ def _set_aside(folder: Path) -> Path:
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[BinaryIO]:
+def open_atomic(path: Path) -> Iterator[BinaryIO]:
     """A file that takes its name only once it is complete."""
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:

@@ -9,14 +9,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from metaloom.datasets.loader.plan import Draw, Order, Origin, Schedule, StepPlan, Stream
+from metaloom.datasets.loader.plan import Order, Origin, PlannedBatch, Schedule, StepPlan, Stream
 from metaloom.datasets.loader.source import BadSample, Job, Source
 from metaloom.datasets.loader.workers import Workers
 from metaloom.errors import InputError
 
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """The slots of one micro-batch, which may be none, among those that all ranks hold at that moment."""
 
     slots: range
@@ -29,7 +29,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchSplit:
     batch: int
     micro_batch: int | None = None
     """The most slots that a rank takes at once."""
@@ -65,7 +65,7 @@ class Layout:
             ]
         return []
 
-    def shares(self, rank: int, world_size: int) -> list[Share]:
+    def rank_slices(self, rank: int, world_size: int) -> list[RankSlice]:
         """A rank's micro-batches. Every rank has as many, so that their collectives line up."""
         per_rank = self._slots_per_rank(world_size)
         at_once = per_rank * world_size
@@ -73,19 +73,19 @@ class Layout:
             at_once -= at_once % self.pool
         starts = range(0, self.batch, at_once)
         rounds = [range(start, min(start + at_once, self.batch)) for start in starts]
-        return [Share(held[rank * per_rank : (rank + 1) * per_rank], held) for held in rounds]
+        return [RankSlice(held[rank * per_rank : (rank + 1) * per_rank], held) for held in rounds]
 
-    def planned_slots(self, share: Share) -> list[int]:
-        """The plan's slots that fill a share. A share without any borrows the first group held.
+    def planned_slots(self, rank_slice: RankSlice) -> list[int]:
+        """The plan's slots that fill a slice. A slice without any borrows the first group held.
 
-        They are the share's own, unless partitions meet accumulation. Then each round takes from every
+        They are the slice's own, unless partitions meet accumulation. Then each round takes from every
         partition alike; otherwise all ranks would visit all partitions in turn.
         """
         order = np.arange(self.batch)
         if self.partitions > 1:
             order = order.reshape(self.partitions, -1, self.group).swapaxes(0, 1).ravel()
-        held: list[int] = np.sort(order[share.held.start : share.held.stop]).tolist()
-        return held[share.offset : share.offset + (len(share.slots) or self.group)]
+        held: list[int] = np.sort(order[rank_slice.held.start : rank_slice.held.stop]).tolist()
+        return held[rank_slice.offset : rank_slice.offset + (len(rank_slice.slots) or self.group)]
 
     def _slots_per_rank(self, world_size: int) -> int:
         even_share = math.ceil(self.batch / (self.group * world_size)) * self.group
@@ -111,8 +111,8 @@ class Entry:
     """It stands outside the mix, and adds a batch to every step."""
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
+    def split(self) -> BatchSplit:
+        return BatchSplit(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
 
     def problems(self, world_size: int) -> list[str]:
         for name in ("batch", "micro_batch", "group", "pool", "partitions"):
@@ -126,26 +126,26 @@ class Entry:
             return ["it has no samples."]
         if len(self.source) < self.partitions:
             return [f"partitions is {self.partitions}; lower it to the {len(self.source)} samples there are."]
-        return self.layout.problems(world_size)
+        return self.split.problems(world_size)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     dataset: str
     data: Any
-    share: Share
+    rank_slice: RankSlice
     step: int
     """How many optimiser steps came before."""
 
     @property
     def is_filler(self) -> bool:
         """A rank left without slots gets a copy of other samples to run the same heads on, at weight 0."""
-        return not self.share.slots
+        return not self.rank_slice.slots
 
 
 @dataclass(frozen=True)
 class Step:
-    draws: list[Draw]
+    planned_batches: list[PlannedBatch]
     """The mix's batch, then those of the entries that are in every step."""
     micro_batches: list[MicroBatch]
     bad: list[BadSample]
@@ -153,7 +153,7 @@ class Step:
 
     @property
     def number(self) -> int:
-        return self.draws[0].step
+        return self.planned_batches[0].step
 
 
 class MetaLoader:
@@ -191,9 +191,11 @@ class MetaLoader:
             for name, entry in entries.items()
         }
         self.plan = StepPlan(streams, seed, order, temperature, origin)
-        self._shares = {name: entry.layout.shares(rank, world_size) for name, entry in entries.items()}
+        self._rank_slices = {
+            name: entry.split.rank_slices(rank, world_size) for name, entry in entries.items()
+        }
         self._slots = {
-            name: [entry.layout.planned_slots(share) for share in self._shares[name]]
+            name: [entry.split.planned_slots(rank_slice) for rank_slice in self._rank_slices[name]]
             for name, entry in entries.items()
         }
         self._workers = Workers(workers) if isinstance(workers, int) else workers
@@ -201,31 +203,35 @@ class MetaLoader:
     def steps(self, start: int = 0, stop: int | None = None) -> Generator[Step, None, None]:
         """Steps `start` to `stop - 1`, or without end."""
         numbers = itertools.count(start) if stop is None else range(start, stop)
-        planned, ahead = itertools.tee(map(self.plan.draws, numbers))
+        steps, ahead = itertools.tee(map(self.plan.batches_at, numbers))
         sources = {name: entry.source for name, entry in self.entries.items()}
         jobs = self._jobs(itertools.chain.from_iterable(ahead))
-        two_steps = 2 * max(map(len, self._shares.values())) * (1 + len(self.plan.companions))
+        two_steps = 2 * max(map(len, self._rank_slices.values())) * (1 + len(self.plan.companions))
         with contextlib.closing(self._workers.read(sources, jobs, two_steps)) as batches:
-            for draws in planned:
-                step = Step(draws, micro_batches=[], bad=[])
-                for draw in draws:
-                    for share, loaded in zip(self._shares[draw.dataset], batches, strict=False):
-                        step.micro_batches.append(MicroBatch(draw.dataset, loaded.data, share, draw.step))
-                        step.bad.extend(loaded.bad if share.slots else ())
+            for planned_batches in steps:
+                step = Step(planned_batches, micro_batches=[], bad=[])
+                for planned in planned_batches:
+                    for rank_slice, loaded in zip(self._rank_slices[planned.dataset], batches, strict=False):
+                        step.micro_batches.append(
+                            MicroBatch(planned.dataset, loaded.data, rank_slice, planned.step)
+                        )
+                        step.bad.extend(loaded.bad if rank_slice.slots else ())
                 yield step
 
-    def keys(self, draw: Draw) -> list[str]:
+    def keys(self, planned: PlannedBatch) -> list[str]:
         """The keys of a global batch, before any bad sample is replaced. Decodes nothing."""
-        return [self.entries[draw.dataset].source.key(index) for index in self.plan.indices(draw).tolist()]
+        return [
+            self.entries[planned.dataset].source.key(index) for index in self.plan.indices(planned).tolist()
+        ]
 
-    def _jobs(self, draws: Iterator[Draw]) -> Iterator[Job]:
-        for draw in draws:
-            for slots in self._slots[draw.dataset]:
+    def _jobs(self, planned_batches: Iterator[PlannedBatch]) -> Iterator[Job]:
+        for planned in planned_batches:
+            for slots in self._slots[planned.dataset]:
                 yield Job(
-                    draw.dataset,
-                    indices=self.plan.indices(draw, slots).tolist(),
-                    positions=[draw.first + slot for slot in slots],
-                    keys=(self.plan.seed, "sample", draw.dataset),
+                    planned.dataset,
+                    indices=self.plan.indices(planned, slots).tolist(),
+                    positions=[planned.first + slot for slot in slots],
+                    keys=(self.plan.seed, "sample", planned.dataset),
                     replace_bad=True,
                 )
 

@@ -40,7 +40,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Draw:
+class PlannedBatch:
     """A dataset's global batch in one step. Slot i holds the sample at `first + i` in its stream."""
 
     step: int
@@ -67,33 +67,33 @@ class StepPlan:
         self.companions = sorted(streams.keys() - self._mixed.keys())
         self._mix: Mix = self._weighted_mix() if order == "weighted" else self._sequential_mix()
 
-    def draw(self, step: int) -> Draw:
+    def batch_at(self, step: int) -> PlannedBatch:
         """The batch that the mix gives this step."""
         assert step >= self.origin.step
         number, steps_before = self._mix.locate(step - self.origin.step)
         name = self._names[number]
-        return Draw(step, name, self._position(name, steps_before), self.streams[name].batch)
+        return PlannedBatch(step, name, self._position(name, steps_before), self.streams[name].batch)
 
-    def draws(self, step: int) -> list[Draw]:
+    def batches_at(self, step: int) -> list[PlannedBatch]:
         """All of a step's batches: the mix's, then one of each companion."""
-        return [self.draw(step)] + [
-            Draw(step, name, self._position(name, step - self.origin.step), self.streams[name].batch)
+        return [self.batch_at(step)] + [
+            PlannedBatch(step, name, self._position(name, step - self.origin.step), self.streams[name].batch)
             for name in self.companions
         ]
 
-    def indices(self, draw: Draw, slots: Sequence[int] | None = None) -> NDArray[np.int64]:
+    def indices(self, planned: PlannedBatch, slots: Sequence[int] | None = None) -> NDArray[np.int64]:
         """The dataset's sample in each of `slots`, by default in the whole batch."""
-        stream = self.streams[draw.dataset]
-        slots = range(draw.size) if slots is None else slots
+        stream = self.streams[planned.dataset]
+        slots = range(planned.size) if slots is None else slots
         # Partition k of the batch walks through its own k-th part of the dataset.
-        partitions, offsets = np.divmod(np.asarray(slots, np.int64), draw.size // stream.partitions)
+        partitions, offsets = np.divmod(np.asarray(slots, np.int64), planned.size // stream.partitions)
         indices = np.empty(len(slots), dtype=np.int64)
         for partition in np.unique(partitions).tolist():
             start, stop = (stream.length * k // stream.partitions for k in (partition, partition + 1))
-            passes, places = np.divmod(draw.first // stream.partitions + offsets, stop - start)
+            passes, places = np.divmod(planned.first // stream.partitions + offsets, stop - start)
             for number in np.unique(passes).tolist():
                 here = (partitions == partition) & (passes == number)
-                keys = self.seed, "order", draw.dataset, partition, number
+                keys = self.seed, "order", planned.dataset, partition, number
                 indices[here] = start + shuffled(places[here], stop - start, *keys)
         return indices
 

@@ -22,13 +22,13 @@ _ALIGNMENT = 64
 _Place = tuple[int, torch.dtype, tuple[int, ...]]
 
 
-class Parcel(NamedTuple):
+class SharedBatch(NamedTuple):
     outline: bytes
     """The pickled value, with places in `memory` instead of tensors."""
     memory: Tensor
 
     @classmethod
-    def of(cls, value: object) -> "Parcel":
+    def of(cls, value: object) -> "SharedBatch":
         outline = io.BytesIO()
         packer = _Packer(outline)
         packer.dump(value)
@@ -61,9 +61,9 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: Parcel) -> None:
-        super().__init__(io.BytesIO(parcel.outline))
-        self._memory = parcel.memory
+    def __init__(self, shared: SharedBatch) -> None:
+        super().__init__(io.BytesIO(shared.outline))
+        self._memory = shared.memory
 
     def persistent_load(self, place: _Place) -> Tensor:
         return _view(self._memory, *place)

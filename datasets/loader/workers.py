@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from metaloom.datasets.loader.processes import STOP_SIGNALS, exit_with_parent, keep_freed_memory
-from metaloom.datasets.loader.shared_batch import Parcel
+from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.loader.source import Job, Loaded, Source
 from metaloom.errors import InputError, RunError
 
@@ -70,10 +70,10 @@ class Workers:
 
     def _wait(
         self,
-        results: Iterator[Parcel | Exception],
+        results: Iterator[SharedBatch | Exception],
         reader: "_Reader",
         processes: list[multiprocessing.Process],
-    ) -> Parcel | Exception | None:
+    ) -> SharedBatch | Exception | None:
         while True:
             try:
                 return next(results, None)
@@ -98,7 +98,7 @@ class Workers:
                     raise
 
 
-class _Reader(Dataset[Parcel | Exception]):
+class _Reader(Dataset[SharedBatch | Exception]):
     """Runs jobs in a worker, and shows the main process which sample each worker is on."""
 
     def __init__(self, sources: Mapping[str, Source], workers: int) -> None:
@@ -107,7 +107,7 @@ class _Reader(Dataset[Parcel | Exception]):
         self._index = multiprocessing.RawArray("q", workers)
         self._busy_since = multiprocessing.RawArray("d", workers)
 
-    def __getitem__(self, job: Job) -> Parcel | Exception:
+    def __getitem__(self, job: Job) -> SharedBatch | Exception:
         info = get_worker_info()
         assert info is not None
 
@@ -116,7 +116,7 @@ class _Reader(Dataset[Parcel | Exception]):
 
         self._dataset[info.id] = self._names.index(job.dataset)
         try:
-            return Parcel.of(job.read(self._sources[job.dataset], announce))
+            return SharedBatch.of(job.read(self._sources[job.dataset], announce))
         except (InputError, RunError, OSError) as error:
             return error  # Raised here, DataLoader would paste a traceback into its message.
         finally:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
-from metaloom.datasets.media.readers import MAX_FRAMES, Reel, frame_files, open_media, thinned
+from metaloom.datasets.media.readers import MAX_FRAMES, VideoReader, frame_files, open_media, thinned
 from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
 
@@ -48,8 +48,8 @@ def read_media(source: MediaSource, sampling: ClipSampling, view: tuple[int, int
     """The clip that a dataset holding `source` would give for evaluation. Raises InputError."""
     if not isinstance(source, Path | str):
         frames = _frames_in_memory(source)
-        reel = thinned(lambda number: _as_pixels(frames[number]), len(frames), sampling.frames)
-        return cut_clip(reel, sampling, view=view)
+        reader = thinned(lambda number: _as_pixels(frames[number]), len(frames), sampling.frames)
+        return cut_clip(reader, sampling, view=view)
     path = Path(source)
     if not path.exists():
         raise InputError(missing_file(path))
@@ -68,14 +68,17 @@ def is_image(source: MediaSource) -> bool:
 
 
 def cut_clip(
-    reel: Reel, sampling: ClipSampling, rng: np.random.Generator | None = None, view: tuple[int, int] = (0, 1)
+    reader: VideoReader,
+    sampling: ClipSampling,
+    rng: np.random.Generator | None = None,
+    view: tuple[int, int] = (0, 1),
 ) -> Clip:
     """Picks frames, decodes only those, and crops them all at the same place."""
     if sampling.crop != "random":
         rng = None
-    # The crop is drawn first, so that it does not depend on how many frames the reel has.
+    # The crop is drawn first, so that it does not depend on how many frames there are.
     place = None if rng is None else (rng.random(), rng.random())
-    frames = reel.take(spread(len(reel), sampling.frames, rng, view))
+    frames = reader.take(spread(len(reader), sampling.frames, rng, view))
     size = sampling.size
     clip = np.empty((sampling.frames, size, size, 3), np.uint8)
     moments: set[float] = set()

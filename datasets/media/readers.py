@@ -30,7 +30,7 @@ class Frame(NamedTuple):
         return decode_image(self.picture, min_side) if isinstance(self.picture, bytes) else self.picture
 
 
-class Reel(Protocol):
+class VideoReader(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, positions: Sequence[int]) -> Iterator[Frame]:
@@ -38,7 +38,7 @@ class Reel(Protocol):
 
 
 @dataclass(frozen=True)
-class StillReel:
+class FrameListReader:
     """Frames kept one by one: in a TSV row, a folder or memory."""
 
     fetch: Callable[[int], Picture]
@@ -53,8 +53,8 @@ class StillReel:
         return (Frame(self.fetch(n), self.times[n] if self.times else n) for n in numbers)
 
 
-def open_media(path: Path, wanted: int, span: Span = WHOLE) -> Reel:
-    """A reel from which `wanted` frames can be picked. Only a video file has times for `span` to cut."""
+def open_media(path: Path, wanted: int, span: Span = WHOLE) -> VideoReader:
+    """A reader from which `wanted` frames can be picked. Only a video file has times for `span` to cut."""
     if path.is_dir():
         files = frame_files(path)
         if not files:
@@ -63,15 +63,15 @@ def open_media(path: Path, wanted: int, span: Span = WHOLE) -> Reel:
     if not path.is_file():
         raise BadSampleError(missing_file(path).rstrip("."))
     if is_still_file(path):
-        return StillReel(lambda _: _read(path), [0])
-    from metaloom.datasets.media.videos import VideoReel
+        return FrameListReader(lambda _: _read(path), [0])
+    from metaloom.datasets.media.videos import VideoFileReader
 
-    return VideoReel(path, max(PACKED_FRAMES, wanted), span)
+    return VideoFileReader(path, max(PACKED_FRAMES, wanted), span)
 
 
-def thinned(fetch: Callable[[int], Picture], count: int, wanted: int) -> Reel:
+def thinned(fetch: Callable[[int], Picture], count: int, wanted: int) -> VideoReader:
     """Those of `count` loose frames that `pack` would keep."""
-    return StillReel(fetch, at_most(max(PACKED_FRAMES, wanted), count))
+    return FrameListReader(fetch, at_most(max(PACKED_FRAMES, wanted), count))
 
 
 def frame_files(folder: Path) -> list[Path]:

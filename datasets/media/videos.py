@@ -28,7 +28,7 @@ _ROUNDING_SECONDS = 1e-6
 
 
 @dataclass(frozen=True)
-class VideoReel:
+class VideoFileReader:
     """What is on screen at the middle of each of `count` equal parts of `span`."""
 
     path: Path

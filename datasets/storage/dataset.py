@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
 from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.media.clips import Clip, ClipSampling, cut_clip
-from metaloom.datasets.media.readers import Reel
+from metaloom.datasets.media.readers import VideoReader
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.storage.samples import open_sample_table
@@ -94,7 +94,7 @@ class TsvDataset:
         frame_counts = set()
         for index in at_most(_ROWS_TO_JUDGE, len(self)):
             with suppress(BadSampleError):
-                frame_counts.add(len(self.reel(self.media_of(index))))
+                frame_counts.add(len(self.reader(self.media_of(index))))
         return frame_counts == {1}
 
     @property
@@ -141,10 +141,10 @@ class TsvDataset:
         """With `rng`, a random start and crop; without, the centre of clip i of n for `view=(i, n)`."""
         shard, row = self.locate(sample.media)
         with placed(shard.visual, row):
-            reel = open_row(shard.visual, row, self._folder, sampling.frames, sample.caption.span)
-            return cut_clip(reel, sampling, rng, view)
+            reader = open_row(shard.visual, row, self._folder, sampling.frames, sample.caption.span)
+            return cut_clip(reader, sampling, rng, view)
 
-    def reel(self, media: int, span: Span = WHOLE) -> Reel:
+    def reader(self, media: int, span: Span = WHOLE) -> VideoReader:
         """The frames that a row stores, not yet decoded."""
         shard, row = self.locate(media)
         with placed(shard.visual, row):

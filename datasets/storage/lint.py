@@ -58,15 +58,15 @@ def check_row(dataset: TsvDataset, media: int, every_frame: bool) -> RowReport:
         report.errors.append(error)
     try:
         for span in (spans if every_frame else spans[:1]) or [WHOLE]:
-            reel = dataset.reel(media, span)
+            reader = dataset.reader(media, span)
             with placed(shard.visual, row):
-                for frame in reel.take(range(len(reel)) if every_frame else [len(reel) - 1]):
+                for frame in reader.take(range(len(reader)) if every_frame else [len(reader) - 1]):
                     # Decoding at an eighth of the size still reads every byte.
                     shape = plain_jpeg_shape(frame.picture) if isinstance(frame.picture, bytes) else None
                     decoded = frame.pixels(min_side=1)
                     height, width = shape or decoded.shape[:2]
                     report.size = f"{width}x{height}"
-        report.frames = len(dataset.reel(media))
+        report.frames = len(dataset.reader(media))
     except BadSampleError as error:
         if not any(str(error) == str(earlier) for earlier in report.errors):
             report.errors.append(error)

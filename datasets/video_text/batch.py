@@ -20,7 +20,7 @@ class Example:
     word_mask: NDArray[np.bool_]
     patch_mask: NDArray[np.bool_]
     identity: tuple[int, int]
-    rival_noise: NDArray[np.float64]
+    negative_noise: NDArray[np.float64]
     attention_noise: NDArray[np.float64] | None
     choice: int
 
@@ -43,7 +43,7 @@ class Counts(NamedTuple):
     """Pairs of a patch and its successor in time, of which either is masked."""
     most_words: int
     most_patches: int
-    with_rivals: int
+    with_negatives: int
     stretched: int
 
 
@@ -69,7 +69,7 @@ class VideoTextBatch(NamedTuple):
     """[B, T, h, w]"""
     identity: Tensor
     """[B, 2]: the media and the text. Samples that share either are not each other's negatives."""
-    rival_noise: Tensor
+    negative_noise: Tensor
     """[B, group]: Gumbel noise for each member of the sample's group, and -inf if it is no negative."""
     attention: Attention
     options: Tensor
@@ -92,7 +92,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
     word_mask = _padded([example.word_mask for example in examples], length, False)
     patch_mask = np.stack([example.patch_mask for example in examples])
     identity = np.array([example.identity for example in examples])
-    rival_noise = _without_kin(np.stack([example.rival_noise for example in examples]), identity)
+    negative_noise = _without_kin(np.stack([example.negative_noise for example in examples]), identity)
     options = np.array([len(example.texts) for example in examples])
     words, patches = word_mask.sum(1), patch_mask.sum((1, 2, 3))
     return VideoTextBatch(
@@ -101,7 +101,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
         word_mask=torch.from_numpy(word_mask),
         patch_mask=torch.from_numpy(patch_mask),
         identity=torch.from_numpy(identity),
-        rival_noise=torch.from_numpy(rival_noise).float(),
+        negative_noise=torch.from_numpy(negative_noise).float(),
         attention=_attention(examples, length),
         options=torch.from_numpy(np.arange(options.max()) < options[:, None]),
         choice=torch.tensor([example.choice for example in examples]),
@@ -111,7 +111,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
             patch_pairs=int((patch_mask[:, 1:] | patch_mask[:, :-1]).sum()),
             most_words=int(words.max()),
             most_patches=int(patches.max()),
-            with_rivals=int(np.isfinite(rival_noise).any(1).sum()),
+            with_negatives=int(np.isfinite(negative_noise).any(1).sum()),
             stretched=sum(example.stretched for example in examples),
         ),
     )

@@ -89,7 +89,7 @@ class VideoTextSource:
         patch_mask = (
             mask_patches(kind, grid, self.patch_rate, rng) if self.patch_rate else np.zeros(grid, bool)
         )
-        rival_noise = rng.gumbel(size=self.group)
+        negative_noise = rng.gumbel(size=self.group)
         attention_noise = rng.gumbel(size=patch_mask.size + self.max_tokens) if kind == "attended" else None
         identity = sample.media, keyed_seed(*texts[0].ids.tolist())
         rest = (
@@ -97,7 +97,7 @@ class VideoTextSource:
             word_mask,
             patch_mask,
             identity,
-            rival_noise,
+            negative_noise,
             attention_noise,
             sample.caption.choice or 0,
         )

@@ -23,7 +23,7 @@ from metaloom.engine.checkpoint.format import (
     read_manifest,
     verify,
 )
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks, shared
 from metaloom.errors import InputError, RunError
 
@@ -39,7 +39,7 @@ class Checkpoints:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
-    def newest(self) -> tuple[Path, Progress] | None:
+    def newest(self) -> tuple[Path, TrainState] | None:
         """The latest whole checkpoint. Damaged ones after it are renamed, not deleted."""
         damaged: dict[Path, str] = {}
         for checkpoint in reversed(self._ranks.on_first(self._tidy_and_list)):
@@ -57,25 +57,25 @@ class Checkpoints:
             )
         return None
 
-    def save(self, tensors: dict[str, Tensor], progress: Progress, background: bool) -> None:
+    def save(self, tensors: dict[str, Tensor], state: TrainState, background: bool) -> None:
         self.wait()
-        progress = progress.model_copy(deep=True)
-        checkpoint = self.folder / checkpoint_name(progress.step)
+        state = state.model_copy(deep=True)
+        checkpoint = self.folder / checkpoint_name(state.step)
         if self._ranks.on_first(checkpoint.exists):
-            self._ranks.on_first(lambda: self._amend(checkpoint, progress))
+            self._ranks.on_first(lambda: self._amend(checkpoint, state))
             return
         draft = self.folder / f".{checkpoint.name}.partial"
         finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
 
-        arguments = finish, draft, progress, self._ranks
+        arguments = finish, draft, state, self._ranks
         if background:
             self._pending = self._thread.submit(self._complete, *arguments)
         else:
             self._complete(*arguments)
 
-    def save_alone(self, tensors: dict[str, Tensor], progress: Progress) -> bool:
+    def save_alone(self, tensors: dict[str, Tensor], state: TrainState) -> bool:
         """For ranks that each hold the whole state and have lost each other. True for the one that saves."""
-        checkpoint = self.folder / checkpoint_name(progress.step)
+        checkpoint = self.folder / checkpoint_name(state.step)
         draft, alone = self.folder / f".{checkpoint.name}.alone.partial", Ranks()
         try:
             draft.mkdir()
@@ -84,7 +84,7 @@ class Checkpoints:
         if checkpoint.exists():
             draft.rmdir()
             return False
-        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, progress, alone)
+        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, state, alone)
         return True
 
     def wait(self) -> None:
@@ -103,48 +103,48 @@ class Checkpoints:
         if self._pending and self._pending.done():
             self.wait()
 
-    def _complete(self, finish: Callable[[], object], draft: Path, progress: Progress, ranks: Ranks) -> None:
+    def _complete(self, finish: Callable[[], object], draft: Path, state: TrainState, ranks: Ranks) -> None:
         def describe() -> list[str]:
             self._describe(draft)
             return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
 
         def publish(manifest: Manifest) -> None:
             (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
-            atomic.publish_folder(draft, self.folder / checkpoint_name(progress.step))
-            self._prune(progress)
+            atomic.publish_folder(draft, self.folder / checkpoint_name(state.step))
+            self._prune(state)
 
         try:
             finish()
             found = checksums(draft, ranks.on_first(describe), ranks)
-            ranks.on_first(lambda: publish(Manifest(progress=progress, checksums=found)))
+            ranks.on_first(lambda: publish(Manifest(progress=state, checksums=found)))
         except (CheckpointException, OSError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             failure = RunError(
-                f"Could not save step {progress.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
+                f"Could not save step {state.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
                 "are untouched. Mend that, then run the same command again."
             )
             raise shared(failure) from None
 
-    def _amend(self, checkpoint: Path, progress: Progress) -> None:
+    def _amend(self, checkpoint: Path, state: TrainState) -> None:
         """The tensors of this step are on disk already, and an evaluation has been added since."""
-        manifest = read_manifest(checkpoint).model_copy(update={"progress": progress})
+        manifest = read_manifest(checkpoint).model_copy(update={"progress": state})
         atomic.replace_text(checkpoint / MANIFEST, manifest.text())
-        self._prune(progress)
+        self._prune(state)
 
-    def _prune(self, progress: Progress) -> None:
-        self._link_best(progress)
+    def _prune(self, state: TrainState) -> None:
+        self._link_best(state)
         for step, old in list(checkpoints_in(self.folder).items())[: -self._keep]:
-            if step != progress.best_step and old.resolve() != (self.folder / "best").resolve():
+            if step != state.best_step and old.resolve() != (self.folder / "best").resolve():
                 atomic.remove_folder(old)
 
-    def _link_best(self, progress: Progress) -> None:
+    def _link_best(self, state: TrainState) -> None:
         """If the best step could not be saved, the link stays with the best that was."""
         best, draft = self.folder / "best", self.folder / ".best.link"
         # Some mounted stores have no links; the manifest names the best step all the same.
         with contextlib.suppress(OSError):
-            if progress.best_step in checkpoints_in(self.folder):
+            if state.best_step in checkpoints_in(self.folder):
                 draft.unlink(missing_ok=True)
-                draft.symlink_to(checkpoint_name(progress.best_step))
+                draft.symlink_to(checkpoint_name(state.best_step))
                 draft.replace(best)
             elif not best.exists():
                 best.unlink()
@@ -155,11 +155,11 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
         return list(checkpoints_in(self.folder).values())
 
-    def _set_aside(self, damaged: dict[Path, str], fallback: Path, progress: Progress) -> None:
+    def _set_aside(self, damaged: dict[Path, str], fallback: Path, state: TrainState) -> None:
         for checkpoint, reason in damaged.items():
             aside = checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
             logger.warning("%s Falling back to %s; the damaged one is now %s.", reason, fallback, aside.name)
-        self._link_best(progress)
+        self._link_best(state)
 
 
 def _cause(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError
 
@@ -19,7 +19,7 @@ MODEL_PREFIX = "model/"
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
-    progress: Progress
+    progress: TrainState
     checksums: dict[str, int]
     """The CRC-32 of every other file in the folder."""
 

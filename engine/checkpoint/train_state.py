@@ -11,7 +11,7 @@ from metaloom.engine.task import Task
 from metaloom.errors import InputError
 
 
-class Progress(BaseModel):
+class TrainState(BaseModel):
     """Stored as JSON in every checkpoint."""
 
     step: int = 0
@@ -33,7 +33,7 @@ class Progress(BaseModel):
     bad_samples: dict[str, int] = Field(default_factory=dict)
 
     @classmethod
-    def starting(cls, task: Task[Any]) -> "Progress":
+    def starting(cls, task: Task[Any]) -> "TrainState":
         config = task.config
         entries = sorted(task.entries.items()) if config.order == "weighted" else task.entries.items()
         shares = ([name, e.batch, "every_step" if e.every_step else e.weight] for name, e in entries)
@@ -45,14 +45,12 @@ class Progress(BaseModel):
         fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
         fixed["optimizer"] = {"kind": config.optimizer.kind}
         scoring = [config.best_metric, {name: _without_paths(entry) for name, entry in config.val.items()}]
-        progress = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
-        return cls.model_validate_json(
-            progress.model_dump_json()
-        )  # So that it compares equal to a stored one.
+        state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
+        return cls.model_validate_json(state.model_dump_json())  # So that it compares equal to a stored one.
 
-    def continued_by(self, task: Task[Any]) -> "Progress":
-        """This progress under the task's config. A changed mix takes each dataset up where it stopped."""
-        wanted = Progress.starting(task)
+    def continued_by(self, task: Task[Any]) -> "TrainState":
+        """This state under the task's config. A changed mix takes each dataset up where it stopped."""
+        wanted = TrainState.starting(task)
         differing = [
             key
             for key in self.fixed | wanted.fixed

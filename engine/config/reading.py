@@ -19,7 +19,7 @@ from metaloom.errors import InputError, did_you_mean
 
 KeyPath = tuple[str, ...]
 
-_RIVALS = {"steps": "epochs", "epochs": "steps"}
+_ALTERNATIVES = {"steps": "epochs", "epochs": "steps"}
 
 
 @dataclass
@@ -84,9 +84,9 @@ class ConfigSource:
         return ": ".join(filter(None, [next(known, self.name), ".".join(map(str, keys))]))
 
     def _add(self, values: dict[Any, Any]) -> None:
-        for key, rival in _RIVALS.items():
+        for key, other in _ALTERNATIVES.items():
             if values.get(spelling(key, values)) is not None:
-                self.values.pop(spelling(rival, self.values), None)
+                self.values.pop(spelling(other, self.values), None)
         _merge(self.values, values)
 
 

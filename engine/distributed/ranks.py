@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from metaloom.datasets.loader.metaloader import Share
+from metaloom.datasets.loader.metaloader import RankSlice
 from metaloom.engine.distributed.launch import note_joined, rendezvous_address
 from metaloom.errors import InputError, RunError
 
@@ -153,13 +153,13 @@ def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return _SumOverRanks.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def gather_held(rows: torch.Tensor, share: Share) -> torch.Tensor:
+def all_gather_rows(rows: torch.Tensor, rank_slice: RankSlice) -> torch.Tensor:
     """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
     if not dist.is_initialized():
         return rows
-    after = len(share.held) - share.offset - len(share.slots)
+    after = len(rank_slice.held) - rank_slice.offset - len(rank_slice.slots)
     spread = torch.nn.functional.pad(
-        rows[: len(share.slots)], (0, 0) * (rows.ndim - 1) + (share.offset, after)
+        rows[: len(rank_slice.slots)], (0, 0) * (rows.ndim - 1) + (rank_slice.offset, after)
     )
     return sum_over_ranks(spread)
 

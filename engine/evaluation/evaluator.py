@@ -69,7 +69,7 @@ def _summary(name: str, unreadable: list[BadSample]) -> str:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class ReportExample:
     """A sample with the model's answer, as the report shows it."""
 
     kind: str
@@ -136,7 +136,7 @@ class Validation(ABC):
     def evaluate(self, model: Any, evaluator: Evaluator) -> Scores:
         """Runs on every rank, with the whole model in evaluation mode, and gives each the same scores."""
 
-    def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+    def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         """Runs on every rank after `evaluate`, in training only."""
         return []
 

@@ -4,9 +4,9 @@ import logging
 from dataclasses import asdict, dataclass
 
 from metaloom.datasets.loader.metaloader import MetaLoader, Step
-from metaloom.datasets.loader.plan import Draw
+from metaloom.datasets.loader.plan import PlannedBatch
 from metaloom.datasets.loader.source import BadSample
-from metaloom.engine.checkpoint.train_state import Progress
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.distributed.ranks import Ranks, shared
 from metaloom.engine.monitoring.meter import Outcome
@@ -25,28 +25,30 @@ class Faults:
     config: AnyRunConfig
     folder: RunFolder
     loader: MetaLoader
-    progress: Progress
+    state: TrainState
     ranks: Ranks
 
     def note_bad_samples(self, step: Step) -> None:
         samples = [sample for of_rank in self.ranks.gather(step.bad) for sample in of_rank]
-        self.progress.bad_samples |= {
-            draw.dataset: self._new_total(draw, [bad for bad in samples if bad.dataset == draw.dataset])
-            for draw in step.draws
+        self.state.bad_samples |= {
+            planned.dataset: self._new_total(
+                planned, [bad for bad in samples if bad.dataset == planned.dataset]
+            )
+            for planned in step.planned_batches
         }
 
-    def _new_total(self, draw: Draw, samples: list[BadSample]) -> int:
-        name, ledger, budget = draw.dataset, self.folder.bad_samples, self.config.bad_samples
-        total = self.progress.bad_samples.get(name, 0)
+    def _new_total(self, planned: PlannedBatch, samples: list[BadSample]) -> int:
+        name, ledger, budget = planned.dataset, self.folder.bad_samples, self.config.bad_samples
+        total = self.state.bad_samples.get(name, 0)
         for sample in samples:
             total += 1
             if self.ranks.is_first:
-                ledger.report(draw.step + 1, asdict(sample))
+                ledger.report(planned.step + 1, asdict(sample))
             if total <= _BAD_SAMPLES_TO_WARN_OF:
                 logger.warning("%s: replaced sample %s: %s", name, sample.key, sample.reason)
             if total == _BAD_SAMPLES_TO_WARN_OF:
                 logger.warning("%s: further bad samples are listed only in %s.", name, ledger.path)
-        drawn = draw.first + draw.size
+        drawn = planned.first + planned.size
         if total > max(budget.count, budget.fraction * drawn):
             error = RunError(
                 f"{name}: {total} reads have failed for {drawn} samples drawn; {ledger.path} lists them. "
@@ -59,12 +61,12 @@ class Faults:
         longest = 0
         for outcome in outcomes:
             if outcome.applied:
-                self.progress.skipped_in_a_row = 0
+                self.state.skipped_in_a_row = 0
             elif not outcome.is_overflow:
-                self.progress.skipped_in_a_row += 1
-                longest = max(longest, self.progress.skipped_in_a_row)
-                for draw in outcome.draws:
-                    self._record_skip(draw)
+                self.state.skipped_in_a_row += 1
+                longest = max(longest, self.state.skipped_in_a_row)
+                for planned in outcome.planned_batches:
+                    self._record_skip(planned)
         if longest >= self.config.max_skipped:
             error = RunError(
                 f"{longest} steps in a row had a non-finite loss or gradient; "
@@ -73,10 +75,10 @@ class Faults:
             )
             raise shared(error)
 
-    def _record_skip(self, draw: Draw) -> None:
+    def _record_skip(self, planned: PlannedBatch) -> None:
         if not self.ranks.is_first:
             return
-        step, name, keys = draw.step + 1, draw.dataset, self.loader.keys(draw)
+        step, name, keys = planned.step + 1, planned.dataset, self.loader.keys(planned)
         self.folder.skipped_steps.report(step, {"dataset": name, "keys": keys})
         shown = ", ".join(keys[:8]) + (", ..." if len(keys) > 8 else "")
         logger.warning(

@@ -112,7 +112,7 @@ _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 
 
-class Updater:
+class Optimizer:
     """Decides everything on the device, so that no step waits for it, except with Adamax and SGD.
 
     Those have no fused kernel that takes FSDP's shards, and only a fused one can skip a step by itself.
@@ -147,7 +147,7 @@ class Updater:
         poison = loss.detach() * 0
         (loss * (poison + (self._loss_scale if self._fp16 else 1))).backward()
 
-    def update(self, rate: float) -> tuple[Tensor, Tensor]:
+    def step(self, rate: float) -> tuple[Tensor, Tensor]:
         """Applies and clears the gradients, unless they are not finite.
 
         Returns their norm, and whether a skip would only mean that fp16's loss scale was too high.

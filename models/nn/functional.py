@@ -14,10 +14,10 @@ def full_precision(like: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
-def on_present(layer: Callable[[Tensor], Tensor], values: Tensor, present: Tensor) -> Tensor:
-    """Applies `layer` to the rows of [B, T, ...] where `present` [B, T] holds. Padding comes out as zeros."""
-    rows = layer(values[present])
-    return rows.new_zeros(*present.shape, *rows.shape[1:]).index_put((present,), rows)
+def without_padding(layer: Callable[[Tensor], Tensor], values: Tensor, mask: Tensor) -> Tensor:
+    """Applies `layer` to the rows of [B, T, ...] where `mask` [B, T] holds. Padding comes out as zeros."""
+    rows = layer(values[mask])
+    return rows.new_zeros(*mask.shape, *rows.shape[1:]).index_put((mask,), rows)
 
 
 _LEVELS = 2**16

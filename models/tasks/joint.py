@@ -13,7 +13,7 @@ from metaloom.engine.checkpoint.exports import write_description
 from metaloom.engine.config.reading import Problems, spelling
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import CommaList, Settings
-from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation
+from metaloom.engine.evaluation.evaluator import Evaluator, ReportExample, Scores, Validation
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError, did_you_mean
 from metaloom.models.tasks.registry import task_class
@@ -49,7 +49,7 @@ class _PartValidation(Validation):
     def evaluate(self, model: nn.ModuleDict, evaluator: Evaluator) -> Scores:
         return self.inner.evaluate(model[self.part], evaluator)
 
-    def examples(self, model: nn.ModuleDict, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+    def examples(self, model: nn.ModuleDict, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         return self.inner.examples(model[self.part], evaluator, scores)
 
 

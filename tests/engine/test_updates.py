@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from metaloom.engine.optim import optimizer as optimizers
-from metaloom.engine.optim.optimizer import OptimizerConfig, Updater
+from metaloom.engine.optim.optimizer import Optimizer, OptimizerConfig
 from metaloom.errors import InputError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -33,7 +33,7 @@ def test_groups_decay_and_clipping_match_torch(device, clip):
     groups = {"body": {"lr_scale": 0.5}, "body.2": {"lr_scale": 2, "weight_decay": 0.3}}
     config = OptimizerConfig(lr=0.01, weight_decay=0.1, clip=clip, warmup=3, groups=groups)
     ours, theirs = twins(device)
-    updater = Updater(ours, config, torch.device(device), fp16=False)
+    optimizer = Optimizer(ours, config, torch.device(device), fp16=False)
     first, norm, last = theirs.body
     members = [
         ([first.weight], 0.5, 0.1),
@@ -49,8 +49,8 @@ def test_groups_decay_and_clipping_match_torch(device, clip):
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(oracle, lambda step: min((step + 1) / 3, (12 - step) / 9))
     for step in range(12):
-        updater.backward(loss_of(ours, step))
-        norm, _ = updater.update(config.rate(step, 12))
+        optimizer.backward(loss_of(ours, step))
+        norm, _ = optimizer.step(config.rate(step, 12))
         oracle.zero_grad()
         loss_of(theirs, step).backward()
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.parameters(), clip or math.inf))
@@ -63,14 +63,14 @@ def test_groups_decay_and_clipping_match_torch(device, clip):
 def test_the_loss_scale_moves_as_torchs_does(device, monkeypatch):
     monkeypatch.setattr(optimizers, "_STEPS_TO_DOUBLE_SCALE", 3)
     ours, theirs = twins(device)
-    updater = Updater(ours, OptimizerConfig(weight_decay=0, clip=0.5), torch.device(device), fp16=True)
+    optimizer = Optimizer(ours, OptimizerConfig(weight_decay=0, clip=0.5), torch.device(device), fp16=True)
     oracle = torch.optim.AdamW(theirs.parameters(), lr=1e-3, betas=(0.9, 0.98), weight_decay=0)
     scaler, scales = torch.amp.GradScaler(device, growth_interval=3), []
     for step in range(24):
         with torch.autocast(device, torch.float16):
             losses = loss_of(ours, step), loss_of(theirs, step)
-        updater.backward(losses[0])
-        updater.update(1e-3)
+        optimizer.backward(losses[0])
+        optimizer.step(1e-3)
         oracle.zero_grad()
         scaler.scale(losses[1]).backward()
         scaler.unscale_(oracle)
@@ -78,7 +78,7 @@ def test_the_loss_scale_moves_as_torchs_does(device, monkeypatch):
         scaler.step(oracle)
         scaler.update()
         scales.append(scaler.get_scale())
-        assert updater.tensors()["loss_scale"] == scales[-1]
+        assert optimizer.tensors()["loss_scale"] == scales[-1]
     assert {later / earlier for earlier, later in itertools.pairwise(scales)} == {0.5, 1, 2}
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-5)
 
@@ -102,7 +102,7 @@ def test_the_other_optimisers_match_torch_and_skip_a_broken_step(device, kind):
     groups = {"head": {"bias_lr_scale": 3, "bias_weight_decay": 0}, "rare.bias": {"weight_decay": 0.4}}
     config = OptimizerConfig(kind=kind, clip=0.5, bias_lr_scale=2, groups=groups, **decays)
     ours, theirs = twins(device)
-    updater = Updater(ours, config, torch.device(device), fp16=False)
+    optimizer = Optimizer(ours, config, torch.device(device), fp16=False)
     special = {"body.1.weight": (1, 0.2), "head.bias": (3, 0), "rare.bias": (2, 0.4)}
     members = [
         (parameter, *special.get(name, (2, 0.3) if name.endswith("bias") else (1, 0.1)))
@@ -114,10 +114,10 @@ def test_the_other_optimisers_match_torch_and_skip_a_broken_step(device, kind):
     )
     for step in range(9):
         if step in (0, 5):
-            updater.backward(loss_of(ours, step) * math.nan)
-            assert not updater.update(0.01)[0].isfinite()
-        updater.backward(loss_of(ours, step))
-        updater.update(0.01)
+            optimizer.backward(loss_of(ours, step) * math.nan)
+            assert not optimizer.step(0.01)[0].isfinite()
+        optimizer.backward(loss_of(ours, step))
+        optimizer.step(0.01)
         oracle.zero_grad()
         loss_of(theirs, step).backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
@@ -140,4 +140,4 @@ def test_schedules_that_drop_or_start_high(settings, rates):
 
 def test_a_group_that_matches_nothing_is_an_error():
     with pytest.raises(InputError, match=r"optimizer.groups.body.7: .* Did you mean 'body"):
-        Updater(twins("cpu")[0], OptimizerConfig(groups={"body.7": {}}), torch.device("cpu"), fp16=False)
+        Optimizer(twins("cpu")[0], OptimizerConfig(groups={"body.7": {}}), torch.device("cpu"), fp16=False)

@@ -101,7 +101,7 @@ class Watching:
 
     def note(self, batch, samples):
         with (self.config.output / f"seen-{own_rank()}.jsonl").open("a") as file:
-            for slot, sample in zip(batch.share.slots, samples, strict=False):
+            for slot, sample in zip(batch.rank_slice.slots, samples, strict=False):
                 print(json.dumps([batch.step, slot, batch.dataset, sample]), file=file)
 
 
@@ -109,7 +109,7 @@ class WatchedPretrainTask(Watching, PretrainTask):
     def losses(self, model, batch):
         data = batch.data
         words = [mask.nonzero() for mask in data.word_mask]
-        negatives = [data.rival_noise] if "vtm" in self.objectives(batch.dataset) else []
+        negatives = [data.negative_noise] if "vtm" in self.objectives(batch.dataset) else []
         parts = zip(data.visual, data.identity, data.patch_mask, words, *negatives, strict=True)
         self.note(
             batch, [hashlib.md5(b"".join(t.cpu().numpy().tobytes() for t in p)).hexdigest() for p in parts]

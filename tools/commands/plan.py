@@ -43,9 +43,9 @@ def steps_of(loader: MetaLoader, text: str, total: int) -> Iterator[dict[str, An
             "another `output` to see the plan of a new run."
         )
     for step in range(start, stop):
-        draw, *companions = loader.plan.draws(step)
+        planned, *companions = loader.plan.batches_at(step)
         beside = {"with": {other.dataset: loader.keys(other) for other in companions}} if companions else {}
-        yield {"step": step, "dataset": draw.dataset, "keys": loader.keys(draw), **beside}
+        yield {"step": step, "dataset": planned.dataset, "keys": loader.keys(planned), **beside}
 
 
 def summary_of(task: Task[Any], loader: MetaLoader) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from metaloom.datasets.files.atomic import written_whole
+from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
 from metaloom.errors import InputError
 
@@ -33,10 +33,10 @@ def write_dataset(
     if caption:
         description["caption"] = list(caption) if composite else caption[0]
         description["caption_linelist"] = linelist_path(out).name
-        with written_whole(linelist_path(out)) as file:
+        with open_atomic(linelist_path(out)) as file:
             for shard, counts in enumerate(caption_counts):
                 prefix = f"{shard}\t" if composite else ""
                 for row, count in enumerate(counts):
                     file.write("".join(f"{prefix}{row}\t{number}\n" for number in range(count)).encode())
-    with written_whole(out) as file:
+    with open_atomic(out) as file:
         file.write(yaml.safe_dump(description, sort_keys=False, allow_unicode=True, width=4096).encode())

@@ -129,7 +129,7 @@ def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -
 
 def _thumbnails(dataset: TsvDataset, media: int) -> NDArray[np.int16]:
     """[frames, values]: a few whole frames, squashed to a few pixels."""
-    reel = dataset.reel(media)
-    frames = reel.take(at_most(_THUMBNAIL_FRAMES, len(reel)))
+    reader = dataset.reader(media)
+    frames = reader.take(at_most(_THUMBNAIL_FRAMES, len(reader)))
     side = _THUMBNAIL_SIDE
     return np.array([resize(frame.pixels(4 * side), side, side).ravel() for frame in frames], np.int16)

@@ -14,7 +14,7 @@ from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.loader.processes import map_in_order
 from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
-from metaloom.datasets.media.readers import MAX_FRAMES, PACKED_FRAMES, Frame, StillReel, open_media
+from metaloom.datasets.media.readers import MAX_FRAMES, PACKED_FRAMES, Frame, FrameListReader, open_media
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
 from metaloom.datasets.storage.tsv.joined_captions import write_caption_tsv
@@ -46,13 +46,13 @@ class Encoding:
 
     def row(self, key: str, path: Path, span: Span) -> bytes:
         """Raises BadSampleError unless every frame kept was decoded."""
-        reel = open_media(path, self.frames, span)
+        reader = open_media(path, self.frames, span)
         images: list[bytes] = []
         moments: list[float] = []
-        for frame in reel.take(at_most(self.frames, len(reel))):
+        for frame in reader.take(at_most(self.frames, len(reader))):
             images.append(images[-1] if moments[-1:] == [frame.moment] else self._jpeg(frame))
             moments.append(frame.moment)
-        row = format_row(key, images, None if isinstance(reel, StillReel) else moments, span)
+        row = format_row(key, images, None if isinstance(reader, FrameListReader) else moments, span)
         if len(row) > MAX_ROW_BYTES:
             raise BadSampleError(
                 f"its row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Lower --frames or --size"

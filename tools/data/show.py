@@ -11,7 +11,7 @@ from metaloom.errors import BadSampleError
 
 def describe_samples(dataset: TsvDataset, limit: int | None) -> Iterator[dict[str, Any]]:
     """`key`, `frames`, `caption` and any annotations. What cannot be read is None, and `error` says why."""
-    count_frames = lru_cache(1)(lambda media: len(dataset.reel(media)))
+    count_frames = lru_cache(1)(lambda media: len(dataset.reader(media)))
     for index in range(len(dataset))[:limit]:
         line: dict[str, Any] = {"key": dataset.key(index), "frames": None, "caption": None}
         try:

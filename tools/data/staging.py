@@ -11,7 +11,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from metaloom.datasets.files.atomic import written_whole
+from metaloom.datasets.files.atomic import open_atomic
 from metaloom.errors import InputError
 
 
@@ -94,7 +94,7 @@ class Staging:
                 os.fsync(file.fileno())
         for name in reversed(self._earlier_files()):
             self._out.with_name(name).unlink(missing_ok=True)
-        with written_whole(self.record) as record_file:
+        with open_atomic(self.record) as record_file:
             record_file.write(json.dumps({**record, "files": names}, indent=1).encode())
         for name in names:
             (self.folder / name).rename(self._out.with_name(name))

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from metaloom.datasets.sampling import keyed_rng
 from metaloom.datasets.video_text.tokenizer import small_vocabulary
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
-from metaloom.models.tasks.pretrain.model.saved import Description
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig
 from metaloom.tools.commands.codebook import write_codebook
 from metaloom.tools.data.pack import pack
 
@@ -139,13 +139,13 @@ def write_data(folder: Path, train: int = 1152, val: int = 72) -> None:
 
 
 def baselines(scores: dict[str, float], model: Path) -> dict[str, float | None]:
-    description = Description.read(model)
+    saved_config = SavedConfig.read(model)
     shown: dict[str, float | None] = {}
     for metric in sorted(scores):
         if metric in ("t2v_r1", "v2t_r1"):
             shown[metric] = 100 / scores["gallery"]
         elif metric.endswith("_accuracy"):
-            shown[metric] = 1 / _choices(metric.removesuffix("_accuracy"), description)
+            shown[metric] = 1 / _choices(metric.removesuffix("_accuracy"), saved_config)
         elif metric.endswith("_loss") and metric.replace("_loss", "_accuracy") not in scores:
             shown[metric] = None
     return shown
@@ -157,9 +157,9 @@ def next_command(run: Path, data: Path) -> list[str]:
     return ["score", str(run), str(data / "videos" / "val0000.mp4"), *texts]
 
 
-def _choices(objective: str, description: Description) -> int:
+def _choices(objective: str, saved_config: SavedConfig) -> int:
     """How many answers an objective chooses among."""
-    if head := description.architecture.heads.visual.get(objective):
+    if head := saved_config.architecture.heads.visual.get(objective):
         return head.outputs
-    others = {"vtm": 1 + description.procedure.matching.negatives, "vtc": EvaluationSettings().batch}
-    return others.get(objective, len(description.tokenizer))
+    others = {"vtm": 1 + saved_config.preprocessing.matching.negatives, "vtc": EvaluationSettings().batch}
+    return others.get(objective, len(saved_config.tokenizer))

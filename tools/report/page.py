@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from metaloom.datasets.files import atomic
-from metaloom.engine.evaluation.evaluator import Exhibit
+from metaloom.engine.evaluation.evaluator import ReportExample
 from metaloom.errors import InputError, printable
 from metaloom.tools.report.runs import Run, read_runs
 from metaloom.tools.report.sections import colour_of, overview, sections
@@ -63,14 +63,14 @@ def _examples(run: Run) -> list[dict[str, Any]]:
     return groups
 
 
-def _files(folder: Path) -> list[Exhibit]:
+def _files(folder: Path) -> list[ReportExample]:
     pictures = [
         (path.name, "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode())
         for path in sorted(folder.glob("*.png"))[:_MOST_FILES]
     ]
-    examples = [Exhibit("Pictures", "", [], pictures)] if pictures else []
+    examples = [ReportExample("Pictures", "", [], pictures)] if pictures else []
     for path in sorted(path for path in folder.glob("*") if path.suffix in _TEXT_SUFFIXES)[:_MOST_FILES]:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             lines = [line.rstrip()[:300] for line in itertools.islice(file, _MOST_LINES)]
-        examples.append(Exhibit("The start of each file", path.name, lines, []))
+        examples.append(ReportExample("The start of each file", path.name, lines, []))
     return examples

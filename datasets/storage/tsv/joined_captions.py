@@ -10,7 +10,7 @@ from metaloom.datasets.captions.caption import Caption, format_cell, is_json_cel
 from metaloom.datasets.captions.keys import join_keys, same_key
 from metaloom.datasets.captions.reader import read_caption_files
 from metaloom.datasets.captions.records import CaptionFile, Columns
-from metaloom.datasets.files.atomic import written_whole
+from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.files.cache import cached
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
 from metaloom.datasets.storage.tsv.line_index import index_paths, write_indexes
@@ -85,7 +85,7 @@ def write_joined(visuals: Sequence[TsvFile], captions: CaptionFile, outputs: Seq
 
 
 def write_caption_tsv(path: Path, rows: Iterable[tuple[str, Sequence[Caption]]]) -> None:
-    with written_whole(path) as file:
+    with open_atomic(path) as file:
         file.writelines(f"{key}\t{format_cell(captions)}\n".encode() for key, captions in rows)
     write_indexes(path)
 

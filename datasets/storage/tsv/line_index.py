@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.files.arrays import read_number_table
-from metaloom.datasets.files.atomic import written_whole
+from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.files.cache import cached
 from metaloom.errors import InputError
 
@@ -75,7 +75,7 @@ def _write_both(tsv: Path, chunks: Iterable[_Offsets], keep: Container[Path] = (
     with ExitStack() as files:
         # The binary one is renamed first, so that no other process finds only the text one and converts it.
         text, binary = (
-            None if path in keep else files.enter_context(written_whole(path)) for path in index_paths(tsv)
+            None if path in keep else files.enter_context(open_atomic(path)) for path in index_paths(tsv)
         )
         for offsets in chunks:
             if binary:

@@ -13,7 +13,7 @@ import pybase64
 
 from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS
-from metaloom.datasets.media.readers import MAX_FRAMES, Reel, StillReel, open_media
+from metaloom.datasets.media.readers import MAX_FRAMES, FrameListReader, VideoReader, open_media
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
 from metaloom.errors import BadSampleError
 
@@ -38,11 +38,11 @@ def format_row(key: str, images: Sequence[bytes], times: Sequence[float] | None,
     return b"\t".join([key.encode(), *fields]) + b"\n"
 
 
-def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WHOLE) -> Reel:
+def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WHOLE) -> VideoReader:
     """The frames of a row within `span`. A path row is looked for from `folder` upwards."""
     start, end = file.bounds(row)
-    if end - start > _WHOLE_ROW_BYTES and (reel := _skim_packed_row(file, row, span)):
-        return reel
+    if end - start > _WHOLE_ROW_BYTES and (reader := _skim_packed_row(file, row, span)):
+        return reader
     data = file.row(row)
     fields = _split(data)
     first = next((place for place in range(1, len(fields)) if _IMAGE_FIELD.match(fields[place])), None)
@@ -54,7 +54,7 @@ def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WH
     if metadata and len(metadata["lengths"]) != len(frames):
         raise BadSampleError(f"the row has {len(frames)} of its {len(metadata['lengths'])} frames")
     numbers = _within(span, len(frames), metadata)
-    return StillReel(lambda number: decode_base64(frames[number]), numbers, metadata.get("times"))
+    return FrameListReader(lambda number: decode_base64(frames[number]), numbers, metadata.get("times"))
 
 
 def named_media(file: TsvFile, row: int, folder: Path) -> Path | None:
@@ -123,8 +123,8 @@ def _packed_metadata(data: bytes) -> tuple[dict[str, Any], int]:
     return metadata, end + 1
 
 
-def _skim_packed_row(file: TsvFile, row: int, span: Span) -> Reel | None:
-    """A reel that reads only the frames taken from it, if the row lists their lengths and those add up."""
+def _skim_packed_row(file: TsvFile, row: int, span: Span) -> VideoReader | None:
+    """A reader that reads only the frames taken from it, if the row lists their lengths and those add up."""
     metadata, first = _packed_metadata(file.head(row, _HEAD_BYTES))
     if not metadata:
         return None
@@ -132,7 +132,7 @@ def _skim_packed_row(file: TsvFile, row: int, span: Span) -> Reel | None:
     starts = list(itertools.accumulate((length + 1 for length in metadata["lengths"]), initial=start + first))
     if starts[-1] != end:
         return None
-    return StillReel(
+    return FrameListReader(
         lambda number: decode_base64(file.read(starts[number], starts[number + 1] - 1)),
         _within(span, len(starts) - 1, metadata),
         metadata["times"],

@@ -87,9 +87,9 @@ class PhotoRows:
 
     def read(self, index: int, min_side: int) -> Pixels:
         shard, row = self._dataset.locate(self._media[index])
-        reel = self._dataset.reel(self._media[index])
+        reader = self._dataset.reader(self._media[index])
         with placed(shard.visual, row):
-            return next(reel.take(spread(len(reel), 1))).pixels(min_side)
+            return next(reader.take(spread(len(reader), 1))).pixels(min_side)
 
 
 Photos = PhotoFolder | PhotoRows

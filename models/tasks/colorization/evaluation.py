@@ -10,7 +10,13 @@ import torch
 from PIL import Image
 
 from metaloom.datasets.loader.source import Loaded
-from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.evaluator import (
+    Evaluator,
+    ReportExample,
+    Scores,
+    Validation,
+    nothing_to_evaluate,
+)
 from metaloom.engine.evaluation.outputs import picture_address, png_file
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.pictures import PSNR_CAP, chroma_error, psnr, ssim
@@ -71,20 +77,20 @@ class PhotoValidation(Validation):
         scores.leave_out(self.name, bad)
         return scores
 
-    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+    def examples(self, model: Colorizer, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         examples = []
         for row, strip in zip(scores.predictions[:_MOST_EXAMPLES], scores.files.values(), strict=False):
             panels = map(picture_address, np.hsplit(np.asarray(Image.open(io.BytesIO(strip))), len(_PANELS)))
             note = f"Chroma error {row['chroma_error']:.1f}, and {row['grey_chroma_error']:.1f} left grey."
             pictures = list(zip(_PANELS, panels, strict=True))
-            examples.append(Exhibit("Coloured photos", row["key"], [note], pictures))
+            examples.append(ReportExample("Coloured photos", row["key"], [note], pictures))
         return examples
 
     def _score(self, model: Colorizer, loaded: Loaded) -> _Batch:
         seen, originals = loaded.data
-        guess, loss = model(seen)
+        output, loss = model(seen)
         truth = as_pictures(originals)
-        grey, chroma = model.space.split(truth)[0], model.chroma(guess, *truth.shape[2:])
+        grey, chroma = model.space.split(truth)[0], model.chroma(output, *truth.shape[2:])
         coloured, plain = model.space.join(grey, chroma), model.space.join(grey, torch.zeros_like(chroma))
         columns = [loss]
         for name, metric in METRICS.items():

@@ -52,8 +52,8 @@ class TrainedColorizer(Trained):
     @torch.no_grad()
     def _coloured(self, pixels: Pixels) -> Pixels:
         size, device = self.module.shape.size, next(self.module.parameters()).device
-        guess, _ = self.module(torch.tensor(resize(pixels, size, size)[None], device=device))
-        return self._painted(pixels, self.module.chroma(guess.cpu(), *pixels.shape[:2]))
+        output, _ = self.module(torch.tensor(resize(pixels, size, size)[None], device=device))
+        return self._painted(pixels, self.module.chroma(output.cpu(), *pixels.shape[:2]))
 
     def _painted(self, pixels: Pixels, chroma: torch.Tensor) -> Pixels:
         """A band of rows at a time, since converting takes some thirty floats for each pixel."""

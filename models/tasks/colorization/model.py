@@ -138,15 +138,15 @@ class Colorizer(nn.Module):
         self.decoder = LargeDecoder() if is_large else basic_decoder(self.space.target_channels)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """From uint8 [N, H, W, 3], of which the network sees the grey: its guess, and each loss [N]."""
+        """From uint8 [N, H, W, 3], of which the network sees the grey: its prediction, and each loss [N]."""
         grey, target = self.space.split(as_pictures(pixels))
-        guess = self.decoder(self.encoder(grey)).float()
-        errors = (guess - target).abs() if self.shape.loss == "l1" else (guess - target).square()
-        return guess, errors.mean((1, 2, 3))
+        output = self.decoder(self.encoder(grey)).float()
+        errors = (output - target).abs() if self.shape.loss == "l1" else (output - target).square()
+        return output, errors.mean((1, 2, 3))
 
-    def chroma(self, guess: Tensor, height: int, width: int) -> Tensor:
-        """A guess's colour alone, stretched to fit a grey that has all its detail."""
+    def chroma(self, output: Tensor, height: int, width: int) -> Tensor:
+        """A prediction's colour alone, stretched to fit a grey that has all its detail."""
         stretched: Tensor = nn.functional.interpolate(
-            self.space.chroma(guess), (height, width), mode="bilinear", antialias=True
+            self.space.chroma(output), (height, width), mode="bilinear", antialias=True
         )
         return stretched

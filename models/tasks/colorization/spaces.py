@@ -18,7 +18,7 @@ class ColourSpace(Protocol):
         """The grey and the target."""
 
     def chroma(self, target: Tensor) -> Tensor:
-        """What a target, or a guess at one, adds to its grey. Zero is no colour."""
+        """What a target, or a prediction of one, adds to its grey. Zero is no colour."""
 
     def join(self, grey: Tensor, chroma: Tensor) -> Tensor:
         """The picture."""

@@ -47,7 +47,7 @@ class Architecture(Settings):
         return MotionModel(encoder, t5, self.bridge_dropout)
 
 
-class Procedure(Settings):
+class PreprocessingConfig(Settings):
     """How a model's inputs are made."""
 
     segment: Segment
@@ -57,9 +57,9 @@ class Procedure(Settings):
 
 
 @dataclass(frozen=True)
-class Description:
+class SavedConfig:
     architecture: Architecture
-    procedure: Procedure
+    preprocessing: PreprocessingConfig
     tokenizer: T5Tokenizer
     experts: Experts
     baseline: str = ""
@@ -67,11 +67,11 @@ class Description:
 
     def labelled_clips(self, path: Path, augmented: bool, segment: Segment | None = None) -> MotionClips:
         keys = ("labels", "augmented_labels") if augmented else ("labels",)
-        segment = segment or self.procedure.segment
+        segment = segment or self.preprocessing.segment
         return MotionClips(read_records(path), str(path), self.experts, segment, keys)
 
     def source(self, clips: MotionClips, labels: Literal["all", "random", "together"]) -> MotionSource:
-        how = self.procedure
+        how = self.preprocessing
         return MotionSource(clips, self.tokenizer, how.prefix, how.max_tokens, how.frame_step, labels)
 
     def write(self, folder: Path) -> None:
@@ -82,14 +82,14 @@ class Description:
             (folder / _EXPERTS).write_bytes(safetensors.numpy.save(clips))
         values = {
             "architecture": self.architecture.model_dump(mode="json"),
-            "procedure": self.procedure.model_dump(mode="json"),
+            "procedure": self.preprocessing.model_dump(mode="json"),
             "experts": list(self.experts),
             "baseline": self.baseline,
         }
         write_description(folder, "motion", values)
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
+    def read(cls, folder: Path) -> "SavedConfig":
         with reading_description(folder, "motion") as values:
             try:
                 clips = safetensors.numpy.load_file(folder / _EXPERTS) if values["experts"] else {}
@@ -99,7 +99,7 @@ class Description:
                 ) from None
             return cls(
                 Architecture(**values["architecture"]),
-                Procedure(**values["procedure"]),
+                PreprocessingConfig(**values["procedure"]),
                 T5Tokenizer(read_text(folder / TOKENIZER), str(folder / TOKENIZER)),
                 {kind: clips[str(number)] for number, kind in enumerate(values["experts"])},
                 values["baseline"],
@@ -110,12 +110,12 @@ _T5 = "google-t5/t5-base"
 _TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
 
 
-def planned_description(run: MotionConfig, experts: Experts) -> Description:
+def planned_config(run: MotionConfig, experts: Experts) -> SavedConfig:
     """Reads small files only."""
     config = run.model
     if config.lora and not config.init:
         raise InputError("`lora` adapts an encoder that is trained already. Set `init`, or remove `lora`.")
-    init = Description.read(find_start(config.init, run)) if config.init else None
+    init = SavedConfig.read(find_start(config.init, run)) if config.init else None
     if config.lora or (init and init.architecture.lora):
         require_extra("motion", "peft")
     if init:
@@ -133,15 +133,17 @@ def planned_description(run: MotionConfig, experts: Experts) -> Description:
         lora=config.lora,
     )
     usual_prefix = "Motion Instruction :" if experts else "Motion Description :"
-    procedure = Procedure(
+    preprocessing = PreprocessingConfig(
         segment=config.segment,
-        frame_step=config.frame_step or (init.procedure.frame_step if init else 1),
+        frame_step=config.frame_step or (init.preprocessing.frame_step if init else 1),
         prefix=usual_prefix if config.prefix is None else config.prefix,
         max_tokens=config.max_tokens,
     )
-    if len(tokenizer.opening(procedure.prefix)) >= procedure.max_tokens:
-        raise InputError(f"the prefix leaves no room in {procedure.max_tokens} tokens. Raise `max_tokens`.")
-    return Description(architecture, procedure, tokenizer, experts)
+    if len(tokenizer.opening(preprocessing.prefix)) >= preprocessing.max_tokens:
+        raise InputError(
+            f"the prefix leaves no room in {preprocessing.max_tokens} tokens. Raise `max_tokens`."
+        )
+    return SavedConfig(architecture, preprocessing, tokenizer, experts)
 
 
 def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
@@ -161,7 +163,7 @@ def starting_model(config: ModelConfig, architecture: Architecture, is_resumed: 
     model = architecture.build((config.t5 or _T5) if takes_t5 else None)
     if config.init and not is_resumed:
         folder = find_model(config.init)
-        if adapters := load_into(model, folder, Description.read(folder).architecture):
+        if adapters := load_into(model, folder, SavedConfig.read(folder).architecture):
             adapters.merge_and_unload()
             model.requires_grad_(True)
     if architecture.lora:

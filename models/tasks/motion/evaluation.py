@@ -15,7 +15,7 @@ from metaloom.engine.evaluation.outputs import csv_file
 from metaloom.errors import RunError
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.text_overlap import CiderD, Words, bleu, bleu_counts, rouge_l, words_of
-from metaloom.models.tasks.motion.builder import Description
+from metaloom.models.tasks.motion.builder import SavedConfig
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings
 from metaloom.models.tasks.motion.data import MotionClips
 from metaloom.models.tasks.motion.model import MotionModel, Reading
@@ -35,11 +35,11 @@ class Written(NamedTuple):
 
 
 def write_texts(
-    model: MotionModel, reading: Reading, lengths: list[int], description: Description, decoding: Decoding
+    model: MotionModel, reading: Reading, lengths: list[int], saved_config: SavedConfig, decoding: Decoding
 ) -> list[Written]:
     if not reading.memory.isfinite().all():
         raise RunError("The model's output is not finite. Check the coordinates' scale, and avoid fp16.")
-    tokenizer, how = description.tokenizer, description.procedure
+    tokenizer, how = saved_config.tokenizer, saved_config.preprocessing
     opening = tokenizer.opening(how.prefix)
     texts = model.continuations(reading.memory, opening, tokenizer.end_id, how.max_tokens, decoding)
     gates, graphs = reading.encoded.gates[0].split(lengths), reading.encoded.graphs[0]
@@ -95,15 +95,15 @@ class _Overlap:
 
 class MotionValidation(Validation):
     def __init__(
-        self, name: str, clips: MotionClips, description: Description, settings: EvalSettings
+        self, name: str, clips: MotionClips, saved_config: SavedConfig, settings: EvalSettings
     ) -> None:
-        self._name, self._clips, self._description, self._settings = name, clips, description, settings
+        self._name, self._clips, self._saved_config, self._settings = name, clips, saved_config, settings
 
     def metric_names(self) -> Collection[str]:
         return ("score", "loss", *METRICS, "cider_d_gain")
 
     def evaluate(self, model: MotionModel, evaluator: Evaluator) -> Scores:
-        source, work = self._description.source(self._clips, "together"), partial(self._run, model)
+        source, work = self._saved_config.source(self._clips, "together"), partial(self._run, model)
         batches, bad = evaluator.map_source(
             self._name, source, range(len(source)), self._settings.batch, work
         )
@@ -114,10 +114,10 @@ class MotionValidation(Validation):
         scores.values |= {"score": scores.values["cider_d"], "clips": len(outcomes)}
         scores.protocol = {
             **self._settings.model_dump(include={*Decoding.model_fields, "augmented"}),
-            **self._description.procedure.model_dump(),
-            "segment": self._settings.segment or self._description.procedure.segment,
+            **self._saved_config.preprocessing.model_dump(),
+            "segment": self._settings.segment or self._saved_config.preprocessing.segment,
             "words": "lower case, without punctuation",
-            "baseline": self._description.baseline,
+            "baseline": self._saved_config.baseline,
         }
         scores.leave_out(self._name, bad)
         return scores
@@ -125,7 +125,7 @@ class MotionValidation(Validation):
     def _run(self, model: MotionModel, loaded: Loaded) -> list[_Outcome]:
         batch = loaded.data
         reading = model(batch)
-        written = write_texts(model, reading, batch.lengths, self._description, self._settings)
+        written = write_texts(model, reading, batch.lengths, self._saved_config, self._settings)
         losses = model.token_losses(reading.memory, batch).cpu().numpy()
         owners = batch.owners[batch.is_target.nonzero()[:, 0]].cpu().numpy()
         totals = np.bincount(owners, losses).tolist(), np.bincount(owners).tolist()
@@ -138,7 +138,7 @@ class MotionValidation(Validation):
         references = [list(map(words_of, own)) for own in labels]
         cider = CiderD(references)
         ours = _Overlap(texts, references, cider)
-        fixed = _Overlap([self._description.baseline] * len(texts), references, cider)
+        fixed = _Overlap([self._saved_config.baseline] * len(texts), references, cider)
         losses, tokens = np.array([(outcome.loss, outcome.tokens) for outcome in outcomes]).T
 
         def measure(chosen: np.ndarray) -> dict[str, float]:

@@ -11,7 +11,7 @@ from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
-from metaloom.models.tasks.motion.builder import planned_description, starting_model
+from metaloom.models.tasks.motion.builder import planned_config, starting_model
 from metaloom.models.tasks.motion.config import MotionConfig
 from metaloom.models.tasks.motion.data import Experts, MotionClips, read_experts
 from metaloom.models.tasks.motion.evaluation import MotionValidation, best_single_sentence
@@ -35,32 +35,32 @@ class MotionTask(Task[MotionModel]):
         with problems.at("model", "experts"):
             experts = read_experts(config.model.experts) if config.model.experts else {}
         with problems.at("model") as attempt:
-            description = planned_description(config, experts)
+            saved_config = planned_config(config, experts)
         if attempt.failed:
             return
 
         train: list[MotionClips] = []
         for name, entry in config.train.items():
             with problems.at("train", name, "data"):
-                train.append(description.labelled_clips(entry.data, entry.augmented))
-                self.entries[name] = entry.for_source(description.source(train[-1], entry.labels))
-        self._description = replace(description, baseline=best_single_sentence(train) if train else "")
+                train.append(saved_config.labelled_clips(entry.data, entry.augmented))
+                self.entries[name] = entry.for_source(saved_config.source(train[-1], entry.labels))
+        self._saved_config = replace(saved_config, baseline=best_single_sentence(train) if train else "")
         for name, val in config.val.items():
             with problems.at("val", name, "data"):
-                clips = description.labelled_clips(val.data, val.augmented, val.segment)
-                self.validations[name] = MotionValidation(name, clips, self._description, val)
+                clips = saved_config.labelled_clips(val.data, val.augmented, val.segment)
+                self.validations[name] = MotionValidation(name, clips, self._saved_config, val)
 
     def identity(self) -> dict[str, Any]:
-        description = self._description
+        saved_config = self._saved_config
         dropouts: Any = {"encoder_dropout": True, "bridge_dropout": True, "lora": {"dropout"}}
         return {
-            "model": description.architecture.model_dump(mode="json", exclude=dropouts)
-            | description.procedure.model_dump(include={"prefix", "frame_step"})
-            | {"tokenizer": f"{keyed_seed(description.tokenizer.definition):x}"}
+            "model": saved_config.architecture.model_dump(mode="json", exclude=dropouts)
+            | saved_config.preprocessing.model_dump(include={"prefix", "frame_step"})
+            | {"tokenizer": f"{keyed_seed(saved_config.tokenizer.definition):x}"}
         }
 
     def build_model(self, checkpoint: Path | None) -> MotionModel:
-        model = starting_model(self.config.model, self._description.architecture, checkpoint is not None)
+        model = starting_model(self.config.model, self._saved_config.architecture, checkpoint is not None)
         if self.config.activation_checkpointing:
             # T5 alone: a graph block that ran twice would count its batch twice in BatchNorm's statistics.
             renamed = getattr(model.t5, "activation_checkpointing_enable", None)  # During transformers 5.
@@ -80,4 +80,4 @@ class MotionTask(Task[MotionModel]):
         return {"text": {"loss": model.token_losses(model(batch.data).memory, batch.data).sum()}}
 
     def describe(self, folder: Path) -> None:
-        self._description.write(folder)
+        self._saved_config.write(folder)

@@ -38,20 +38,22 @@ class TrainedModel(Trained):
     module: VideoLanguageModel
 
     def __init__(self, folder: Path) -> None:
-        self.module, description = load_model(folder)
-        self._procedure, self._tokenizer = description.procedure, description.tokenizer
+        self.module, saved_config = load_model(folder)
+        self._preprocessing, self._tokenizer = saved_config.preprocessing, saved_config.tokenizer
 
     def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
-        architecture, procedure = self.module.architecture, self._procedure
-        architecture.text.check_length(settings.max_tokens or procedure.max_tokens)
+        architecture, preprocessing = self.module.architecture, self._preprocessing
+        architecture.text.check_length(settings.max_tokens or preprocessing.max_tokens)
         dataset, heads = TsvDataset(data, settings.captions), architecture.heads.names()
         targets: dict[str, VisualTarget] = {}
-        validation = ValidationSet(str(data), dataset, settings, procedure, self._tokenizer, heads, targets)
+        validation = ValidationSet(
+            str(data), dataset, settings, preprocessing, self._tokenizer, heads, targets
+        )
         for name in visual_objectives(validation.usage.objectives):
-            if problems := target_problems(name, procedure.targets):
+            if problems := target_problems(name, preprocessing.targets):
                 fix = "To do without it, name the others in `objectives=`."
                 raise InputError(*(f"{problem} {fix}" for problem in problems))
-            targets[name] = build_target(name, procedure.targets)
+            targets[name] = build_target(name, preprocessing.targets)
         return validation
 
     def predictions(self, inputs: Sequence[Path], settings: Settings) -> Iterator[Prediction]:
@@ -67,7 +69,7 @@ class TrainedModel(Trained):
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
         self._require("contrast", "vtc")
-        batches = self._captions(text, self._procedure.usage_for(is_image=False).prompt)
+        batches = self._captions(text, self._preprocessing.usage_for(is_image=False).prompt)
         embeddings = [self.module.contrast.embed_text(self.module.text(b), b.present) for b in batches]
         return _one_or_many(embeddings, text)
 
@@ -95,13 +97,13 @@ class TrainedModel(Trained):
         self._require("words", "mlm")
         if top < 1:
             raise InputError(f"top must be 1 or more, not {top}.")
-        answers = any("answer" in usage.objectives for usage in self._procedure.usages)
+        answers = any("answer" in usage.objectives for usage in self._preprocessing.usages)
         video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
         video = video.flatten(1, 2)
-        tokens = self._tokenizer.encode_blanks(text, self._procedure.max_tokens, prompt)
+        tokens = self._tokenizer.encode_blanks(text, self._preprocessing.max_tokens, prompt)
         if tokens.is_cut:
             raise InputError(
-                f"The text goes on past the model's {self._procedure.max_tokens} tokens. Shorten it."
+                f"The text goes on past the model's {self._preprocessing.max_tokens} tokens. Shorten it."
             )
         texts = self._batch([tokens])
         blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
@@ -121,9 +123,9 @@ class TrainedModel(Trained):
             raise InputError(f"size must be a positive multiple of {PATCH}, not {size}.")
         source = Path(media) if isinstance(media, str | os.PathLike) else media
         try:
-            usage = self._procedure.usage_for(is_image(source), form)
+            usage = self._preprocessing.usage_for(is_image(source), form)
             sampling = ClipSampling(
-                usage.frames if frames is None else frames, size or self._procedure.size, usage.crop
+                usage.frames if frames is None else frames, size or self._preprocessing.size, usage.crop
             )
             clip = read_media(source, sampling)
         except BadSampleError as error:
@@ -134,7 +136,7 @@ class TrainedModel(Trained):
         texts = [text] if isinstance(text, str) else list(text)
         if not texts:
             raise InputError("Give at least one text.")
-        tokens = [self._tokenizer.encode(text, self._procedure.max_tokens, prompt) for text in texts]
+        tokens = [self._tokenizer.encode(text, self._preprocessing.max_tokens, prompt) for text in texts]
         return [self._batch(tokens[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(tokens), _TEXTS_AT_ONCE)]
 
     def _batch(self, tokens: list[Tokens]) -> Texts:

@@ -17,7 +17,7 @@ from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.config.reading import Problems
-from metaloom.engine.distributed.ranks import gather_held
+from metaloom.engine.distributed.ranks import all_gather_rows
 from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
@@ -25,11 +25,11 @@ from metaloom.models.nn.blocks import compile_blocks
 from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.inference import TrainedModel
-from metaloom.models.tasks.pretrain.model.builder import Blueprint
+from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
 from metaloom.models.tasks.pretrain.model.flops import language_flops, vision_flops
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import Description, Procedure, Usage
-from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool
+from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import (
     HEAD_OF,
     objective_problems,
@@ -55,22 +55,20 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
         self.config = config
-        self._blueprint = blueprint = Blueprint(config, problems)
-        self.starts_from_weights = blueprint.has_starting_weights
+        self._builder = builder = ModelBuilder(config, problems)
+        self.starts_from_weights = builder.has_starting_weights
         objectives = dict.fromkeys(name for entry in config.train.values() for name in entry.objectives)
         self.loss_weights = {name: config.loss_weights.get(name, 1.0) for name in objectives}
-        self._head_names = blueprint.inherited_heads.names() | {
-            HEAD_OF.get(name, name) for name in objectives
-        }
+        self._head_names = builder.inherited_heads.names() | {HEAD_OF.get(name, name) for name in objectives}
         self._targets: dict[str, VisualTarget] = {}
-        self._guessers: dict[str, Guesser] = {}
+        self._passes: dict[str, ForwardPass] = {}
         self._caches: list[tuple[FeatureCache, Path, ClipSampling, bool]] = []
 
         train, val = self._open("train", problems), self._open("val", problems)
         usages = {name: _usage(entry, train.get(name)) for name, entry in config.train.items()}
-        self._procedure = Procedure(
-            size=blueprint.size,
-            max_tokens=blueprint.max_tokens,
+        self._preprocessing = PreprocessingConfig(
+            size=builder.size,
+            max_tokens=builder.max_tokens,
             usages=tuple(usages.values()),
             masks=config.masks,
             matching=config.matching,
@@ -81,7 +79,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         self.validations: dict[str, ValidationSet] = {}
         for name, usage in usages.items():
             problems.add(self._entry_problems(config.train[name], usage), "train", name)
-        if blueprint.is_complete:
+        if builder.is_complete:
             for name, dataset in train.items():
                 with problems.at("train", name):
                     self._add_entry(name, dataset, usages[name])
@@ -111,13 +109,19 @@ class PretrainTask(Task[VideoLanguageModel]):
         return problems
 
     def _add_entry(self, name: str, dataset: TsvDataset, usage: Usage) -> None:
-        entry, procedure, tokenizer = self.config.train[name], self._procedure, self._blueprint.tokenizer
-        tokenizer.encode("", procedure.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
+        entry, preprocessing, tokenizer = (
+            self.config.train[name],
+            self._preprocessing,
+            self._builder.tokenizer,
+        )
+        tokenizer.encode("", preprocessing.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
         _check_annotations(dataset, usage, tokenizer)
         features = FeatureCache() if entry.cache else None
-        self._plan_cache(features, entry.data, procedure.sampling(usage), whole_media=False)
-        source = procedure.source(dataset, tokenizer, usage, features)
-        self._guessers[name] = Guesser.for_source(source, usage.objectives, self._targets, procedure.matching)
+        self._plan_cache(features, entry.data, preprocessing.sampling(usage), whole_media=False)
+        source = preprocessing.source(dataset, tokenizer, usage, features)
+        self._passes[name] = ForwardPass.for_source(
+            source, usage.objectives, self._targets, preprocessing.matching
+        )
         self.entries[name] = entry.for_source(
             source,
             group=source.group if "vtm" in usage.objectives else 1,
@@ -125,14 +129,14 @@ class PretrainTask(Task[VideoLanguageModel]):
         )
 
     def _add_validation(self, name: str, dataset: TsvDataset) -> None:
-        entry, tokenizer = self.config.val[name], self._blueprint.tokenizer
+        entry, tokenizer = self.config.val[name], self._builder.tokenizer
         features = FeatureCache() if entry.cache else None
         validation = ValidationSet(
-            name, dataset, entry, self._procedure, tokenizer, self._head_names, self._targets, features
+            name, dataset, entry, self._preprocessing, tokenizer, self._head_names, self._targets, features
         )
-        self._blueprint.text.check_length(validation.procedure.max_tokens)
+        self._builder.text.check_length(validation.preprocessing.max_tokens)
         self._plan_cache(
-            features, entry.data, validation.procedure.sampling(validation.usage), entry.paragraphs
+            features, entry.data, validation.preprocessing.sampling(validation.usage), entry.paragraphs
         )
         self.validations[name] = validation
 
@@ -155,17 +159,17 @@ class PretrainTask(Task[VideoLanguageModel]):
         return start_up_errors([*(entry.data for entry in train), *(entry.data for entry in val)])
 
     def identity(self) -> dict[str, Any]:
-        return {"model": self._blueprint.identity()}
+        return {"model": self._builder.identity()}
 
     def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
         self._targets |= {name: build_target(name, self.config.targets) for name in self._visual_objectives()}
         if checkpoint and "mvm_vq" in self._targets:
             _check_same_codebook(checkpoint, self.config.targets.vq.codebook)
         heads = {name: target.head for name, target in self._targets.items()}
-        frames = max(usage.frames for usage in self._procedure.usages)
-        model = self._blueprint.build(self._head_names, heads, frames, checkpoint)
+        frames = max(usage.frames for usage in self._preprocessing.usages)
+        model = self._builder.build(self._head_names, heads, frames, checkpoint)
         model.set_activation_checkpointing(self.config.activation_checkpointing)
-        self._description = Description(model.architecture, self._procedure, self._blueprint.tokenizer)
+        self._saved_config = SavedConfig(model.architecture, self._preprocessing, self._builder.tokenizer)
         return model
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
@@ -177,17 +181,20 @@ class PretrainTask(Task[VideoLanguageModel]):
                 features.open(store.folder(data, sampling, whole_media))
         self._model = model
         frames = {
-            name: usage.frames for name, usage in zip(self.config.train, self._procedure.usages, strict=True)
+            name: usage.frames
+            for name, usage in zip(self.config.train, self._preprocessing.usages, strict=True)
         }
-        cost = cache(partial(vision_flops, model, size=self._procedure.size, device=evaluator.machine.device))
+        cost = cache(
+            partial(vision_flops, model, size=self._preprocessing.size, device=evaluator.machine.device)
+        )
         self._vision_flops = {
             name: 0 if entry.cache else cost(frames[name]) for name, entry in self.config.train.items()
         }
 
     def compile(self, model: VideoLanguageModel) -> None:
         compile_blocks([*model.blocks(), model.fusion.layers[0]])
-        for name, guesser in self._guessers.items():
-            self._guessers[name] = replace(guesser, bucketed_to=self._procedure.max_tokens)
+        for name, forward in self._passes.items():
+            self._passes[name] = replace(forward, bucketed_to=self._preprocessing.max_tokens)
 
     def blocks(self, model: VideoLanguageModel) -> list[nn.Module]:
         return model.blocks()
@@ -196,21 +203,25 @@ class PretrainTask(Task[VideoLanguageModel]):
         return self.config.train[name].objectives
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        guesser, data = self._guessers[batch.dataset], batch.data
-        flops = language_flops(self._model, data, guesser.objectives, guesser.matching.negatives)
+        forward, data = self._passes[batch.dataset], batch.data
+        flops = language_flops(self._model, data, forward.objectives, forward.matching.negatives)
         flops += len(data.visual) * self._vision_flops[batch.dataset]
-        return guesser.counts(data) | {"stretched": data.counts.stretched, "flops": round(flops)}
+        return forward.counts(data) | {"stretched": data.counts.stretched, "flops": round(flops)}
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
-        share = batch.share
-        pool = Pool(partial(gather_held, share=share), share.offset, self.entries[batch.dataset].pool)
+        rank_slice = batch.rank_slice
+        pool = Pool(
+            partial(all_gather_rows, rank_slice=rank_slice),
+            rank_slice.offset,
+            self.entries[batch.dataset].pool,
+        )
         return {
-            name: guess.sums()
-            for name, guess in self._guessers[batch.dataset](model, batch.data, pool).items()
+            name: output.sums()
+            for name, output in self._passes[batch.dataset](model, batch.data, pool).items()
         }
 
     def describe(self, folder: Path) -> None:
-        self._description.write(folder)
+        self._saved_config.write(folder)
 
 
 def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) -> None:
@@ -231,7 +242,7 @@ def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) 
 
 
 def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:
-    stored = Description.read(checkpoint).procedure.targets.vq.codebook
+    stored = SavedConfig.read(checkpoint).preprocessing.targets.vq.codebook
     if stored and codebook and stored.read_bytes() != codebook.read_bytes():
         raise InputError(
             f"targets.vq.codebook: {codebook} is not the one that this run has learned to predict. "

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from metaloom.datasets.loader.source import Loaded
-from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.evaluator import (
+    Evaluator,
+    ReportExample,
+    Scores,
+    Validation,
+    nothing_to_evaluate,
+)
 from metaloom.models.metrics.retrieval import METRICS, chance_rsum, match_ranks, recall_scores
 from metaloom.models.tasks.pretrain.evaluation.examples import retrieval_examples
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
@@ -66,7 +72,7 @@ class RetrievalValidation(Validation):
         scores.leave_out(name, bad)
         return scores
 
-    def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
+    def examples(self, model: RetrievalModel, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         if not isinstance(data := self._data, PictureCaptions):
             return []
         return evaluator.ranks.on_first(lambda: retrieval_examples(data.dataset, self._gallery(), scores))

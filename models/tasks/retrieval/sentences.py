@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from metaloom.models.nn.functional import full_precision, on_present
+from metaloom.models.nn.functional import full_precision, without_padding
 from metaloom.models.tasks.retrieval.config import TextConfig
 
 SPECIAL = ("<pad>", "<unk>", "<start>", "<end>")
@@ -99,9 +99,9 @@ class SentenceEncoder(nn.Module):
 
     def forward(self, sentences: Sequence[str], pooled: bool = True) -> Tensor:
         """Unit vectors: [B, D], or unpooled [B, L, D] with zeros as padding."""
-        ids, present = self._numbered(sentences)
-        lengths, device = present.sum(1), next(self.parameters()).device
-        vectors = on_present(self.words, ids.to(device), present.to(device))
+        ids, attention_mask = self._numbered(sentences)
+        lengths, device = attention_mask.sum(1), next(self.parameters()).device
+        vectors = without_padding(self.words, ids.to(device), attention_mask.to(device))
         # Autocast does not cover a packed GRU on every device, and rounding would build up along a sentence.
         with full_precision(vectors):
             packed = pack_padded_sequence(vectors.float(), lengths, batch_first=True, enforce_sorted=False)
@@ -123,8 +123,8 @@ class SentenceEncoder(nn.Module):
             for words in split
         ]
         lengths = np.array([len(row) for row in rows])
-        present = np.arange(lengths.max()) < lengths[:, None]
+        attention_mask = np.arange(lengths.max()) < lengths[:, None]
         flat = np.array([word for row in rows for word in row], np.int64)
-        ids = np.full((*present.shape, *flat.shape[1:]), PAD, np.int64)
-        ids[present] = flat
-        return torch.from_numpy(ids), torch.from_numpy(present)
+        ids = np.full((*attention_mask.shape, *flat.shape[1:]), PAD, np.int64)
+        ids[attention_mask] = flat
+        return torch.from_numpy(ids), torch.from_numpy(attention_mask)

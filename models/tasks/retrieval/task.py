@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from metaloom.datasets.loader.metaloader import Entry, MicroBatch, Share
+from metaloom.datasets.loader.metaloader import Entry, MicroBatch, RankSlice
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.engine.checkpoint.exports import find_start, read_weights
 from metaloom.engine.config.reading import Problems
-from metaloom.engine.distributed.ranks import gather_held
+from metaloom.engine.distributed.ranks import all_gather_rows
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
@@ -186,19 +186,19 @@ class RetrievalTask(Task[RetrievalModel]):
     def losses(self, model: RetrievalModel, batch: MicroBatch) -> Sums:
         """Each rank scores its own sentences against all partners held, and the ranks share those rows."""
         pairs: Pairs = batch.data
-        entry, hinge, share = self.config.train[batch.dataset], self.config.hinge, batch.share
+        entry, hinge, rank_slice = self.config.train[batch.dataset], self.config.hinge, batch.rank_slice
         if isinstance(pairs.partners, Tensor):
-            images = gather_held(model.encode_images(pairs.partners), share)
+            images = all_gather_rows(model.encode_images(pairs.partners), rank_slice)
             rows, beta = model.compare(model.encode_sentences(pairs.sentences), images), hinge.image_text_beta
         else:
             sentences, translations = model.text(pairs.sentences + pairs.partners).chunk(2)
             rows, beta = (
-                similarities("cosine", sentences, gather_held(translations, share)),
+                similarities("cosine", sentences, all_gather_rows(translations, rank_slice)),
                 hinge.parallel_beta,
             )
-        scores, identity = gather_held(rows, share), gather_held(pairs.identity, share)
+        scores, identity = all_gather_rows(rows, rank_slice), all_gather_rows(pairs.identity, rank_slice)
         pool, k = entry.contrastive_pool or entry.batch, hardness(beta, batch.step)
-        return {entry.objective: hinge_sums(scores, identity, share, pool, hinge.margin, k)}
+        return {entry.objective: hinge_sums(scores, identity, rank_slice, pool, hinge.margin, k)}
 
     def describe(self, folder: Path) -> None:
         write_model_description(folder, self._architecture, self._vocabulary)
@@ -210,19 +210,19 @@ def hardness(beta: float, step: int) -> float:
 
 
 def hinge_sums(
-    scores: Tensor, identity: Tensor, share: Share, pool: int, margin: float, k: float
+    scores: Tensor, identity: Tensor, rank_slice: RankSlice, pool: int, margin: float, k: float
 ) -> dict[str, Tensor]:
     """Sums over this rank's pairs, each of which is an anchor in both directions.
 
     `scores` [H, H] and `identity` [H, 2] cover all the slots held, with the true pairs on the diagonal.
     """
-    own = slice(share.offset, share.offset + len(share.slots))
-    pools = torch.arange(share.held.start, share.held.stop, device=scores.device) // pool
+    own = slice(rank_slice.offset, rank_slice.offset + len(rank_slice.slots))
+    pools = torch.arange(rank_slice.held.start, rank_slice.held.stop, device=scores.device) // pool
     is_negative = (pools[own, None] == pools) & (identity[own, None] != identity).all(-1)
     leads = torch.stack([scores[own], scores.T[own]]) - scores.diagonal()[own, None]
     costs = (margin + leads).relu() * is_negative
     return {
         "loss": (1 - k) * costs.sum() + k * costs.amax(-1).sum(),
         "accuracy": ((leads < 0) | ~is_negative).all(-1).sum() / 2,
-        "k": scores.new_full((), k * len(share.slots)),
+        "k": scores.new_full((), k * len(rank_slice.slots)),
     }

@@ -62,7 +62,7 @@ class Overrides(Settings):
     error_weight: _Share | None = None
 
 
-class Procedure(SegmentsConfig):
+class PreprocessingConfig(SegmentsConfig):
     """How a video is read and cut. It is saved with the model."""
 
     frames_in: _FramesIn

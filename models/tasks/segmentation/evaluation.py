@@ -13,7 +13,7 @@ from metaloom.engine.evaluation.outputs import csv_file
 from metaloom.errors import InputError, RunError, require_extra
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.segments import boundary_scores, changes, frame_scores
-from metaloom.models.tasks.segmentation.config import EvalSettings, Procedure
+from metaloom.models.tasks.segmentation.config import EvalSettings, PreprocessingConfig
 from metaloom.models.tasks.segmentation.data import FeatureVideos, Windows
 from metaloom.models.tasks.segmentation.labels import FrameLabels
 from metaloom.models.tasks.segmentation.model import FramePredictor, frame_errors
@@ -31,17 +31,17 @@ class _Video(NamedTuple):
 
 class SegmentationSet(Validation):
     def __init__(
-        self, name: str, data: Path, settings: EvalSettings, procedure: Procedure, features: int
+        self, name: str, data: Path, settings: EvalSettings, preprocessing: PreprocessingConfig, features: int
     ) -> None:
         require_extra("segmentation", "scipy")
-        self._name, self._settings, self._procedure = name, settings, procedure.overridden(settings)
-        self._videos = FeatureVideos(data, self._procedure.frames_in, settings.only)
-        check_width(data, self._videos.width, features, self._procedure.frames_in)
+        self._name, self._settings, self._preprocessing = name, settings, preprocessing.overridden(settings)
+        self._videos = FeatureVideos(data, self._preprocessing.frames_in, settings.only)
+        check_width(data, self._videos.width, features, self._preprocessing.frames_in)
         folder = settings.labels or data / "groundTruth"
         is_labelled = settings.labels or settings.mapping or folder.is_dir()
         self._labels = FrameLabels(self._videos, folder, settings.mapping) if is_labelled else None
-        if self._labels and not self._procedure.clusters:
-            self._procedure = self._procedure.model_copy(
+        if self._labels and not self._preprocessing.clusters:
+            self._preprocessing = self._preprocessing.model_copy(
                 update={"clusters": self._labels.classes_per_video()}
             )
 
@@ -63,7 +63,10 @@ class SegmentationSet(Validation):
         )
         score = scores.values["mof"] if self._labels else -scores.values["prediction_loss"]
         scores.values |= {"score": score, "videos": len(videos)}
-        scores.protocol = self._procedure.model_dump() | {"only": self._settings.only, "mean": "over videos"}
+        scores.protocol = self._preprocessing.model_dump() | {
+            "only": self._settings.only,
+            "mean": "over videos",
+        }
         if self._labels:
             mapping = self._labels.mapping and self._labels.mapping.name
             scores.protocol |= {
@@ -78,24 +81,24 @@ class SegmentationSet(Validation):
         return scores
 
     def _examine(self, model: FramePredictor, loaded: Loaded) -> _Video:
-        index, features, procedure = loaded.indices[0], loaded.data.features[0], self._procedure
-        predicted, key = predict_frames(model, features, procedure.span), self._videos.key(index)
+        index, features, preprocessing = loaded.indices[0], loaded.data.features[0], self._preprocessing
+        predicted, key = predict_frames(model, features, preprocessing.span), self._videos.key(index)
         if not predicted.isfinite().all():
             raise RunError(f"The model's predictions for {key} are not finite. Try precision=fp32.")
-        found, truth = segment(predicted, features, procedure), None
+        found, truth = segment(predicted, features, preprocessing), None
         about: dict[str, str | int] = {"key": key, "feature_path": str(self._videos.path(index))}
         figures = {
             "prediction_loss": float(found.error.mean()),
             "neighbours_loss": _neighbours_loss(features),
         }
-        if self._labels and procedure.clusters:
+        if self._labels and preprocessing.clusters:
             truth = Truth(self._labels.classes[index], self._labels.names)
             about["gt_path"] = str(self._labels.paths[index])
             for prefix, own in (
                 ("", found.clusters),
-                ("equal_", equal_segments(len(features), procedure.clusters)),
+                ("equal_", equal_segments(len(features), preprocessing.clusters)),
             ):
-                scores = frame_scores(own, truth.classes, procedure.clusters)
+                scores = frame_scores(own, truth.classes, preprocessing.clusters)
                 scores |= boundary_scores(changes(own), changes(truth.classes), self._settings.tolerance)
                 figures |= {prefix + name: value for name, value in scores.items()}
             figures["mof_gain"] = figures["mof"] - figures["equal_mof"]

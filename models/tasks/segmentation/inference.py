@@ -20,7 +20,7 @@ from metaloom.models.tasks.segmentation.config import (
     EvalSettings,
     Overrides,
     PredictSettings,
-    Procedure,
+    PreprocessingConfig,
 )
 from metaloom.models.tasks.segmentation.data import by_frame, find_feature_files, finite_copy, read_stored
 from metaloom.models.tasks.segmentation.evaluation import SegmentationSet, check_width
@@ -32,9 +32,9 @@ Video = np.ndarray | str | os.PathLike[str]
 """A file of features, or its array."""
 
 
-def read_description(folder: Path) -> tuple[Architecture, Procedure]:
+def read_description(folder: Path) -> tuple[Architecture, PreprocessingConfig]:
     with reading_description(folder, "segmentation") as values:
-        return Architecture(**values["architecture"]), Procedure(**values["procedure"])
+        return Architecture(**values["architecture"]), PreprocessingConfig(**values["procedure"])
 
 
 class Segmenter(Trained):
@@ -45,7 +45,7 @@ class Segmenter(Trained):
     module: FramePredictor
 
     def __init__(self, folder: Path) -> None:
-        architecture, self._procedure = read_description(folder)
+        architecture, self._preprocessing = read_description(folder)
         self.module = FramePredictor(architecture).eval()
         take_saved_weights(self.module, folder)
 
@@ -53,7 +53,7 @@ class Segmenter(Trained):
         """The settings are `frames_in`, `clusters`, `radius` and `error_weight`."""
         require_extra("segmentation", "scipy")
         overrides = from_keywords(Overrides, settings)
-        return segment(*self._predict(video, overrides), self._procedure.overridden(overrides))
+        return segment(*self._predict(video, overrides), self._preprocessing.overridden(overrides))
 
     def encode(self, video: Video, frames_in: str | None = None) -> np.ndarray:
         """The predicted features, the same way round as the video's."""
@@ -61,14 +61,16 @@ class Segmenter(Trained):
         return self._as_stored(self._predict(video, overrides)[0], overrides)
 
     def validation(self, data: Path, settings: EvalSettings) -> SegmentationSet:
-        return SegmentationSet(str(data), data, settings, self._procedure, self.module.architecture.features)
+        return SegmentationSet(
+            str(data), data, settings, self._preprocessing, self.module.architecture.features
+        )
 
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
         require_extra("segmentation", "scipy")
         for given in inputs:
             for key, path in (find_feature_files(given) if given.is_dir() else {given.stem: given}).items():
                 predicted, features = self._predict(path, settings)
-                found = segment(predicted, features, self._procedure.overridden(settings))
+                found = segment(predicted, features, self._preprocessing.overridden(settings))
                 files = video_files(key, found, truth=None, picture=True)
                 if settings.encode:
                     np.save(file := io.BytesIO(), self._as_stored(predicted, settings))
@@ -82,14 +84,14 @@ class Segmenter(Trained):
         """The predicted and the true frames, both [T, D]."""
         is_file = isinstance(video, str | os.PathLike)
         name, stored = (video, read_stored(Path(str(video)))) if is_file else ("the array", np.asarray(video))
-        procedure = self._procedure.overridden(settings)
-        frames = by_frame(stored, procedure.frames_in, name)
-        check_width(name, frames.shape[1], self.module.architecture.features, procedure.frames_in)
+        preprocessing = self._preprocessing.overridden(settings)
+        frames = by_frame(stored, preprocessing.frames_in, name)
+        check_width(name, frames.shape[1], self.module.architecture.features, preprocessing.frames_in)
         if len(frames) == frames.shape[1] and settings.frames_in is None:
             raise InputError(f"{name} is square, so it fits either way. Give frames_in=rows or columns.")
         features = torch.from_numpy(finite_copy(frames, name)).to(self.module.forwards.positions.device)
-        return predict_frames(self.module, features, procedure.span), features
+        return predict_frames(self.module, features, preprocessing.span), features
 
     def _as_stored(self, frames: Tensor, settings: Overrides) -> np.ndarray:
-        is_by_row = self._procedure.overridden(settings).frames_in == "rows"
+        is_by_row = self._preprocessing.overridden(settings).frames_in == "rows"
         return (frames if is_by_row else frames.T).contiguous().cpu().numpy()

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from metaloom.models.nn.functional import full_precision, on_present
+from metaloom.models.nn.functional import full_precision, without_padding
 from metaloom.models.tasks.segmentation.config import Architecture
 
 
@@ -87,23 +87,23 @@ class FramePredictor(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Frames [B, T, D], of which each row has `lengths` [B], to their predictions. Padding gives 0."""
-        present = frames_present(lengths, features.shape[1])
-        states = on_present(self.project, features, present)
+        mask = frame_mask(lengths, features.shape[1])
+        states = without_padding(self.project, features, mask)
         # Both directions go through `restore` together, so that its statistics fit both when it is evaluated.
         outputs = [self.forwards(states[:, :-1]), self.backwards(_reversed(states, lengths)[:, :-1])]
-        guesses = on_present(self.restore, torch.cat(outputs), present[:, 1:].repeat(2, 1))
+        restored = without_padding(self.restore, torch.cat(outputs), mask[:, 1:].repeat(2, 1))
         # A direction has nothing to say about the frame that it starts from.
-        from_before, from_after = nn.functional.pad(guesses, (0, 0, 1, 0)).chunk(2)
-        has_before = present & (torch.arange(present.shape[1], device=present.device) > 0)
-        has_both = has_before & frames_present(lengths - 1, present.shape[1])
+        from_before, from_after = nn.functional.pad(restored, (0, 0, 1, 0)).chunk(2)
+        has_before = mask & (torch.arange(mask.shape[1], device=mask.device) > 0)
+        has_both = has_before & frame_mask(lengths - 1, mask.shape[1])
         mean = (from_before + _reversed(from_after, lengths)) / (1 + has_both[..., None])
-        return on_present(self.merge, mean, present)
+        return without_padding(self.merge, mean, mask)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.forwards.layers, *self.backwards.layers]
 
 
-def frames_present(lengths: Tensor, frames: int) -> Tensor:
+def frame_mask(lengths: Tensor, frames: int) -> Tensor:
     """[B, frames], false at padding."""
     return torch.arange(frames, device=lengths.device) < lengths[:, None]
 
@@ -137,13 +137,13 @@ def contrast_losses(terms: Tensor, lengths: Tensor, clip: int, temperature: floa
     leaves the positive out, so the loss can be below zero.
     """
     most = terms.shape[1] // clip
-    present = frames_present(clip_counts(lengths, clip), most)
+    mask = frame_mask(clip_counts(lengths, clip), most)
     with full_precision(terms):
         clips = normalize(terms[:, : most * clip].unflatten(1, (most, clip)).sum(2), dim=-1)
         similarity = clips @ clips.mT / temperature
     places = torch.arange(most, device=terms.device)
     gaps = (places[:, None] - places).abs()
-    neighbours, others = (gaps == 1) & present[:, None], (gaps > 1) & present[:, None]
+    neighbours, others = (gaps == 1) & mask[:, None], (gaps > 1) & mask[:, None]
     pull = (similarity * neighbours).sum(-1) / neighbours.sum(-1).clamp(min=1)
     push = similarity.masked_fill(~others, torch.finfo(similarity.dtype).min).logsumexp(-1)
-    return torch.where(present, push - pull, 0)
+    return torch.where(mask, push - pull, 0)

@@ -11,9 +11,14 @@ from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.engine.checkpoint.exports import find_model, find_start, write_description
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
-from metaloom.models.nn.functional import on_present
+from metaloom.models.nn.functional import without_padding
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.segmentation.config import Architecture, Procedure, SegmentationConfig, Shape
+from metaloom.models.tasks.segmentation.config import (
+    Architecture,
+    PreprocessingConfig,
+    SegmentationConfig,
+    Shape,
+)
 from metaloom.models.tasks.segmentation.data import FeatureVideos, Windows
 from metaloom.models.tasks.segmentation.evaluation import SegmentationSet, check_width
 from metaloom.models.tasks.segmentation.inference import Segmenter, read_description
@@ -23,7 +28,7 @@ from metaloom.models.tasks.segmentation.model import (
     clip_counts,
     contrast_losses,
     frame_errors,
-    frames_present,
+    frame_mask,
 )
 
 
@@ -51,7 +56,7 @@ class SegmentationTask(Task[FramePredictor]):
         model = config.model.model_copy(update=shape.model_dump(include=set(Shape.model_fields)))
         self.config = config.model_copy(update={"model": model})
         spans = {name: min(shape.window, int(videos.lengths.max())) for name, videos in train.items()}
-        self._procedure = Procedure(
+        self._preprocessing = PreprocessingConfig(
             **config.segments.model_dump(), frames_in=config.frames_in, span=max(spans.values())
         )
         for name, videos in train.items():
@@ -62,7 +67,9 @@ class SegmentationTask(Task[FramePredictor]):
                 check_width(entry.data, videos.width, shape.features, config.frames_in)
         for name, val in config.val.items():
             with problems.at("val", name):
-                self.validations[name] = SegmentationSet(name, val.data, val, self._procedure, shape.features)
+                self.validations[name] = SegmentationSet(
+                    name, val.data, val, self._preprocessing, shape.features
+                )
 
     def _choose_architecture(self, features: int, problems: Problems) -> Architecture:
         model = self.config.model
@@ -111,14 +118,17 @@ class SegmentationTask(Task[FramePredictor]):
 
     def losses(self, model: FramePredictor, batch: MicroBatch) -> Sums:
         (features, lengths), contrast = batch.data, self.config.contrast
-        predicted, present = model(features, lengths), frames_present(lengths, features.shape[1])
-        sums = {"prediction": {"loss": torch.where(present, frame_errors(predicted, features), 0).sum()}}
+        predicted, mask = model(features, lengths), frame_mask(lengths, features.shape[1])
+        sums = {"prediction": {"loss": torch.where(mask, frame_errors(predicted, features), 0).sum()}}
         if "contrast" in self.loss_weights:
-            terms = on_present(model.clips, predicted, present)
+            terms = without_padding(model.clips, predicted, mask)
             losses = contrast_losses(terms, lengths, contrast.clip, contrast.temperature)
             sums["contrast"] = {"loss": losses.sum()}
         return sums
 
     def describe(self, folder: Path) -> None:
-        values = {"architecture": self._architecture.model_dump(), "procedure": self._procedure.model_dump()}
+        values = {
+            "architecture": self._architecture.model_dump(),
+            "procedure": self._preprocessing.model_dump(),
+        }
         write_description(folder, "segmentation", values)

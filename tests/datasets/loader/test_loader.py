@@ -23,9 +23,13 @@ def global_batches(start, stop, ranks=1, workers=0):
     batches = []
     for steps in zip(*(loader.steps(start, stop) for loader in loaders), strict=True):
         parts = [batch for step in steps for batch in step.micro_batches if not batch.is_filler]
-        rows = torch.cat([part.data for part in sorted(parts, key=lambda part: part.share.slots.start)])
+        rows = torch.cat([part.data for part in sorted(parts, key=lambda part: part.rank_slice.slots.start)])
         batches.append(
-            (steps[0].draws[0], rows.tolist(), sorted(bad.key for step in steps for bad in step.bad))
+            (
+                steps[0].planned_batches[0],
+                rows.tolist(),
+                sorted(bad.key for step in steps for bad in step.bad),
+            )
         )
     return batches
 
@@ -38,7 +42,7 @@ def test_any_ranks_workers_and_start_give_the_same_batches(start, ranks, workers
 
 def test_a_sample_gets_new_randomness_at_each_visit_and_bad_ones_are_replaced():
     batches = global_batches(0, 14)
-    rows = [row for draw, rows, _ in batches if draw.dataset == "a" for row in rows]
+    rows = [row for planned, rows, _ in batches if planned.dataset == "a" for row in rows]
     assert len({row[1] for row in rows}) == len(rows) > 60
     assert {row[0] for row in rows} == set(range(30)) - {3, 4}
     assert {key for _, _, bad in batches for key in bad} == {"row3", "row4"}
@@ -65,7 +69,7 @@ def test_a_late_start_reads_only_what_it_yields():
 
     loader = MetaLoader({"a": Entry(Counting(Rows(length=10**9)), batch=4)})
     assert next(loader.steps(10**12)).number == 10**12
-    assert [f"row{index}" for index in read] == loader.keys(loader.plan.draw(10**12))
+    assert [f"row{index}" for index in read] == loader.keys(loader.plan.batch_at(10**12))
 
 
 def test_the_global_generator_is_left_alone():

@@ -9,8 +9,8 @@ from metaloom.errors import InputError
 
 def streams_of(plan, steps):
     samples = defaultdict(list)
-    for draw in map(plan.draw, steps):
-        samples[draw.dataset] += plan.indices(draw).tolist()
+    for planned in map(plan.batch_at, steps):
+        samples[planned.dataset] += plan.indices(planned).tolist()
     return samples
 
 
@@ -79,7 +79,7 @@ def test_a_stage_without_any_weight_is_refused():
 
 def test_each_partition_walks_its_own_rows_once_per_pass():
     plan = StepPlan({"a": Stream(31, 6, partitions=3)}, 0)
-    batches = np.array([plan.indices(plan.draw(step)) for step in range(11)])
+    batches = np.array([plan.indices(plan.batch_at(step)) for step in range(11)])
     for part, rows in zip(np.hsplit(batches, 3), [range(10), range(10, 20), range(20, 31)], strict=True):
         for one_pass in part.ravel()[: 2 * len(rows)].reshape(2, -1):
             assert sorted(one_pass) == list(rows)
@@ -87,6 +87,6 @@ def test_each_partition_walks_its_own_rows_once_per_pass():
 
 def test_any_slots_of_any_step_are_answered_directly():
     plan = StepPlan({"a": Stream(10**12, 4096, partitions=8)}, 0)
-    draw = plan.draw(10**10)
-    assert draw.first == 4096 * 10**10
-    assert plan.indices(draw, range(500, 530)).tolist() == plan.indices(draw)[500:530].tolist()
+    planned = plan.batch_at(10**10)
+    assert planned.first == 4096 * 10**10
+    assert plan.indices(planned, range(500, 530)).tolist() == plan.indices(planned)[500:530].tolist()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from tests.engine.toy import Rows, ToySource
 
-from metaloom.datasets.loader.shared_batch import Parcel
+from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.loader.source import Job
 from metaloom.datasets.loader.workers import Workers
 from metaloom.errors import RunError
@@ -21,18 +21,18 @@ class Pair(NamedTuple):
     right: object
 
 
-def test_a_parcel_keeps_values_types_and_nesting():
+def test_a_shared_batch_keeps_values_types_and_nesting():
     grid = torch.arange(12.0).view(3, 4)
     tensors = [grid.T, grid[:, 1:], grid > 3, grid.bfloat16(), torch.tensor(7), torch.zeros(0, 3).byte()]
     tensors += [grid[1, 1:], grid[:1, 2], grid[0, :1].expand(3)]
-    opened = Parcel.of({"pair": Pair(tensors, ("text", 3))}).open()["pair"]
+    opened = SharedBatch.of({"pair": Pair(tensors, ("text", 3))}).open()["pair"]
     assert opened.right == ("text", 3)
     torch.testing.assert_close(opened.left, tensors, rtol=0, atol=0)
-    assert Parcel.of(None).open() is None
+    assert SharedBatch.of(None).open() is None
 
 
-def test_changing_one_tensor_of_a_parcel_leaves_the_others_fit_for_autograd():
-    first, second = Parcel.of([torch.ones(3), torch.ones(3)]).open()
+def test_changing_one_tensor_of_a_shared_batch_leaves_the_others_fit_for_autograd():
+    first, second = SharedBatch.of([torch.ones(3), torch.ones(3)]).open()
     weight = torch.ones(3, requires_grad=True)
     loss = (weight * first).sum()
     second.zero_()

@@ -10,8 +10,8 @@ from tests.datasets.sample_files import image_bytes, levels, noise, write_video
 from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.media.clips import ClipSampling, cut_clip, is_image, read_media
 from metaloom.datasets.media.images import decode_image
-from metaloom.datasets.media.readers import StillReel
-from metaloom.datasets.media.videos import VideoReel
+from metaloom.datasets.media.readers import FrameListReader
+from metaloom.datasets.media.videos import VideoFileReader
 from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
 
@@ -32,12 +32,12 @@ def test_frames_are_spread_evenly():
 
 def test_a_clip_gets_one_random_crop_and_fixed_modes_ignore_the_generator():
     frame = noise(0, 8, 11)
-    reel = StillReel(lambda _: frame, range(9))
+    reader = FrameListReader(lambda _: frame, range(9))
     lefts = set()
     for rng in map(np.random.default_rng, range(30)):
-        frames = cut_clip(reel, ClipSampling(3, 8), rng).frames
+        frames = cut_clip(reader, ClipSampling(3, 8), rng).frames
         lefts |= {next(x for x in range(4) if (frames == frame[:, x : x + 8]).all())}
-        assert (cut_clip(reel, ClipSampling(3, 8, "center"), rng).frames == frame[:, 1:9]).all()
+        assert (cut_clip(reader, ClipSampling(3, 8, "center"), rng).frames == frame[:, 1:9]).all()
     assert lefts == {0, 1, 2, 3}
 
 
@@ -54,8 +54,8 @@ def test_resizing_equals_pillow(shape):
 @pytest.mark.parametrize("shape", [(90, 150), (200, 100), (40, 41)])
 def test_a_random_crop_is_pillows_resizing_of_one_square(shape):
     picture, side = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), min(shape)
-    reel = StillReel(lambda number: picture, [0])
-    [frame] = cut_clip(reel, ClipSampling(1, 64), np.random.default_rng(1)).frames.astype(int)
+    reader = FrameListReader(lambda number: picture, [0])
+    [frame] = cut_clip(reader, ClipSampling(1, 64), np.random.default_rng(1)).frames.astype(int)
     squares = np.lib.stride_tricks.sliding_window_view(picture, (side, side, 3)).reshape(-1, side, side, 3)
     resized = [Image.fromarray(square).resize((64, 64), Image.Resampling.BILINEAR) for square in squares]
     assert sum(np.abs(frame - np.asarray(image)).max() <= 1 for image in resized) == 1
@@ -143,9 +143,9 @@ def test_wrong_arrays_are_refused(source):
 )
 def test_seeking_finds_the_frame_on_screen(tmp_path, name, codec):
     path = write_video(tmp_path / name, codec=codec, bf="3", crf="4", b_strategy="0")
-    reel = VideoReel(path, 60, WHOLE)
+    reader = VideoFileReader(path, 60, WHOLE)
     for positions in (range(60), [11, 12, 13, 47], *([n] for n in range(0, 60, 7)), [23], [59]):
-        assert levels((frame.picture for frame in reel.take(positions)), 4) == list(positions)
+        assert levels((frame.picture for frame in reader.take(positions)), 4) == list(positions)
     assert not is_image(path)
 
 
@@ -190,4 +190,4 @@ def test_a_rotated_video_is_upright(shared):
     path = shared / "data/containers/sideways movie.mov"
     with av.open(path) as container:
         stored = next(container.decode(video=0)).to_ndarray(format="rgb24")
-    assert np.array_equal(next(VideoReel(path, 32, WHOLE).take([0])).picture, np.rot90(stored, -1))
+    assert np.array_equal(next(VideoFileReader(path, 32, WHOLE).take([0])).picture, np.rot90(stored, -1))

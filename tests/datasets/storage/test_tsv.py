@@ -78,7 +78,7 @@ def test_caption_modes(tmp_path):
 )
 def test_row_layouts_and_base64_dialects(tmp_path, fields, expected):
     dataset = one_row(tmp_path, *fields)
-    assert len(dataset.reel(0)) == len(expected)
+    assert len(dataset.reader(0)) == len(expected)
     assert read_levels(dataset, 0, len(expected)) == expected
 
 

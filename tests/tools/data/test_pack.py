@@ -107,7 +107,7 @@ def test_size_shrinks_the_short_side_and_never_enlarges(tmp_path):
     Image.fromarray(noise(0, 200, 100)).save(tmp_path / "media/large.jpg")
     Image.fromarray(noise(0)).save(tmp_path / "media/small.jpg")
     pack(tmp_path / "media", None, tmp_path / "d.yaml", size=32)
-    large, small = (next(TsvDataset(tmp_path / "d.yaml").reel(n).take([0])) for n in range(2))
+    large, small = (next(TsvDataset(tmp_path / "d.yaml").reader(n).take([0])) for n in range(2))
     assert (
         large.pixels().shape == (64, 32, 3) and small.picture == (tmp_path / "media/small.jpg").read_bytes()
     )
@@ -166,10 +166,10 @@ def test_annotations_survive_and_times_cut_the_video(tmp_path):
         ("v", Caption("all?", answer="yes"), [15, 45]),
     ]
     assert report.left_out["unreadable"] == ["v.mp4: the caption starts at 7 s, but the video lasts 6.00 s"]
-    within = [frame.moment for frame in dataset.reel(2, (1.0, 2.0)).take(range(5))]
+    within = [frame.moment for frame in dataset.reader(2, (1.0, 2.0)).take(range(5))]
     assert 1 <= min(within) < max(within) <= 2
     with pytest.raises(BadSampleError, match="no stored frame is near"):
-        dataset.reel(2, (20.0, 30.0))
+        dataset.reader(2, (20.0, 30.0))
 
 
 def test_only_the_chosen_frames_of_a_large_row_are_read(tmp_path, monkeypatch):

@@ -13,10 +13,10 @@ from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.video_text.source import VideoTextSource
-from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores
+from metaloom.engine.evaluation.evaluator import Evaluator, ReportExample, Scores
 from metaloom.engine.evaluation.outputs import picture_address
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool, moved_to_attention
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Output, Pool, moved_to_attention
 from metaloom.models.tasks.pretrain.objectives.registry import visual_objectives
 from metaloom.models.vision.frames import PATCH
 
@@ -26,32 +26,32 @@ _SHOWN, _MOST_FRAMES, _THUMBNAIL = 4, 4, 96
 def masked_examples(
     name: str,
     model: VideoLanguageModel,
-    guesser: Guesser,
+    forward: ForwardPass,
     source: VideoTextSource,
     indices: list[int],
     evaluator: Evaluator,
-) -> list[Exhibit]:
+) -> list[ReportExample]:
     """With the masks that the evaluation had."""
-    visual = visual_objectives(guesser.objectives)
-    words = [objective for objective in guesser.objectives if objective in ("mlm", "answer")]
+    visual = visual_objectives(forward.objectives)
+    words = [objective for objective in forward.objectives if objective in ("mlm", "answer")]
 
-    def show(loaded: Loaded) -> list[Exhibit]:
-        batch = moved_to_attention(model, loaded.data) if guesser.attended_masks else loaded.data
-        guesses = replace(guesser, objectives=[*words, *visual], attended_masks=False)(model, batch, Pool())
+    def show(loaded: Loaded) -> list[ReportExample]:
+        batch = moved_to_attention(model, loaded.data) if forward.attended_masks else loaded.data
+        outputs = replace(forward, objectives=[*words, *visual], attended_masks=False)(model, batch, Pool())
         frames, mask = batch.visual.cpu() / 255, batch.patch_mask.cpu()
         views = {"frames": frames} | ({"masked": _pasted(frames, mask, torch.tensor(0.5))} if visual else {})
         for objective in visual:
-            target, guess = guesser.targets[objective], guesses[objective]
+            target, output = forward.targets[objective], outputs[objective]
             hidden = mask[:, :-1] | mask[:, 1:] if target.span == 2 else mask
             if hidden.any():
-                drawn = target.pictures(guess.prediction.float(), guess.target)
+                drawn = target.pictures(output.prediction.float(), output.target)
                 for label, patches in zip(("predicted", "true"), drawn, strict=True):
                     views[f"{objective}, {label}"] = _pasted(0.75 + frames / 4, hidden, patches.cpu())
         return [
-            Exhibit(
+            ReportExample(
                 "Masked patches and words" if visual else "Masked words",
                 source.dataset.sample(index).caption.text,
-                [note for objective in words for note in _filled_in(guesses[objective], number, source)],
+                [note for objective in words for note in _filled_in(outputs[objective], number, source)],
                 [(label, _strip(view[number])) for label, view in views.items()],
             )
             for number, index in enumerate(loaded.indices)
@@ -63,7 +63,7 @@ def masked_examples(
     return [each for batch in evaluator.map_source(name, source, chosen, _SHOWN, show)[0] for each in batch]
 
 
-def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[Exhibit]:
+def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[ReportExample]:
     queries = [row for row in scores.predictions if row["evaluation"] == "t2v"]
     if not queries:
         return []
@@ -78,7 +78,7 @@ def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) 
         )
 
     return [
-        Exhibit(
+        ReportExample(
             "Top retrievals",
             query["text"],
             [f"Its own, {query['key']}, is at rank {query['rank']}."],
@@ -91,9 +91,9 @@ def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) 
     ]
 
 
-def _filled_in(guess: Guess, sample: int, source: VideoTextSource) -> Iterator[str]:
-    rows, word = guess.sample == sample, source.tokenizer.word
-    for true, best in zip(guess.target[rows].tolist(), guess.prediction[rows].topk(3).indices, strict=True):
+def _filled_in(output: Output, sample: int, source: VideoTextSource) -> Iterator[str]:
+    rows, word = output.sample == sample, source.tokenizer.word
+    for true, best in zip(output.target[rows].tolist(), output.prediction[rows].topk(3).indices, strict=True):
         yield f"For the hidden “{word(true)}” it guessed: {', '.join(map(word, best.tolist()))}."
 
 

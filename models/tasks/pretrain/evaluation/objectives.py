@@ -10,7 +10,7 @@ from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import Guess, Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Output, Pool
 
 _Example = dict[str, Any]
 
@@ -18,17 +18,17 @@ _Example = dict[str, Any]
 def evaluate_objectives(
     name: str,
     model: VideoLanguageModel,
-    guesser: Guesser,
+    forward: ForwardPass,
     source: VideoTextSource,
     indices: list[int],
     batch: int,
     evaluator: Evaluator,
 ) -> Scores:
     def per_example(loaded: Loaded) -> tuple[list[_Example], int]:
-        guesses = guesser(model, loaded.data, Pool())
+        outputs = forward(model, loaded.data, Pool())
         examples: list[_Example] = [{"index": index} for index in loaded.indices]
-        for objective, guess in guesses.items():
-            _add_sums(examples, objective, guess)
+        for objective, output in outputs.items():
+            _add_sums(examples, objective, output)
         return examples, loaded.data.counts.stretched
 
     # Neighbours in a dataset are captions of one video, which cannot be each other's negatives.
@@ -38,32 +38,32 @@ def evaluate_objectives(
     if not examples:
         return Scores(unreadable=unreadable)
 
-    scores = _measure(examples, guesser, source)
+    scores = _measure(examples, forward, source)
     scores.values["samples"] = len(examples)
     scores.unreadable = unreadable
-    scores.protocol |= {"objectives": list(guesser.objectives), "stretched": sum(n for _, n in batches)}
+    scores.protocol |= {"objectives": list(forward.objectives), "stretched": sum(n for _, n in batches)}
     if source.form == "answer":
         scores.protocol["answers_outside_vocabulary"] = sum("answer" not in example for example in examples)
     scores.predictions = [_prediction(example, source) for example in examples]
     return scores
 
 
-def _add_sums(examples: list[_Example], objective: str, guess: Guess) -> None:
-    prediction, target, sample = (tensor.cpu() for tensor in guess[:3])
-    guess = Guess(prediction, target, sample, guess.compare)
+def _add_sums(examples: list[_Example], objective: str, output: Output) -> None:
+    prediction, target, sample = (tensor.cpu() for tensor in output[:3])
+    output = Output(prediction, target, sample, output.compare)
     # A sample with nothing to be contrasted with would count as right for free.
     counted = (prediction != -np.inf).sum(1) > 1 if objective in ("vtm", "vtc") else sample >= 0
     for number in sample[counted].unique().tolist():
         rows = counted & (sample == number)
-        sums = {figure: value.item() for figure, value in guess.sums(rows).items()}
+        sums = {figure: value.item() for figure, value in output.sums(rows).items()}
         examples[number][objective] = sums | {"count": int(rows.sum())}
         if objective in ("choice", "answer"):
-            examples[number]["guess"] = int(prediction[rows][0].argmax())
+            examples[number]["prediction"] = int(prediction[rows][0].argmax())
 
 
-def _measure(examples: list[_Example], guesser: Guesser, source: VideoTextSource) -> Scores:
+def _measure(examples: list[_Example], forward: ForwardPass, source: VideoTextSource) -> Scores:
     columns = {}
-    for objective in guesser.objectives:
+    for objective in forward.objectives:
         sums = [example.get(objective, {}) for example in examples]
         counts = np.array([own.get("count", 0) for own in sums])
         for figure in dict.fromkeys(figure for own in sums for figure in own if figure != "count"):
@@ -81,16 +81,16 @@ def _measure(examples: list[_Example], guesser: Guesser, source: VideoTextSource
 
 def _prediction(example: _Example, source: VideoTextSource) -> dict[str, Any]:
     sample = source.dataset.sample(example["index"])
-    caption, guess = sample.caption, example.get("guess")
+    caption, output = sample.caption, example.get("prediction")
     record: dict[str, Any] = {"key": sample.key, "text": caption.text}
     if source.form == "caption":
         sums = {name: own for name, own in example.items() if isinstance(own, dict)}
         return {"evaluation": "objectives", **record, **sums}
     if source.form == "choice":
-        record |= {"options": list(caption.options), "answer": caption.choice, "prediction": guess}
+        record |= {"options": list(caption.options), "answer": caption.choice, "prediction": output}
     else:
         record |= {
             "answer": caption.answer,
-            "prediction": None if guess is None else source.tokenizer.word(guess),
+            "prediction": None if output is None else source.tokenizer.word(output),
         }
     return {"evaluation": source.form, **record, "right": example.get(source.form, {}).get("accuracy") == 1}

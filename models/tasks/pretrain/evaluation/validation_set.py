@@ -13,7 +13,13 @@ from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
 from metaloom.datasets.video_text.source import has, lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
-from metaloom.engine.evaluation.evaluator import Evaluator, Exhibit, Scores, Validation, nothing_to_evaluate
+from metaloom.engine.evaluation.evaluator import (
+    Evaluator,
+    ReportExample,
+    Scores,
+    Validation,
+    nothing_to_evaluate,
+)
 from metaloom.errors import InputError
 from metaloom.models.metrics.retrieval import RANK_METRICS, RECALLS
 from metaloom.models.tasks.pretrain.evaluation import zero_shot
@@ -22,8 +28,8 @@ from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples, 
 from metaloom.models.tasks.pretrain.evaluation.objectives import evaluate_objectives
 from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import Procedure
-from metaloom.models.tasks.pretrain.objectives.forward import Guesser
+from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass
 from metaloom.models.tasks.pretrain.objectives.registry import HEAD_OF, objective_problems, visual_objectives
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.tasks.pretrain.objectives.targets.registry import TARGETS
@@ -37,7 +43,7 @@ class ValidationSet(Validation):
         name: str,
         dataset: TsvDataset,
         settings: EvaluationSettings,
-        procedure: Procedure,
+        preprocessing: PreprocessingConfig,
         tokenizer: Tokenizer,
         heads: Collection[str],
         targets: Mapping[str, VisualTarget],
@@ -49,13 +55,13 @@ class ValidationSet(Validation):
         """
         self.name, self.dataset, self.features = name, dataset, features
         self._settings, self._tokenizer, self._targets = settings, tokenizer, targets
-        self.procedure = procedure.model_copy(
+        self.preprocessing = preprocessing.model_copy(
             update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
         )
         captions = some_captions(dataset)
         self._kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
         form = next((kind for kind in ("choice", "answer") if kind in self._kinds), "caption")
-        usage = procedure.usage_for(dataset.is_images, form)
+        usage = preprocessing.usage_for(dataset.is_images, form)
         usage = usage.model_copy(
             update=settings.model_dump(include={"frames", "crop", "prompt"}, exclude_none=True)
         )
@@ -87,7 +93,7 @@ class ValidationSet(Validation):
         for name in objectives:
             if HEAD_OF.get(name, name) not in heads:
                 yield f"the model has no head for `{name}`. Leave it out, or train with it."
-        yield from objective_problems(objectives, self.usage.frames, self.procedure.masks)
+        yield from objective_problems(objectives, self.usage.frames, self.preprocessing.masks)
 
     def metric_names(self) -> list[str]:
         names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
@@ -99,9 +105,9 @@ class ValidationSet(Validation):
         return start_up_errors([self.dataset.path])
 
     def evaluate(self, model: VideoLanguageModel, evaluator: Evaluator) -> Scores:
-        procedure, usage, indices = self.procedure, self.usage, self._indices()
+        preprocessing, usage, indices = self.preprocessing, self.usage, self._indices()
         scores = Scores(
-            protocol={"size": procedure.size, "max_tokens": procedure.max_tokens}
+            protocol={"size": preprocessing.size, "max_tokens": preprocessing.max_tokens}
             | usage.model_dump(exclude={"objectives"})
             | self._settings.model_dump(include={"captions", "limit", "batch"})
         )
@@ -109,13 +115,13 @@ class ValidationSet(Validation):
             # The cache holds unmasked frames, and for paragraphs whole videos instead of each caption's span.
             uses_cache = not (visual_objectives(usage.objectives) or self._settings.paragraphs)
             features = self.features if uses_cache else None
-            source = procedure.source(self.dataset, self._tokenizer, usage, features)
+            source = preprocessing.source(self.dataset, self._tokenizer, usage, features)
             for name in visual_objectives(usage.objectives):
                 self._targets[name].to(evaluator.machine.device)
-            guesser = Guesser.for_source(source, usage.objectives, self._targets, procedure.matching)
+            forward = ForwardPass.for_source(source, usage.objectives, self._targets, preprocessing.matching)
             scores.add(
                 evaluate_objectives(
-                    self.name, model, guesser, source, indices, self._settings.batch, evaluator
+                    self.name, model, forward, source, indices, self._settings.batch, evaluator
                 )
             )
         if self._kinds & {"retrieval", "classification"}:
@@ -127,12 +133,16 @@ class ValidationSet(Validation):
         scores.values["score"] = self._headline(scores.values)
         return scores
 
-    def examples(self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores) -> list[Exhibit]:
-        source = self.procedure.source(self.dataset, self._tokenizer, self.usage, features=None)
-        guesser = Guesser.for_source(source, self.usage.objectives, self._targets, self.procedure.matching)
+    def examples(
+        self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores
+    ) -> list[ReportExample]:
+        source = self.preprocessing.source(self.dataset, self._tokenizer, self.usage, features=None)
+        forward = ForwardPass.for_source(
+            source, self.usage.objectives, self._targets, self.preprocessing.matching
+        )
         unreadable = {bad.index for bad in scores.unreadable}
         indices = [index for index in self._indices() if index not in unreadable]
-        masked = masked_examples(self.name, model, guesser, source, indices, evaluator)
+        masked = masked_examples(self.name, model, forward, source, indices, evaluator)
         return masked + evaluator.ranks.on_first(lambda: retrieval_examples(self.dataset, indices, scores))
 
     def _rank(self, model: VideoLanguageModel, indices: list[int], evaluator: Evaluator) -> Scores:
@@ -141,11 +151,11 @@ class ValidationSet(Validation):
         source = GallerySource(
             self.dataset,
             {item.index: item for item in items},
-            self.procedure.sampling(self.usage),
+            self.preprocessing.sampling(self.usage),
             settings.clips,
             self.features,
         )
-        scorer = GalleryScorer(model, evaluator, settings, self.procedure.matching.temperature)
+        scorer = GalleryScorer(model, evaluator, settings, self.preprocessing.matching.temperature)
         scorer.encode_gallery(self.name, source)
         reasons = {bad.index: bad for bad in scorer.unreadable}
         lost = [
@@ -157,7 +167,7 @@ class ValidationSet(Validation):
         scores = Scores(unreadable=unreadable + lost)
 
         def encode(text: str) -> Tokens:
-            return tokenizer.encode(text, self.procedure.max_tokens, self.usage.prompt)
+            return tokenizer.encode(text, self.preprocessing.max_tokens, self.usage.prompt)
 
         if scorer.items and "retrieval" in self._kinds:
             scores.add(zero_shot.retrieve(scorer, settings, tokenizer, encode))
@@ -185,7 +195,9 @@ class ValidationSet(Validation):
         for key in ("class_accuracy", "choice_accuracy", "answer_accuracy"):
             if key in values:
                 return 100 * values[key]
-        weights = {f"{name}_loss": self.procedure.loss_weights.get(name, 1) for name in self.usage.objectives}
+        weights = {
+            f"{name}_loss": self.preprocessing.loss_weights.get(name, 1) for name in self.usage.objectives
+        }
         losses = [weight * values[key] for key, weight in weights.items() if key in values]
         return -sum(losses) if losses else math.nan
 

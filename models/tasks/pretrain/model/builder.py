@@ -16,7 +16,7 @@ from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel, resampled
-from metaloom.models.tasks.pretrain.model.saved import Description
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
 from metaloom.models.text import bert_weights
 from metaloom.models.text.bert import TextShape
@@ -27,17 +27,17 @@ from metaloom.models.vision.frames import PATCH
 Shape = TypeVar("Shape", bound=Settings)
 
 
-class Blueprint:
+class ModelBuilder:
     def __init__(self, run: PretrainConfig, problems: Problems) -> None:
         """Reads small files only, and notes all that is wrong with them."""
         self._config = config = run.model
-        self._init: Description | None = None
+        self._init: SavedConfig | None = None
         with problems.at("model", "init") as attempt:
             if config.init:
                 self._init_folder = find_start(config.init, run)
-                self._init = Description.read(self._init_folder)
-        self.size = config.size or (self._init.procedure.size if self._init else 224)
-        self.max_tokens = config.max_tokens or (self._init.procedure.max_tokens if self._init else 32)
+                self._init = SavedConfig.read(self._init_folder)
+        self.size = config.size or (self._init.preprocessing.size if self._init else 224)
+        self.max_tokens = config.max_tokens or (self._init.preprocessing.max_tokens if self._init else 32)
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
         self.embedding_width = config.embedding_width or self.inherited_heads.contrast or 256
         self.is_complete = not attempt.failed
@@ -100,7 +100,7 @@ class Blueprint:
         architecture = Architecture(
             vision=self.vision, text=self.text, heads=wanted, grid=self.size // PATCH, frames=frames
         )
-        if earlier := Description.read(checkpoint) if checkpoint else self._init:
+        if earlier := SavedConfig.read(checkpoint) if checkpoint else self._init:
             heads = earlier.architecture.heads.joined_with(wanted)
             frames = max(0 if checkpoint else frames, earlier.architecture.frames)
             architecture = earlier.architecture.model_copy(

@@ -34,7 +34,7 @@ class FusionEncoder(nn.Module):
         self.layers = nn.ModuleList(BertLayer(shape) for _ in range(shape.fusion_layers))
 
     def forward(
-        self, video: Tensor, text: Tensor, present: Tensor, pairings: Mapping[str, Pairing]
+        self, video: Tensor, text: Tensor, attention_mask: Tensor, pairings: Mapping[str, Pairing]
     ) -> dict[str, Tensor]:
         """video [B, V, D], text [N, L, D] and present [N, L] -> [P, Q, D] for each pairing."""
         if not pairings:
@@ -46,7 +46,7 @@ class FusionEncoder(nn.Module):
         fused = {}
         for name, pairing in pairings.items():
             tokens = pairing.join(video, text)
-            visible = _visible(video.shape[1], _rows(present, pairing.texts), pairing.causal)
+            visible = _visible(video.shape[1], _rows(attention_mask, pairing.texts), pairing.causal)
             for layer in self.layers:
                 tokens = layer(
                     tokens,
@@ -65,9 +65,9 @@ def _rows(values: Tensor, rows: Tensor | None) -> Tensor:
     return values if rows is None else values.index_select(0, rows)
 
 
-def _visible(video_length: int, present: Tensor, causal: bool) -> Tensor:
-    visible = nn.functional.pad(present, (video_length, 0), value=True)[:, None, None]
+def _visible(video_length: int, attention_mask: Tensor, causal: bool) -> Tensor:
+    visible = nn.functional.pad(attention_mask, (video_length, 0), value=True)[:, None, None]
     if not causal:
         return visible
-    places = torch.arange(visible.shape[-1], device=present.device)
+    places = torch.arange(visible.shape[-1], device=attention_mask.device)
     return visible & ((places < video_length) | (places <= places[:, None]))

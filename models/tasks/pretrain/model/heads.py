@@ -53,9 +53,9 @@ class ContrastHead(nn.Module):
         pooled = torch.cat([tokens[:, :, 0].mean(1), tokens[:, :, 1:].mean((1, 2))], dim=1)
         return F.normalize(self.video(self.dropout(pooled)).float())
 
-    def embed_text(self, tokens: Tensor, present: Tensor) -> Tensor:
+    def embed_text(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
         """[N, L, D] with zeros as padding -> [N, E], from the mean token."""
-        pooled = tokens.sum(1) / present.sum(1, keepdim=True)
+        pooled = tokens.sum(1) / attention_mask.sum(1, keepdim=True)
         return F.normalize(self.text(self.dropout(pooled)).float())
 
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:

@@ -134,10 +134,12 @@ class VideoLanguageModel(nn.Module):
             visual = self.vision(frames if patch_mask is None else hide_patches(frames, patch_mask))
         return self.video_tokens(visual.float(), self.vision.has_summary)  # type: ignore[no-any-return]
 
-    def match(self, video: Tensor, text: Tensor, present: Tensor, videos: Tensor, texts: Tensor) -> Tensor:
+    def match(
+        self, video: Tensor, text: Tensor, attention_mask: Tensor, videos: Tensor, texts: Tensor
+    ) -> Tensor:
         """The matching head's raw output [P] for pairs of a row of `video` and a row of `text`."""
         video = video.flatten(1, 2)
-        fused = self.fusion(video, text, present, {"pairs": summary_pairing(video, videos, texts)})
+        fused = self.fusion(video, text, attention_mask, {"pairs": summary_pairing(video, videos, texts)})
         return self.heads["match"](fused["pairs"][:, 0])  # type: ignore[no-any-return]
 
 

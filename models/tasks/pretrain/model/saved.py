@@ -43,7 +43,7 @@ class Usage(Settings):
         return "pad" if self.crop == "pad" else "center"
 
 
-class Procedure(Settings):
+class PreprocessingConfig(Settings):
     """How a model's inputs are made and its objectives posed."""
 
     size: PositiveInt
@@ -90,35 +90,40 @@ class Procedure(Settings):
 
 
 @dataclass(frozen=True)
-class Description:
+class SavedConfig:
     architecture: Architecture
-    procedure: Procedure
+    preprocessing: PreprocessingConfig
     tokenizer: Tokenizer
 
     def write(self, folder: Path) -> None:
-        procedure = self.procedure.model_dump(mode="json")
-        if (codebook := self.procedure.targets.vq.codebook) and "mvm_vq" in self.architecture.heads.visual:
+        preprocessing = self.preprocessing.model_dump(mode="json")
+        if (
+            codebook := self.preprocessing.targets.vq.codebook
+        ) and "mvm_vq" in self.architecture.heads.visual:
             shutil.copyfile(codebook, folder / _CODEBOOK)
-            procedure["targets"]["vq"]["codebook"] = _CODEBOOK
+            preprocessing["targets"]["vq"]["codebook"] = _CODEBOOK
         self.tokenizer.save(folder / _TOKENIZER)
         architecture = self.architecture.model_dump(mode="json")
-        write_description(folder, "pretrain", {"architecture": architecture, "procedure": procedure})
+        write_description(folder, "pretrain", {"architecture": architecture, "procedure": preprocessing})
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
+    def read(cls, folder: Path) -> "SavedConfig":
         with reading_description(folder, "pretrain") as values:
             vq = values["procedure"]["targets"]["vq"]
             vq["codebook"] = folder / _CODEBOOK if vq["codebook"] == _CODEBOOK else None
-            architecture, procedure = Architecture(**values["architecture"]), Procedure(**values["procedure"])
+            architecture, preprocessing = (
+                Architecture(**values["architecture"]),
+                PreprocessingConfig(**values["procedure"]),
+            )
         return cls(
-            architecture, procedure, Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
+            architecture, preprocessing, Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
         )
 
 
-def load_model(path: Path) -> tuple[VideoLanguageModel, Description]:
+def load_model(path: Path) -> tuple[VideoLanguageModel, SavedConfig]:
     """From an export, a checkpoint or a run folder, in evaluation mode on the CPU."""
     folder = find_model(path)
-    description = Description.read(folder)
-    model = VideoLanguageModel(description.architecture)
+    saved_config = SavedConfig.read(folder)
+    model = VideoLanguageModel(saved_config.architecture)
     take_saved_weights(model, folder)
-    return model.eval(), description
+    return model.eval(), saved_config

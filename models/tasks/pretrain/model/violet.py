@@ -12,7 +12,7 @@ from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import read_tensors, take_weights
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import Description, Procedure, Usage
+from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
 from metaloom.models.text import bert_weights
@@ -35,7 +35,7 @@ _REQUIRED = (
 )
 
 
-def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Description]:
+def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, SavedConfig]:
     stored = read_tensors(checkpoint)
     if missing := [name for name in _REQUIRED if name not in stored]:
         raise InputError(f"{checkpoint} has no tensor {missing[0]}. Give a VIOLETv2 checkpoint.")
@@ -61,9 +61,9 @@ def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Desc
             if (weight := tensors.get(f"heads.{name}.weight")) is not None
         },
     )
-    procedure = _procedure(checkpoint.with_name("args.json"), heads)
+    preprocessing = _preprocessing(checkpoint.with_name("args.json"), heads)
     patches = len(tensors["video_tokens.positions"]) - 1
-    grid = min(procedure.size // PATCH, math.isqrt(patches))
+    grid = min(preprocessing.size // PATCH, math.isqrt(patches))
     architecture = Architecture(
         vision=infer_swin_shape(under(tensors, "vision."), str(checkpoint)),
         text=shape.model_copy(update=layers),
@@ -74,7 +74,7 @@ def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Desc
     )
     model = VideoLanguageModel(architecture)
     take_weights(model, tensors, source=str(checkpoint), unused=_NOT_NEEDED)
-    return model.eval(), Description(architecture, procedure, tokenizer)
+    return model.eval(), SavedConfig(architecture, preprocessing, tokenizer)
 
 
 def _renamed(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -108,12 +108,12 @@ def _renamed(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return ours | rest
 
 
-def _procedure(arguments: Path, heads: Heads) -> Procedure:
+def _preprocessing(arguments: Path, heads: Heads) -> PreprocessingConfig:
     """The original's defaults, unless an args.json beside the checkpoint says otherwise."""
     objectives = ("mlm",) * heads.words + ("vtm",) * heads.match + tuple(heads.visual)
     try:
         given: Any = json.loads(read_text(arguments)) if arguments.is_file() else {}
-        return Procedure(
+        return PreprocessingConfig(
             size=given.get("size_img", 224),
             max_tokens=given.get("size_txt", 32),
             usages=(Usage(frames=given.get("size_frame", 4), objectives=objectives),),

@@ -27,7 +27,7 @@ def cross_entropy(logits: Tensor, target: Tensor) -> dict[str, Tensor]:
     }
 
 
-class Guess(NamedTuple):
+class Output(NamedTuple):
     """An objective's predictions and targets, one row each."""
 
     prediction: Tensor
@@ -53,7 +53,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Guesser:
+class ForwardPass:
     objectives: Collection[str]
     targets: Mapping[str, VisualTarget]
     matching: MatchingConfig
@@ -69,7 +69,7 @@ class Guesser:
         objectives: Collection[str],
         targets: Mapping[str, VisualTarget],
         matching: MatchingConfig,
-    ) -> "Guesser":
+    ) -> "ForwardPass":
         has_masks = source.form == "caption" and (source.word_rate > 0 or source.patch_rate > 0)
         attended = has_masks and "attended" in source.mask_kinds
         return cls(objectives, targets, matching, source.tokenizer.mask_id, attended)
@@ -77,7 +77,7 @@ class Guesser:
     def counts(self, batch: VideoTextBatch) -> dict[str, int]:
         """What each objective's summed loss is divided by, once added up over the whole step."""
         counts, samples = batch.counts, len(batch.visual)
-        others = {"vtm": counts.with_rivals * (1 + self._both_ways), "vtc": 2 * samples, "choice": samples}
+        others = {"vtm": counts.with_negatives * (1 + self._both_ways), "vtc": 2 * samples, "choice": samples}
         for name in visual_objectives(self.objectives):
             others[name] = counts.patch_pairs if self.targets[name].span == 2 else counts.patches
         return {name: others.get(name, counts.words) for name in self.objectives}
@@ -87,7 +87,7 @@ class Guesser:
         # One way leaves a video's scores free to shift together, which spoils re-ranking videos for a text.
         return "vtc" in self.objectives if self.matching.both_ways is None else self.matching.both_ways
 
-    def __call__(self, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool) -> dict[str, Guess]:
+    def __call__(self, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool) -> dict[str, Output]:
         if self.bucketed_to:
             batch = with_bucketed_text(batch, self.bucketed_to)
         if "choice" in self.objectives:
@@ -99,20 +99,20 @@ class Guesser:
         video = model.encode_video(batch.visual, batch.patch_mask if visual else None)
         text = model.text(texts)
 
-        guesses: dict[str, Guess] = {}
-        likeness = None
+        outputs: dict[str, Output] = {}
+        similarity = None
         if "vtc" in self.objectives:
             embeddings = model.contrast.embed_video(video), model.contrast.embed_text(text, texts.present)
-            guesses["vtc"] = _contrast(model, *embeddings, batch.identity, pool)
+            outputs["vtc"] = _contrast(model, *embeddings, batch.identity, pool)
             if self.matching.hard:
-                likeness = model.contrast.logits(*embeddings).detach()
+                similarity = model.contrast.logits(*embeddings).detach()
 
         frames, video = video.shape[1], video.flatten(1, 2)
         pairings = self._own_pairings(batch)
         if "vtm" in self.objectives:
-            rivals, is_rival = self._draw_rivals(batch, likeness)
-            owners = torch.arange(len(video), device=video.device).repeat_interleave(rivals.shape[1])
-            pairings["rivals"] = summary_pairing(video, owners, rivals.flatten())
+            negatives, is_negative = self._draw_negatives(batch, similarity)
+            owners = torch.arange(len(video), device=video.device).repeat_interleave(negatives.shape[1])
+            pairings["negatives"] = summary_pairing(video, owners, negatives.flatten())
         fused = model.fusion(video, text, texts.present, pairings)
 
         def own_tokens(name: str) -> tuple[Tensor, Tensor]:
@@ -124,16 +124,18 @@ class Guesser:
         patches, words = own_tokens("own") if "own" in fused else (video, text)
         for name in self.objectives:
             if HEAD_OF.get(name) == "words":
-                guesses[name] = _words(
+                outputs[name] = _words(
                     model, batch, own_tokens("causal")[1] if name == "causal_mlm" else words
                 )
         if "vtm" in self.objectives:
-            summaries = torch.cat([words[:, :1], fused["rivals"].view(*rivals.shape, -1)], dim=1)
-            guesses["vtm"] = self._match(model, batch, summaries, rivals.masked_fill(~is_rival, len(video)))
+            summaries = torch.cat([words[:, :1], fused["negatives"].view(*negatives.shape, -1)], dim=1)
+            outputs["vtm"] = self._match(
+                model, batch, summaries, negatives.masked_fill(~is_negative, len(video))
+            )
         if visual:
             unmasked = normalize(batch.visual)
-            guesses |= {name: self._patches(name, model, batch, patches, unmasked) for name in visual}
-        return {name: guesses[name] for name in self.objectives}
+            outputs |= {name: self._patches(name, model, batch, patches, unmasked) for name in visual}
+        return {name: outputs[name] for name in self.objectives}
 
     def _own_pairings(self, batch: VideoTextBatch) -> dict[str, Pairing]:
         """Each video with its own caption, read at [CLS] and wherever something is to be predicted."""
@@ -157,33 +159,33 @@ class Guesser:
             pairings["causal"] = Pairing(read=read, causal=True)
         return pairings
 
-    def _draw_rivals(self, batch: VideoTextBatch, likeness: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _draw_negatives(self, batch: VideoTextBatch, similarity: Tensor | None) -> tuple[Tensor, Tensor]:
         """[B, K] rows of other captions, and whether each really is a negative."""
-        noise = batch.rival_noise
+        noise = batch.negative_noise
         samples, group = noise.shape
         starts = torch.arange(samples, device=noise.device) // group * group
         members = (starts[:, None] + torch.arange(group, device=noise.device)).clamp(max=samples - 1)
         # The top K of logits plus Gumbel noise is a draw without replacement from their softmax.
-        keys = noise if likeness is None else noise + likeness.gather(1, members).nan_to_num()
+        keys = noise if similarity is None else noise + similarity.gather(1, members).nan_to_num()
         drawn = keys.topk(self.matching.negatives)
         return members.gather(1, drawn.indices), drawn.values.isfinite()
 
     def _match(
-        self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, rivals: Tensor
-    ) -> Guess:
-        """`summaries` [B, 1 + K, D] are each video with its caption, then with `rivals` (B for none)."""
+        self, model: VideoLanguageModel, batch: VideoTextBatch, summaries: Tensor, negatives: Tensor
+    ) -> Output:
+        """`summaries` [B, 1 + K, D] are each video with its caption, then with `negatives` (B for none)."""
         samples = len(summaries)
         scores = model.heads["match"](summaries.flatten(0, 1)).view(samples, -1) / self.matching.temperature
-        captions = torch.cat([torch.arange(samples, device=rivals.device)[:, None], rivals], dim=1)
+        captions = torch.cat([torch.arange(samples, device=negatives.device)[:, None], negatives], dim=1)
         table = scores.new_full((samples, samples + 1), -torch.inf).scatter(1, captions, scores)[:, :samples]
-        rows = first_true((rivals < samples).any(1), batch.counts.with_rivals)
+        rows = first_true((negatives < samples).any(1), batch.counts.with_negatives)
         ways = [table, table.T] if self._both_ways else [table]
         logits, own = torch.cat([way.index_select(0, rows) for way in ways]), rows.repeat(len(ways))
-        return Guess(logits, own, own)
+        return Output(logits, own, own)
 
     def _patches(
         self, name: str, model: VideoLanguageModel, batch: VideoTextBatch, tokens: Tensor, frames: Tensor
-    ) -> Guess:
+    ) -> Output:
         target, mask = self.targets[name], batch.patch_mask
         if target.span == 2:
             mask, tokens = mask[:, :-1] | mask[:, 1:], torch.cat([tokens[:, :-1], tokens[:, 1:]], dim=-1)
@@ -192,25 +194,25 @@ class Guesser:
         with torch.no_grad():
             answers = target.targets(frames, where)
         prediction = model.heads[name](tokens.flatten(0, 2).index_select(0, places))
-        return Guess(prediction, answers, where[:, 0], target.compare)
+        return Output(prediction, answers, where[:, 0], target.compare)
 
-    def _choose(self, model: VideoLanguageModel, batch: VideoTextBatch) -> Guess:
+    def _choose(self, model: VideoLanguageModel, batch: VideoTextBatch) -> Output:
         places = first_true(batch.options.flatten(), len(batch.texts.ids))
         video, text = model.encode_video(batch.visual), model.text(batch.texts)
         rows = torch.arange(len(places), device=places.device)
         scores = model.match(video, text, batch.texts.present, places // batch.options.shape[1], rows)
         logits = scores.new_full((batch.options.numel(),), -torch.inf)
         logits = logits.index_copy(0, places, scores / self.matching.temperature).view_as(batch.options)
-        return Guess(logits, batch.choice, rows[: len(logits)])
+        return Output(logits, batch.choice, rows[: len(logits)])
 
 
-def _words(model: VideoLanguageModel, batch: VideoTextBatch, tokens: Tensor) -> Guess:
+def _words(model: VideoLanguageModel, batch: VideoTextBatch, tokens: Tensor) -> Output:
     places = first_true(batch.word_mask.flatten(), batch.counts.words)
     logits = model.heads["words"](tokens.flatten(0, 1).index_select(0, places))
-    return Guess(logits, batch.texts.ids.flatten()[places], places // batch.word_mask.shape[1])
+    return Output(logits, batch.texts.ids.flatten()[places], places // batch.word_mask.shape[1])
 
 
-def _contrast(model: VideoLanguageModel, video: Tensor, text: Tensor, identity: Tensor, pool: Pool) -> Guess:
+def _contrast(model: VideoLanguageModel, video: Tensor, text: Tensor, identity: Tensor, pool: Pool) -> Output:
     """Each video against the pool's texts, then each text against its videos."""
     all_videos, all_texts = pool.gather(torch.cat([video, text], dim=1)).chunk(2, dim=1)
     columns = torch.arange(len(all_videos), device=video.device)
@@ -219,7 +221,7 @@ def _contrast(model: VideoLanguageModel, video: Tensor, text: Tensor, identity: 
     is_negative = (identity[:, None] != pool.gather(identity)).all(-1) & (runs[own, None] == runs)
     left_out = ~is_negative & (own[:, None] != columns)
     logits = torch.cat([model.contrast.logits(video, all_texts), model.contrast.logits(text, all_videos)])
-    return Guess(
+    return Output(
         logits.masked_fill(left_out.repeat(2, 1), -torch.inf), own.repeat(2), own.repeat(2) - pool.offset
     )
 

@@ -32,9 +32,9 @@ def test_inputs_targets_and_losses(pixels, space, loss, power):
         grey, target = 2 * rgb @ [[0.299], [0.587], [0.114]] - 1, 2 * rgb - 1
     model, seen = Colorizer(Shape(space=space, loss=loss)), []
     model.encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
-    guess, losses = model(pixels)
+    output, losses = model(pixels)
     np.testing.assert_allclose(seen[0].permute(0, 2, 3, 1), grey, atol=1e-4)
-    errors = abs(guess.detach().permute(0, 2, 3, 1).numpy() - target) ** power
+    errors = abs(output.detach().permute(0, 2, 3, 1).numpy() - target) ** power
     assert losses.tolist() == pytest.approx(errors.mean((1, 2, 3)), rel=1e-4)
     assert idle_parameters(model, losses) == []
 

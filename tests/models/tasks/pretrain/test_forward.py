@@ -11,7 +11,7 @@ from metaloom.datasets.video_text.batch import Example, collate, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.forward import (
-    Guesser,
+    ForwardPass,
     Pool,
     attention_received,
     cross_entropy,
@@ -105,7 +105,7 @@ def plain_losses(model, batch, pool, both_ways):
     def match(i, j):
         return model.heads["match"](plain_fusion(model, videos[i], texts[j])[1][:1])[0] / 0.05
 
-    def likeness(i, j):
+    def similarity(i, j):
         text = model.contrast.embed_text(texts[j][None], torch.ones(1, len(texts[j])))
         return (model.contrast.embed_video(videos[i][None]) * text).sum() * model.contrast.log_scale[0].exp()
 
@@ -118,8 +118,8 @@ def plain_losses(model, batch, pool, both_ways):
             )
             terms[name] += list(losses[example.word_mask])
         ways = [against(i, 4, match), against(i, 4, lambda i, j: match(j, i))]
-        terms["vtm"] += [loss for loss, rivals in ways[: 1 + both_ways] if rivals]
-        terms["vtc"] += [against(i, pool, likeness)[0], against(i, pool, lambda i, j: likeness(j, i))[0]]
+        terms["vtm"] += [loss for loss, negatives in ways[: 1 + both_ways] if negatives]
+        terms["vtc"] += [against(i, pool, similarity)[0], against(i, pool, lambda i, j: similarity(j, i))[0]]
         frames = normalize(torch.from_numpy(example.visual)[None])
         for (name, target), (t, y, x) in itertools.product(TARGETS.items(), np.ndindex(3, 2, 2)):
             if t + target.span <= 3 and example.patch_mask[t : t + target.span, y, x].any():
@@ -135,12 +135,12 @@ def test_losses_counts_and_gradients_equal_the_plain_pass(model, both_ways):
     # Two share a video, two share a text, and the last is alone in its group.
     batch = examples([(0, 0), (0, 1), (1, 2), (2, 2), (3, 3), (4, 4), (5, 5), (6, 0), (7, 7)])
     plain = plain_losses(model, batch, pool=8, both_ways=both_ways)
-    guesser, collated = (
-        Guesser(list(plain), TARGETS, MatchingConfig(both_ways=both_ways), MASK),
+    forward, collated = (
+        ForwardPass(list(plain), TARGETS, MatchingConfig(both_ways=both_ways), MASK),
         collate(batch, 0),
     )
-    lean = {name: guess.sums()["loss"] for name, guess in guesser(model, collated, Pool(size=8)).items()}
-    assert guesser.counts(collated) == {name: len(terms) for name, terms in plain.items()}
+    lean = {name: output.sums()["loss"] for name, output in forward(model, collated, Pool(size=8)).items()}
+    assert forward.counts(collated) == {name: len(terms) for name, terms in plain.items()}
     torch.testing.assert_close(
         lean, {name: sum(terms) for name, terms in plain.items()}, rtol=1e-4, atol=1e-4
     )
@@ -154,8 +154,8 @@ def test_losses_counts_and_gradients_equal_the_plain_pass(model, both_ways):
 def test_a_batch_without_targets_still_reaches_every_head(model):
     [example] = examples([(0, 0)])
     example.word_mask[:], example.patch_mask[:] = False, False
-    guesser = Guesser(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS], TARGETS, MatchingConfig(), MASK)
-    total = sum(guess.sums()["loss"] for guess in guesser(model, collate([example], 0), Pool()).values())
+    forward = ForwardPass(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS], TARGETS, MatchingConfig(), MASK)
+    total = sum(output.sums()["loss"] for output in forward(model, collate([example], 0), Pool()).values())
     assert total == 0
     assert all(not gradient.any() for gradient in torch.autograd.grad(total, model.parameters()))
 
@@ -163,8 +163,8 @@ def test_a_batch_without_targets_still_reaches_every_head(model):
 @torch.no_grad()
 def test_options_are_scored_by_the_matching_head(model):
     batch = examples([(0, 0), (1, 1), (2, 2)], options=3)
-    guess = Guesser(["choice"], {}, MatchingConfig(), MASK)(model, collate(batch, 0), Pool())["choice"]
-    for example, logits, target in zip(batch, guess.prediction, guess.target, strict=True):
+    output = ForwardPass(["choice"], {}, MatchingConfig(), MASK)(model, collate(batch, 0), Pool())["choice"]
+    for example, logits, target in zip(batch, output.prediction, output.target, strict=True):
         video = plain_video(model, example, masked=False)
         summaries = [plain_fusion(model, video, plain_text(model, text))[1][0] for text in example.texts]
         expected = model.heads["match"](torch.stack(summaries)) / 0.05
@@ -178,14 +178,14 @@ def test_options_are_scored_by_the_matching_head(model):
 @torch.no_grad()
 def test_negatives_are_drawn_evenly_or_by_their_contrastive_likelihood(model, hard):
     batch, rng = collate(examples([(n, n) for n in range(4)]), 0), np.random.default_rng(0)
-    guesser = Guesser(["vtm", "vtc"], {}, MatchingConfig(negatives=1, hard=hard), MASK)
+    forward = ForwardPass(["vtm", "vtc"], {}, MatchingConfig(negatives=1, hard=hard), MASK)
     batch = batch._replace(visual=model.vision(normalize(batch.visual)))
     drawn = torch.zeros(4, 4)
     for _ in range(300):
         noise = torch.tensor(rng.gumbel(size=(4, 4))).float().fill_diagonal_(-torch.inf)
-        guesses = guesser(model, batch._replace(rival_noise=noise), Pool())
-        drawn += guesses["vtm"].prediction[:4].isfinite().fill_diagonal_(False)
-    likely = guesses["vtc"].prediction[:4].fill_diagonal_(-torch.inf).softmax(1)
+        outputs = forward(model, batch._replace(negative_noise=noise), Pool())
+        drawn += outputs["vtm"].prediction[:4].isfinite().fill_diagonal_(False)
+    likely = outputs["vtc"].prediction[:4].fill_diagonal_(-torch.inf).softmax(1)
     even = (1 - torch.eye(4)) / 3
     assert (likely - even).abs().max() > 0.25
     assert (drawn / 300 - (likely if hard else even)).abs().max() < 0.1

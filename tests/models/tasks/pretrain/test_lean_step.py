@@ -17,7 +17,7 @@ from metaloom.datasets.loader.plan import Origin
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.machine import Machine
-from metaloom.engine.optim.optimizer import Updater
+from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.models.nn import blocks
 from metaloom.models.nn.functional import attend
 from metaloom.models.tasks.pretrain.objectives.forward import with_bucketed_text
@@ -58,7 +58,7 @@ def test_losses_and_gradients_equal_the_baselines(tiny_data, monkeypatch):
     entry = "train.videos={batch: 4, objectives: [mlm, vtm, mvm_hog_image]}"
     task, model, _ = prepared(tiny_data, "train.images=null", entry, "model.vision.depths=[2, 2, 1, 1]")
     batch = next(
-        b for b in batches(task, 9) if b.data.rival_noise.isfinite().sum() == 12 and b.data.counts.words
+        b for b in batches(task, 9) if b.data.negative_noise.isfinite().sum() == 12 and b.data.counts.words
     )
     baseline, shape = Baseline(model.architecture), model.architecture.text
     model.load_state_dict(under_our_names(baseline.state_dict(), shape))
@@ -136,7 +136,7 @@ def test_compiled_blocks_are_whole_graphs_that_mixed_datasets_reuse(tiny_data, m
 @pytest.mark.parametrize("device", [CUDA])
 def test_a_step_never_waits_for_the_gpu(tiny_data, device):
     task, model, machine = prepared(tiny_data, f"device={device}", "workers=1", "model.vision.drop_path=0.3")
-    updater = Updater(model, task.config.optimizer, machine.device, fp16=False)
+    optimizer = Optimizer(model, task.config.optimizer, machine.device, fp16=False)
     try:
         for step in task.loader(Origin(), workers=machine.workers).steps(0, 6):
             torch.cuda.set_sync_debug_mode("error" if step.number > 1 else "default")
@@ -144,7 +144,7 @@ def test_a_step_never_waits_for_the_gpu(tiny_data, device):
             assert batch.data.visual.is_pinned()
             with machine.autocast():
                 losses = mean_losses(task, model, replace(batch, data=machine.take(batch.data)))
-            updater.backward(sum(losses.values()))
-            updater.update(1e-3)
+            optimizer.backward(sum(losses.values()))
+            optimizer.step(1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -15,7 +15,7 @@ from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.saved import load_model
 from metaloom.models.tasks.pretrain.model.violet import convert
-from metaloom.models.tasks.pretrain.objectives.forward import Guesser, Pool
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
@@ -92,9 +92,9 @@ def test_losses_of_the_training_path(imported, expected):
         "mvm_pixel": "pixel",
     }
     targets = {name: build_target(name, TargetsConfig()) for name in ("mvm_hog_image", "mvm_pixel")}
-    guesser = Guesser(list(names), targets, MatchingConfig(), description.tokenizer.mask_id)
-    for name, guess in guesser(model, batch, Pool()).items():
-        loss = guess.sums()["loss"] / guesser.counts(batch)[name]
+    forward = ForwardPass(list(names), targets, MatchingConfig(), description.tokenizer.mask_id)
+    for name, output in forward(model, batch, Pool()).items():
+        loss = output.sums()["loss"] / forward.counts(batch)[name]
         assert_agrees(loss / 3 if name == "mvm_pixel" else loss, expected[f"loss_{names[name]}"])
 
 
@@ -125,8 +125,8 @@ def test_half_precision_with_teachers_and_arguments(shared, imported, tmp_path):
             shared, tmp_path / "a.pt", lambda t: {k: v.half() for k, v in (t | extras).items()}
         )
     )
-    procedure = description.procedure
-    assert (procedure.size, procedure.usages[0].frames, procedure.max_tokens) == (96, 5, 20)
+    preprocessing = description.preprocessing
+    assert (preprocessing.size, preprocessing.usages[0].frames, preprocessing.max_tokens) == (96, 5, 20)
     torch.testing.assert_close(model.state_dict(), load_model(imported)[0].state_dict(), atol=2e-3, rtol=1e-3)
 
 

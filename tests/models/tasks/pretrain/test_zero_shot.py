@@ -165,16 +165,16 @@ def test_multiple_choice(tiny_run, tiny_data, tmp_path):
 def test_open_answers_and_blanks(train_tiny, tiny_data, gallery, tmp_path):
     tiny_run = train_tiny("steps=20", "optimizer.lr=1e-2", "val=null")  # Long enough to prefer whole words.
     model, questions = metaloom.load(tiny_run), ["a ___ circle", "a red circle moves"] * 3
-    guesses = [
+    outputs = [
         model.fill(clip, question)[0][0][0] for clip, question in zip(clips(gallery), questions, strict=True)
     ]
-    answers = [*guesses[:3], "]", "]", "several words"]
+    answers = [*outputs[:3], "]", "]", "several words"]
     records = [
         {"video": k, "question": q, "answer_text": a}
         for k, q, a in zip(CAPTIONS, questions, answers, strict=True)
     ]
     result, rows = evaluated(tiny_run, packed(tiny_data, tmp_path, records))
-    assert [row["prediction"] for row in rows["answer"]] == [*guesses[:5], None]
+    assert [row["prediction"] for row in rows["answer"]] == [*outputs[:5], None]
     assert (result["answer_accuracy"], result["protocol"]["answers_outside_vocabulary"]) == (0.5, 1)
 
 

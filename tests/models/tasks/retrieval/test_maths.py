@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from metaloom.datasets.loader.metaloader import Share
+from metaloom.datasets.loader.metaloader import RankSlice
 from metaloom.models.metrics.retrieval import chance_rsum, recall_scores
 from metaloom.models.tasks.retrieval.model import Architecture, RetrievalModel, similarities
 from metaloom.models.tasks.retrieval.sentences import Vocabulary
@@ -46,13 +46,17 @@ def test_the_hinge_is_the_papers_without_kin_or_other_pools(k):
     texts, images = [0, 1, 2, 0, 4, 5, 6, 7], [0, 0, 2, 3, 4, 4, 4, 4]
     expected = 0.0
     for i in range(8):
-        rivals = [j for j in range(8) if j // 4 == i // 4 and texts[j] != texts[i] and images[j] != images[i]]
+        negatives = [
+            j for j in range(8) if j // 4 == i // 4 and texts[j] != texts[i] and images[j] != images[i]
+        ]
         for table in (scores, scores.T):
-            costs = [max(0, 0.2 + float(table[i, j] - table[i, i])) for j in rivals]
+            costs = [max(0, 0.2 + float(table[i, j] - table[i, i])) for j in negatives]
             expected += (1 - k) * sum(costs) + k * max(costs, default=0)
     identity, held = torch.tensor([texts, images]).T, range(8, 16)
-    shares = [Share(slots, held) for slots in (held[:3], held[3:], held[8:])]
-    losses = [float(hinge_sums(scores, identity, share, 4, 0.2, k)["loss"]) for share in shares]
+    rank_slices = [RankSlice(slots, held) for slots in (held[:3], held[3:], held[8:])]
+    losses = [
+        float(hinge_sums(scores, identity, rank_slice, 4, 0.2, k)["loss"]) for rank_slice in rank_slices
+    ]
     assert sum(losses) == pytest.approx(expected)
     assert losses[0] > 0 == losses[2]
 

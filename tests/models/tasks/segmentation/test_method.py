@@ -9,13 +9,13 @@ from scipy.signal import argrelmax
 from scipy.spatial.distance import cosine
 from torch import nn
 
-from metaloom.models.nn.functional import on_present
+from metaloom.models.nn.functional import without_padding
 from metaloom.models.tasks.segmentation.config import Architecture, SegmentsConfig
 from metaloom.models.tasks.segmentation.model import (
     CausalLayer,
     FramePredictor,
     contrast_losses,
-    frames_present,
+    frame_mask,
 )
 from metaloom.models.tasks.segmentation.segmenting import finch, predict_frames, segment, strict_peaks
 
@@ -48,18 +48,18 @@ def test_each_frame_is_predicted_from_the_others_alone(model):
     states, expected = model.eval().project(features), []
     for t in range(7):
         sides = (model.forwards, states[:t]), (model.backwards, states[t + 1 :].flip(0))
-        guesses = [model.restore(side(context[None])[:, -1]) for side, context in sides if len(context)]
-        expected.append(model.merge(sum(guesses) / len(guesses)))
+        outputs = [model.restore(side(context[None])[:, -1]) for side, context in sides if len(context)]
+        expected.append(model.merge(sum(outputs) / len(outputs)))
     torch.testing.assert_close(model(features[None], torch.tensor([7]))[0], torch.cat(expected))
 
 
 def test_padding_changes_no_output_gradient_or_statistic(model):
     features, lengths = torch.randn(3, 40, 6), torch.tensor([27, 2, 21])
-    padded = features.masked_fill(~frames_present(lengths, 40)[..., None], 1e4)
+    padded = features.masked_fill(~frame_mask(lengths, 40)[..., None], 1e4)
 
     def outcome(model, features):
         predicted = model(features, lengths)
-        terms = on_present(model.clips, predicted, frames_present(lengths, features.shape[1]))
+        terms = without_padding(model.clips, predicted, frame_mask(lengths, features.shape[1]))
         losses = contrast_losses(terms, lengths, 5, 1.0)
         losses.sum().backward()
         return predicted[:, :27], losses[:, :5], [p.grad for p in model.parameters()], list(model.buffers())

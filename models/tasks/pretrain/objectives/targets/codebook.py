@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from metaloom.datasets.files.atomic import written_whole
+from metaloom.datasets.files.atomic import open_atomic
 from metaloom.errors import InputError
 from metaloom.models.nn.functional import full_precision
 from metaloom.models.tasks.pretrain.objectives.targets.base import CELL
@@ -55,7 +55,7 @@ class Codebook(nn.Module):
         content = save({"pictures": self.pictures.contiguous()}, {_VERSION_KEY: str(FORMAT_VERSION)})
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with written_whole(path) as file:
+            with open_atomic(path) as file:
                 file.write(content)
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}. Choose another path.") from error
