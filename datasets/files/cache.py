@@ -3,13 +3,12 @@
 import fcntl
 import hashlib
 import os
-import shutil
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from metaloom.datasets.files.atomic import drafting
 from metaloom.errors import InputError
 
 CACHE_FORMAT = 1
@@ -40,7 +39,9 @@ def cached(kind: str, sources: Iterable[Path], settings: object, build: Callable
             with suppress(OSError):  # where locks do not work, each process builds its own and the first wins
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not entry.is_dir():
-                _build(entry, build)
+                with drafting(entry, racing=True) as draft:
+                    draft.mkdir()
+                    build(draft)
     except OSError as error:
         raise InputError(
             f"The index cache {entry.parent} cannot be filled: {error}. "
@@ -58,14 +59,3 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
 def media_stamps(path: Path) -> list[tuple[str, int, int, int]]:
     """Changes whenever a media file, or a folder of frames, does."""
     return sorted(map(file_stamp, path.iterdir() if path.is_dir() else [path]))
-
-
-def _build(entry: Path, build: Callable[[Path], None]) -> None:
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}.part")
-    draft.mkdir()
-    try:
-        build(draft)
-        if not entry.is_dir():
-            draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

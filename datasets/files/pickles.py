@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from metaloom.torch_internals import rebuild_tensor
+
 # torch.save's format before zip files began with this number, pickled.
 _OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
@@ -59,7 +61,7 @@ _ALLOWED = {
     **{f"numpy.{core}.{name}": call for core in ("core", "_core") for name, call in _NUMPY.items()},
     "torch.device": torch.device,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *parts: torch._utils._rebuild_tensor_v2(*parts),
+    "torch._utils._rebuild_tensor_v2": lambda *parts: rebuild_tensor(*parts),
     # torch's own version of this unpickles the content with no restriction.
     "torch.storage._load_from_bytes": lambda content: torch.load(
         io.BytesIO(content), map_location="cpu", weights_only=True

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,7 +63,7 @@ class Checkpoints:
         if self._ranks.on_first(checkpoint.exists):
             self._ranks.on_first(lambda: self._amend(checkpoint, state))
             return
-        draft = self.folder / f".{checkpoint.name}.partial"
+        draft = atomic.draft_path(checkpoint, checkpoint.name)
         finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
 
         arguments = finish, draft, state, self._ranks
@@ -76,7 +75,7 @@ class Checkpoints:
     def save_alone(self, tensors: dict[str, Tensor], state: TrainState) -> bool:
         """For ranks that each hold the whole state and have lost each other. True for the one that saves."""
         checkpoint = self.folder / checkpoint_name(state.step)
-        draft, alone = self.folder / f".{checkpoint.name}.alone.partial", Ranks()
+        draft, alone = atomic.draft_path(checkpoint, f"{checkpoint.name}.alone"), Ranks()
         try:
             draft.mkdir()
         except FileExistsError:
@@ -110,7 +109,7 @@ class Checkpoints:
 
         def publish(manifest: Manifest) -> None:
             (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
-            atomic.publish_folder(draft, self.folder / checkpoint_name(state.step))
+            atomic.publish(draft, self.folder / checkpoint_name(state.step))
             self._prune(state)
 
         try:
@@ -118,7 +117,7 @@ class Checkpoints:
             found = checksums(draft, ranks.on_first(describe), ranks)
             ranks.on_first(lambda: publish(Manifest(progress=state, checksums=found)))
         except (CheckpointException, OSError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
+            atomic.discard(draft)
             failure = RunError(
                 f"Could not save step {state.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
                 "are untouched. Mend that, then run the same command again."
@@ -152,7 +151,7 @@ class Checkpoints:
     def _tidy_and_list(self) -> list[Path]:
         self.folder.mkdir(exist_ok=True)
         for leftover in self.folder.glob(".*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            atomic.discard(leftover)
         return list(checkpoints_in(self.folder).values())
 
     def _set_aside(self, damaged: dict[Path, str], fallback: Path, state: TrainState) -> None:

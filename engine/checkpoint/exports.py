@@ -48,20 +48,15 @@ WEIGHTS = "model.safetensors"
 
 
 def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
+    # The format has no tied tensors, so each name gets a copy.
+    tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
     try:
-        draft.mkdir(parents=True)
-        # The format has no tied tensors, so each name gets a copy.
-        tensors = {
-            name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()
-        }
-        safetensors.torch.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt", "step": str(step)})
-        describe(draft)
-        shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes it for its owner alone.
-        atomic.publish_folder(draft, folder)
+        with atomic.drafting(folder) as draft:
+            draft.mkdir(parents=True)
+            safetensors.torch.save_file(tensors, draft / WEIGHTS, {"format": "pt", "step": str(step)})
+            describe(draft)
+            shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes for its owner alone.
     except (OSError, safetensors.SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
         raise RunError(
             f"Could not write {folder}: {error}. Run the same command again once it can be."
         ) from None

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import shutil
 import uuid
 from collections import defaultdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from metaloom.datasets.files import atomic
 from metaloom.datasets.files.cache import cache_folder
 from metaloom.datasets.loader.source import Loaded
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text import feature_cache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
 from metaloom.engine.config.settings import Cadence
@@ -46,7 +45,7 @@ class FeatureStore:
         Other captions for the same visual files, such as another language's, share a folder that this store
         gave out before, if it has all their clips.
         """
-        dataset, ranks = TsvDataset(data), self._evaluator.ranks
+        dataset, ranks = MediaDataset(data), self._evaluator.ranks
         pixels = ranks.on_first(dataset.pixel_stamp)
         folder = self._named_after(dataset.fingerprint, pixels, sampling, whole_media)
         if not ranks.on_first(folder.is_dir):
@@ -79,7 +78,7 @@ class FeatureStore:
             folder,
             len(clip_ids) * row_bytes / 1e9,
         )
-        draft = self._root / f".{ranks.on_first(lambda: uuid.uuid4().hex)}.partial"
+        draft = atomic.draft_path(folder, ranks.on_first(lambda: uuid.uuid4().hex))
 
         progress = Cadence("30s", int)
 
@@ -106,8 +105,7 @@ class FeatureStore:
 
         def finish(reasons: dict[int, str]) -> None:
             (draft / feature_cache.UNREADABLE).write_text(json.dumps(reasons))
-            if not folder.is_dir():  # Another job may have been quicker.
-                atomic.publish_folder(draft, folder)
+            atomic.publish(draft, folder, racing=True)
 
         try:
             header_bytes = ranks.on_first(begin)
@@ -118,4 +116,4 @@ class FeatureStore:
             }
             ranks.on_first(lambda: finish(reasons))
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            atomic.discard(draft)
