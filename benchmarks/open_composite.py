@@ -21,7 +21,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.tsv.line_index import write_indexes
 from metaloom.tools.data.dataset_writer import write_dataset
 
@@ -48,7 +48,7 @@ def resident_mb() -> float:
 def open_here(path: Path) -> dict[str, float]:
     """Up to a length, a fingerprint and one sample from the far end."""
     before, start = resident_mb(), time.perf_counter()
-    dataset = TsvDataset(path)
+    dataset = MediaDataset(path)
     assert dataset.fingerprint and dataset.sample(len(dataset) - 1).key == str(len(dataset) - 1)
     seconds, after = time.perf_counter() - start, resident_mb()
     status = Path("/proc/self/status").read_text()

@@ -23,7 +23,7 @@ from metaloom.engine.machine import Machine
 from metaloom.engine.monitoring.console import ConsoleReporter
 from metaloom.engine.monitoring.logs import log_to_file, set_level
 from metaloom.engine.monitoring.reporters import TensorBoardReporter, WandbReporter
-from metaloom.engine.optim.optimizer import freeze
+from metaloom.engine.optim.freezing import freeze_named
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
 from metaloom.engine.trainer import Trainer
@@ -81,7 +81,7 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     model = task.build_model(checkpoint).to(machine.device)
     if checkpoint and (added := tensor_store.read_into(model_tensors(model), checkpoint)):
         logger.info("New in this config, so newly initialised: %s.", ", ".join(added))
-    freeze(model, config.freeze)
+    freeze_named(model, config.freeze)
     task.prepare(model.eval(), evaluator)
     parallel = ParallelModel(task, model, ranks, machine.device)
     trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)

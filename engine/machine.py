@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch.utils._pytree import tree_map_only
 
 from metaloom.datasets.loader.processes import cores_per_rank, keep_freed_memory
 from metaloom.datasets.loader.workers import Workers
 from metaloom.engine.config.settings import AnyCase, Settings
 from metaloom.errors import InputError
+from metaloom.torch_internals import map_tensors
 
 logger = logging.getLogger("metaloom")
 
@@ -76,7 +76,7 @@ class Machine:
 
         # The host runs ahead of the device, so on a stream of their own these overlap the step before.
         with self._copies:
-            moved = tree_map_only(torch.Tensor, move, data)
+            moved = map_tensors(move, data)
         computing.wait_stream(self._copies)
         return moved
 
@@ -104,7 +104,7 @@ def _choose_device(wish: str) -> torch.device:
 def _choose_dtype(wish: str, on_gpu: bool) -> torch.dtype:
     if on_gpu:
         return _DTYPES.get(wish, torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16)
-    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_tile")))
     if wish == "bf16" and not has_bf16:
         logger.warning("This CPU has no bf16 instructions, so bf16 is many times slower than precision=fp32.")
     return _DTYPES.get(wish, torch.bfloat16 if wish == "fast" and has_bf16 else torch.float32)

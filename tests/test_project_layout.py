@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import metaloom
@@ -21,6 +22,13 @@ def test_imports_run_one_way():
         found = list(imports(layer))
         assert found
         assert [(file, name) for file, name in found if name.startswith(tuple(banned))] == []
+
+
+def test_private_names_of_torch_stand_in_one_module():
+    private = re.compile(r"(?<![\"'])\btorch(\.\w+)*\._[a-zA-Z]|\bfrom torch\S* import .*\b_[a-zA-Z]")
+    assert private.search((ROOT / "src/metaloom/torch_internals.py").read_text())
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+    assert [path.name for path in files if private.search(path.read_text())] == []
 
 
 def test_no_folder_shadows_a_library():

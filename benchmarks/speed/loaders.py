@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
-from metaloom import ClipSampling, Entry, MetaLoader, TsvDataset, VideoTextSource
+from metaloom import ClipSampling, Entry, MediaDataset, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.media.clips import cut_clip
@@ -31,7 +31,7 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
     cases = (398, 224, 4, 92), (596, 336, 4, 92), (398, 224, 32, 92), (398, 224, 4, 75)
     for width, height, stored, quality in cases:
         data, rows = clips.stored(width, height, stored, quality)
-        source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)
+        source = VideoTextSource(MediaDataset(data), clips.tokenizer, SAMPLING)
         contenders = {
             "bare decoding": _bare(rows),
             "metaloom": _ours(source),
@@ -44,7 +44,7 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
         _show(title, take_turns(contenders, rounds, 0.5))
 
     data, _ = clips.stored(398, 224, 4)
-    source = VideoTextSource(TsvDataset(data), clips.tokenizer, SAMPLING)
+    source = VideoTextSource(MediaDataset(data), clips.tokenizer, SAMPLING)
     contenders = {"original": _original(data, clips, hog=True), "metaloom": _ours(source, hog=True)}
     _show("With the HOG image as target", take_turns(contenders, rounds, 1))
 

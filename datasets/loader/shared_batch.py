@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from metaloom.errors import RunError
+from metaloom.torch_internals import shared_storage
 
 _ALIGNMENT = 64
 
@@ -78,7 +79,7 @@ def _shared_block(tensors: list[tuple[_Place, Tensor]], size: int) -> torch.Unty
             file.seek(start)
             file.write(_bytes_of(tensor))
         file.flush()
-        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined, no-any-return]
+        return shared_storage(file.fileno(), size)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

@@ -20,6 +20,7 @@ from metaloom.datasets.loader.processes import STOP_SIGNALS, exit_with_parent, k
 from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.loader.source import Job, Loaded, Source
 from metaloom.errors import InputError, RunError
+from metaloom.torch_internals import worker_processes
 
 _POLL_SECONDS, _DYING_SECONDS = 0.5, 5
 
@@ -56,7 +57,7 @@ class Workers:
         )
         with _shielded_workers():
             results = iter(loader)
-        processes: list[multiprocessing.Process] = results._workers  # type: ignore[attr-defined]
+        processes = worker_processes(results)
         try:
             while (result := self._wait(results, reader, processes)) is not None:
                 if isinstance(result, Exception):

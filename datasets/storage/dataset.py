@@ -42,7 +42,7 @@ class Item(TypedDict):
     frames: NDArray[np.uint8]
 
 
-class TsvDataset:
+class MediaDataset:
     """Random access to (media, caption) samples. It pickles, forks, and keeps nothing per row in memory.
 
     `captions` makes a sample of every caption ("all"), of each media's first ("first"), or of one drawn at
@@ -179,3 +179,7 @@ class TsvDataset:
             is_drawn = self.captions == "random"
             pair = self.table.grouped_pairs[rng.integers(start, end) if rng and is_drawn else start]
         return int(pair[0]), int(pair[1])
+
+
+TsvDataset = MediaDataset
+"""Its name in the public API."""

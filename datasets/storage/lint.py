@@ -12,7 +12,7 @@ from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.loader.processes import map_in_order
 from metaloom.datasets.media.images import plain_jpeg_shape
 from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml, read_dataset_yaml
 from metaloom.datasets.storage.tsv.joined_captions import JoinReport
 from metaloom.datasets.storage.tsv.rows import MissingMediaError
@@ -45,7 +45,7 @@ class RowReport:
     errors: list[BadSampleError] = field(default_factory=list)
 
 
-def check_row(dataset: TsvDataset, media: int, every_frame: bool) -> RowReport:
+def check_row(dataset: MediaDataset, media: int, every_frame: bool) -> RowReport:
     """Decodes every frame that a caption can reach, or else only the last, which a cut damages first."""
     report = RowReport(media)
     shard, row = dataset.locate(media)
@@ -73,7 +73,7 @@ def check_row(dataset: TsvDataset, media: int, every_frame: bool) -> RowReport:
     return report
 
 
-def sample_of_rows(dataset: TsvDataset, count: int) -> list[int]:
+def sample_of_rows(dataset: MediaDataset, count: int) -> list[int]:
     """Evenly spaced media, and the last in use in as many shards, where files are cut short."""
     used = dataset.used_media()
     evenly = used[[0, *at_most(count, len(used))]]
@@ -155,7 +155,7 @@ def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress
     try:
         description = read_dataset_yaml(path)
         report.problems += [Problem("warning", message) for message in description.warnings]
-        dataset = TsvDataset(path)
+        dataset = MediaDataset(path)
     except InputError as error:
         report.problems += [Problem("error", message) for message in error.problems]
         return report
@@ -173,7 +173,7 @@ def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress
     return report
 
 
-def _caption_warnings(description: DatasetYaml, dataset: TsvDataset) -> Iterator[str]:
+def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterator[str]:
     path, census = description.path, dataset.table.summary
     if not description.caption:
         yield f"{path} names no captions, so every caption is empty. Add 'caption: FILE' to train on text."
@@ -193,7 +193,7 @@ def _caption_warnings(description: DatasetYaml, dataset: TsvDataset) -> Iterator
         yield f"{path} mixes the splits {', '.join(splits)}. Choose one with 'split: {splits[0]}'."
 
 
-def _tally(rows: Iterable[RowReport], dataset: TsvDataset, report: LintReport) -> Tally:
+def _tally(rows: Iterable[RowReport], dataset: MediaDataset, report: LintReport) -> Tally:
     tally, keys = Tally(), _RepeatedKeys()
     errors: dict[str, BadSampleError | None] = {}
     bad = 0

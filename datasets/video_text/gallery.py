@@ -9,7 +9,7 @@ import torch
 from metaloom.datasets.captions.caption import Caption, Span
 from metaloom.datasets.loader.source import BadSample
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import Sample, TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset, Sample
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.errors import BadSampleError
 
@@ -27,7 +27,7 @@ class GalleryItem:
 
 
 def gallery_items(
-    name: str, dataset: TsvDataset, indices: Iterable[int], whole_media: bool = False
+    name: str, dataset: MediaDataset, indices: Iterable[int], whole_media: bool = False
 ) -> tuple[list[GalleryItem], list[BadSample]]:
     """Captions with times of their own make clips of their own, unless `whole_media`."""
     items: dict[tuple[int, Span], GalleryItem] = {}
@@ -49,7 +49,7 @@ def gallery_items(
 class GallerySource:
     """Gives [views, T, ...] for a clip, named by its first sample's index, with fixed preprocessing."""
 
-    dataset: TsvDataset
+    dataset: MediaDataset
     items: dict[int, GalleryItem]
     sampling: ClipSampling
     views: int = 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most, keyed_seed
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Example, VideoTextBatch, collate
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
@@ -52,7 +52,7 @@ TextForm = Literal["caption", "choice", "answer"]
 
 @dataclass(frozen=True)
 class VideoTextSource:
-    dataset: TsvDataset
+    dataset: MediaDataset
     tokenizer: Tokenizer
     sampling: ClipSampling
     max_tokens: int = 32
@@ -144,7 +144,7 @@ _WHAT = {
 }
 
 
-def some_captions(dataset: TsvDataset) -> list[Caption]:
+def some_captions(dataset: MediaDataset) -> list[Caption]:
     captions = []
     for index in at_most(_SAMPLES, len(dataset)):
         with contextlib.suppress(BadSampleError):
@@ -156,7 +156,7 @@ def has(captions: list[Caption], field: str) -> bool:
     return any(getattr(caption, field) not in (None, "") for caption in captions)
 
 
-def lacking(dataset: TsvDataset, captions: list[Caption], field: str, needed_by: str) -> list[str]:
+def lacking(dataset: MediaDataset, captions: list[Caption], field: str, needed_by: str) -> list[str]:
     """A problem if no caption has `field`. A dataset that cannot be read at all is for lint to report."""
     if not captions or has(captions, field):
         return []

@@ -1,14 +1,15 @@
-"""BatchNorm in a run: statistics over all ranks, frozen ones, and none from a step that was skipped."""
+"""BatchNorm in a run: statistics over all ranks, and none from a step that was skipped."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from metaloom.engine.distributed.ranks import Ranks, sum_over_ranks
+from metaloom.engine.optim.freezing import is_frozen_norm
+from metaloom.torch_internals import BatchNorm
 
 
-class _SharedBatchNorm(_BatchNorm):
+class _SharedBatchNorm(BatchNorm):
     """Unlike torch's SyncBatchNorm it runs on a CPU too, and can leave a rank's filler samples out."""
 
     counts_samples = True
@@ -41,20 +42,13 @@ class BatchNorms:
     """All of one model's BatchNorm layers."""
 
     def __init__(self, model: nn.Module, share: bool) -> None:
-        self._model = model
-        layers = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-        self._frozen = [layer for layer in layers if layer.affine and not layer.weight.requires_grad]
-        training = [layer for layer in layers if layer not in self._frozen]
+        layers = [module for module in model.modules() if isinstance(module, BatchNorm)]
+        training = [layer for layer in layers if not is_frozen_norm(layer)]
         self._shared: list[nn.Module] = list(training) if share else []
         for layer in self._shared:
             layer.__class__ = _SharedBatchNorm
         self._statistics = [buffer for layer in training for buffer in layer.buffers()]
         self._kept = [buffer.clone() for buffer in self._statistics]
-
-    def start_training(self) -> None:
-        self._model.train()
-        for layer in self._frozen:
-            layer.eval()
 
     def count_samples(self, on: bool) -> None:
         for layer in self._shared:

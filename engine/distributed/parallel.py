@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch import nn
 
 from metaloom.datasets.loader.metaloader import MicroBatch
 from metaloom.engine.distributed.batch_norm import BatchNorms
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.task import Sums, Task
+from metaloom.torch_internals import configure_compiler
 
 _MOST_GRAPHS = 256
 
@@ -40,12 +40,10 @@ class ParallelModel:
             self._plain = copy.deepcopy(model).cpu()
         if task.config.compile:
             # Each shape of each block is a graph, and a mix of datasets has a few dozen.
-            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
-            # Blocks are small enough to overlap with the reduction as they are, without being cut up.
-            torch._dynamo.config.optimize_ddp = False
+            configure_compiler(_MOST_GRAPHS)
             task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
-        self.batch_norms.start_training()
+        model.train()
         if self.is_sharded:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
@@ -78,7 +76,7 @@ class ParallelModel:
         try:
             yield model.eval()
         finally:
-            self.batch_norms.start_training()
+            self.model.train()
             if self.is_sharded:
                 model.cpu()
 

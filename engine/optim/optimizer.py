@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -10,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from metaloom.engine.config.settings import AnyCase, CommaList, Settings
-from metaloom.errors import InputError, did_you_mean
+from metaloom.engine.optim.freezing import matching, refuse_unknown
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -181,17 +180,6 @@ class Optimizer:
         self._steps_at_scale *= ~(skipped | grow)
 
 
-def freeze(model: nn.Module, prefixes: Collection[str]) -> None:
-    # A parameter that two tasks share goes by either of its names.
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    _refuse_unknown(prefixes, parameters, "freeze: no parameter is named '{}'.")
-    for name, parameter in parameters.items():
-        if _matching(prefixes, name):
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise InputError("freeze: nothing is left to train. Take a name out, or use `metaloom eval`.")
-
-
 def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
     groups = _groups(parameters, config)
     if config.kind == "sgd":
@@ -203,10 +191,10 @@ def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> 
 
 
 def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> list[dict[str, Any]]:
-    _refuse_unknown(config.groups, parameters, "optimizer.groups.{}: no trainable parameter has this name.")
+    refuse_unknown(config.groups, parameters, "optimizer.groups.{}: no trainable parameter has this name.")
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        group = max(_matching(config.groups, name), key=len, default=None)
+        group = max(matching(config.groups, name), key=len, default=None)
         scale, decay = config.scale_and_decay(name, parameter.ndim, group)
         logger.debug("%s %s: rate x%g, decay %g", name, list(parameter.shape), scale, decay)
         members.setdefault((scale, decay), []).append(parameter)
@@ -214,13 +202,3 @@ def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> lis
         {"params": group, "lr_scale": scale, "weight_decay": decay}
         for (scale, decay), group in members.items()
     ]
-
-
-def _matching(prefixes: Iterable[str], name: str) -> list[str]:
-    return [prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")]
-
-
-def _refuse_unknown(prefixes: Iterable[str], names: Iterable[str], message: str) -> None:
-    known = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
-    if unknown := sorted(set(prefixes) - known):
-        raise InputError(*(message.format(p) + (did_you_mean(p, known) or " Remove it.") for p in unknown))

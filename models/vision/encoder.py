@@ -1,7 +1,6 @@
 """What the rest of the model needs from a vision encoder."""
 
 from abc import ABC, abstractmethod
-from typing import Self
 
 from torch import Tensor, nn
 
@@ -12,15 +11,6 @@ class VisionEncoder(nn.Module, ABC):
     width: int
     has_summary: bool
     """Whether token 0 of each frame means anything. Without a summary it is all zeros."""
-    is_frozen = False
-
-    def freeze(self) -> None:
-        """Stops its learning, and keeps it in evaluation mode from now on."""
-        self.is_frozen = True
-        self.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self.is_frozen)
 
     @abstractmethod
     def forward(self, frames: Tensor) -> Tensor:

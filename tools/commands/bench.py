@@ -10,7 +10,7 @@ import torch
 from metaloom.datasets.loader.metaloader import Entry, MetaLoader
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.source import PATCH, VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer, small_vocabulary
 from metaloom.errors import InputError
@@ -22,7 +22,7 @@ def loader_speed(
 ) -> dict[str, Any]:
     if size % PATCH:
         raise InputError(f"--size must be a multiple of {PATCH}, not {size}.")
-    dataset = TsvDataset(data)
+    dataset = MediaDataset(data)
     sampling = ClipSampling(frames or dataset.usual_frames, size)
     source = VideoTextSource(dataset, _tokenizer(tokenizer), sampling)
     loader = MetaLoader({str(data): Entry(source, batch)}, workers=workers)

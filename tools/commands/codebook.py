@@ -8,7 +8,7 @@ import numpy as np
 
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import keyed_rng, shuffled
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
 
@@ -20,7 +20,7 @@ def write_codebook(
 ) -> None:
     if out.exists():
         raise InputError(f"{out} exists, and a run may depend on it. Choose another --out, or remove it.")
-    datasets = [TsvDataset(path, "first") for path in data]
+    datasets = [MediaDataset(path, "first") for path in data]
     frames = (frame for dataset in datasets for frame in _some_frames(dataset, samples, size, seed))
     codebook = fit_codebook(frames, codes=codes, seed=seed)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ def write_codebook(
     logger.info("Wrote %d codes to %s. Name it in targets.vq.codebook.", codebook.codes, out)
 
 
-def _some_frames(dataset: TsvDataset, samples: int, size: int, seed: int) -> Iterator[np.ndarray]:
+def _some_frames(dataset: MediaDataset, samples: int, size: int, seed: int) -> Iterator[np.ndarray]:
     indices = shuffled(np.arange(min(samples, len(dataset))), len(dataset), seed, "codebook")
     unreadable = 0
     for index in indices.tolist():

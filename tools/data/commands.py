@@ -140,12 +140,12 @@ def show(
 
     Example: metaloom data show data/clips.yaml --limit 10
     """
-    from metaloom.datasets.storage.dataset import TsvDataset
+    from metaloom.datasets.storage.dataset import MediaDataset
     from metaloom.tools.data.show import describe_samples
     from metaloom.tools.terminal import warn
 
     errors: dict[str, None] = {}
-    for line in describe_samples(TsvDataset(data), limit):
+    for line in describe_samples(MediaDataset(data), limit):
         cells = ("?" if line[name] is None else str(line[name]) for name in ("key", "frames", "caption"))
         print(json.dumps(line) if as_json else "\t".join(printable(" ".join(c.split())) for c in cells))
         if "error" in line:
@@ -173,10 +173,10 @@ def preview(
     Example: metaloom data preview data/clips.yaml --out preview.png
     """
     from metaloom.datasets.media.clips import ClipSampling
-    from metaloom.datasets.storage.dataset import TsvDataset
+    from metaloom.datasets.storage.dataset import MediaDataset
     from metaloom.tools.terminal import say, warn
 
-    dataset = TsvDataset(data)
+    dataset = MediaDataset(data)
     sampling = ClipSampling(dataset.usual_frames if frames is None else frames, size, crop)
 
     from metaloom.tools.data.preview import Preview  # loads torch, so only once the dataset has opened

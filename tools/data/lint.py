@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from metaloom.datasets.captions.keys import KeyParts
 from metaloom.datasets.media.images import resize
 from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import LintReport, Problem, lint
 from metaloom.datasets.storage.tsv.file import MAX_KEY_BYTES, decode_key
 from metaloom.errors import BadSampleError, printable, some_of
@@ -78,7 +78,7 @@ def shared_media(train: Path, val: Path) -> list[Problem]:
     Rows with the same name or the same bytes are candidates. Their pictures decide, because unrelated
     datasets often number their keys alike.
     """
-    first, second = TsvDataset(train), TsvDataset(val)
+    first, second = MediaDataset(train), MediaDataset(val)
     candidates: dict[Hashable, list[int]] = defaultdict(list)
     for media in second.used_media().tolist():
         for mark in _marks(second, media):
@@ -102,7 +102,7 @@ def shared_media(train: Path, val: Path) -> list[Problem]:
     ]
 
 
-def _marks(dataset: TsvDataset, media: int) -> list[Hashable]:
+def _marks(dataset: MediaDataset, media: int) -> list[Hashable]:
     """The key's last part, and the length and end of what follows the key."""
     shard, row = dataset.locate(media)
     try:
@@ -115,7 +115,7 @@ def _marks(dataset: TsvDataset, media: int) -> list[Hashable]:
     return [name, (end - start - len(key), tail)] if tab else []
 
 
-def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -> bool:
+def _look_alike(first: MediaDataset, media: int, second: MediaDataset, other: int) -> bool:
     (shard, row), (other_shard, other_row) = first.locate(media), second.locate(other)
     if row == other_row and shard.visual.path.samefile(other_shard.visual.path):
         return True
@@ -127,7 +127,7 @@ def _look_alike(first: TsvDataset, media: int, second: TsvDataset, other: int) -
     return bool(np.abs(one[:, None] - two).max(axis=-1).min() <= _RECODING_NOISE)
 
 
-def _thumbnails(dataset: TsvDataset, media: int) -> NDArray[np.int16]:
+def _thumbnails(dataset: MediaDataset, media: int) -> NDArray[np.int16]:
     """[frames, values]: a few whole frames, squashed to a few pixels."""
     reader = dataset.reader(media)
     frames = reader.take(at_most(_THUMBNAIL_FRAMES, len(reader)))

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.source import PATCH, mask_patches
 from metaloom.errors import BadSampleError, InputError, RunError, printable
 from metaloom.models.tasks.pretrain.objectives.targets.hog import hog_picture
@@ -37,7 +37,7 @@ class Preview:
     samples: int
     seed: int
 
-    def write(self, dataset: TsvDataset, out: Path) -> list[str]:
+    def write(self, dataset: MediaDataset, out: Path) -> list[str]:
         """Returns why samples that were drawn could not be shown."""
         self._check(out)
         rng = np.random.default_rng(self.seed)

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.errors import BadSampleError
 
 
-def describe_samples(dataset: TsvDataset, limit: int | None) -> Iterator[dict[str, Any]]:
+def describe_samples(dataset: MediaDataset, limit: int | None) -> Iterator[dict[str, Any]]:
     """`key`, `frames`, `caption` and any annotations. What cannot be read is None, and `error` says why."""
     count_frames = lru_cache(1)(lambda media: len(dataset.reader(media)))
     for index in range(len(dataset))[:limit]:

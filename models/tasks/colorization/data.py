@@ -15,7 +15,7 @@ from metaloom.datasets.loader.source import none_readable
 from metaloom.datasets.media.images import Pixels, decode_image, resize
 from metaloom.datasets.media.readers import frame_files, is_image_name
 from metaloom.datasets.sampling import spread
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.storage.samples import read_linelist
 from metaloom.datasets.storage.tsv.shards import placed
@@ -69,7 +69,7 @@ class PhotoRows:
     """The rows that a dataset yaml chooses, with or without captions. A video gives its middle frame."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._dataset = path, TsvDataset(path)
+        self.path, self._dataset = path, MediaDataset(path)
         self.fingerprint = self._dataset.fingerprint
         description = read_dataset_yaml(path)
         if description.split:  # Only the caption file knows which rows are in it.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, read_media
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.engine.config.settings import Settings
@@ -44,7 +44,7 @@ class TrainedModel(Trained):
     def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
         architecture, preprocessing = self.module.architecture, self._preprocessing
         architecture.text.check_length(settings.max_tokens or preprocessing.max_tokens)
-        dataset, heads = TsvDataset(data, settings.captions), architecture.heads.names()
+        dataset, heads = MediaDataset(data, settings.captions), architecture.heads.names()
         targets: dict[str, VisualTarget] = {}
         validation = ValidationSet(
             str(data), dataset, settings, preprocessing, self._tokenizer, heads, targets

@@ -11,7 +11,7 @@ from torch import nn
 
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import lacking, some_captions
@@ -91,11 +91,11 @@ class PretrainTask(Task[VideoLanguageModel]):
         if config.matching.hard and "vtc" not in objectives:
             problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
 
-    def _open(self, section: str, problems: Problems) -> dict[str, TsvDataset]:
+    def _open(self, section: str, problems: Problems) -> dict[str, MediaDataset]:
         datasets = {}
         for name, entry in getattr(self.config, section).items():
             with problems.at(section, name, "data"):
-                datasets[name] = TsvDataset(entry.data, entry.captions)
+                datasets[name] = MediaDataset(entry.data, entry.captions)
         return datasets
 
     def _entry_problems(self, entry: PretrainEntry, usage: Usage) -> list[str]:
@@ -108,7 +108,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             problems.append("`vtm` and `vtc` take their negatives from the batch. Raise `batch` above 1.")
         return problems
 
-    def _add_entry(self, name: str, dataset: TsvDataset, usage: Usage) -> None:
+    def _add_entry(self, name: str, dataset: MediaDataset, usage: Usage) -> None:
         entry, preprocessing, tokenizer = (
             self.config.train[name],
             self._preprocessing,
@@ -128,7 +128,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             pool=(entry.contrastive_pool or entry.batch) if "vtc" in usage.objectives else None,
         )
 
-    def _add_validation(self, name: str, dataset: TsvDataset) -> None:
+    def _add_validation(self, name: str, dataset: MediaDataset) -> None:
         entry, tokenizer = self.config.val[name], self._builder.tokenizer
         features = FeatureCache() if entry.cache else None
         validation = ValidationSet(
@@ -224,7 +224,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._saved_config.write(folder)
 
 
-def _check_annotations(dataset: TsvDataset, usage: Usage, tokenizer: Tokenizer) -> None:
+def _check_annotations(dataset: MediaDataset, usage: Usage, tokenizer: Tokenizer) -> None:
     """Without its kind of text an objective has no targets, and would train on nothing in silence."""
     captions, form = some_captions(dataset), text_form(usage.objectives)
     for name in (name for name in usage.objectives if name in HEAD_OF):
@@ -250,6 +250,6 @@ def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:
         )
 
 
-def _usage(entry: PretrainEntry, dataset: TsvDataset | None) -> Usage:
+def _usage(entry: PretrainEntry, dataset: MediaDataset | None) -> Usage:
     frames = entry.frames or (_FRAMES_IF_UNOPENED if dataset is None else dataset.usual_frames)
     return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop, prompt=entry.prompt)

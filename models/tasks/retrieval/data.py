@@ -18,7 +18,7 @@ from metaloom.datasets.files.text import read_text
 from metaloom.datasets.loader.source import none_readable
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.errors import BadSampleError, InputError
@@ -170,7 +170,7 @@ class PictureCaptions:
         self.path, self.sampling = path, sampling
         self.cache: FeatureCache | None = None
         """Stands in for the pixels."""
-        self.dataset = TsvDataset(path)
+        self.dataset = MediaDataset(path)
         if not self.dataset.is_images:
             raise InputError(f"{path} does not hold still images. For videos, use the pretrain task.")
         if not any(self.texts()):

@@ -16,6 +16,7 @@ from metaloom.engine.checkpoint.exports import find_start, read_weights
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import all_gather_rows
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
+from metaloom.engine.optim.freezing import freeze
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import compile_blocks
@@ -146,7 +147,7 @@ class RetrievalTask(Task[RetrievalModel]):
             tensors = read_weights(self._init)
             take_weights(model, tensors, source=str(self._init), allow_mismatch=config.allow_mismatch)
         if model.vision and config.vision.freeze:
-            model.vision.freeze()
+            freeze(model.vision)
         elif model.vision:
             model.vision.set_activation_checkpointing(self.config.activation_checkpointing)
         return model

@@ -58,7 +58,7 @@ def test_partitions_give_the_same_groups_on_any_layout(ranks, micro_batch):
 
 
 @pytest.mark.parametrize(
-    ("layout", "fix"),
+    ("split", "fix"),
     [
         (BatchSplit(32, 4, 4, 32), "Set contrastive_pool to 8 or less"),
         (BatchSplit(32, 3, 4), "Raise micro_batch to 4"),

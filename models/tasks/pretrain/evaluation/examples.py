@@ -11,7 +11,7 @@ from torch import Tensor
 from metaloom.datasets.loader.source import Loaded
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.engine.evaluation.evaluator import Evaluator, ReportExample, Scores
 from metaloom.engine.evaluation.outputs import picture_address
@@ -63,7 +63,7 @@ def masked_examples(
     return [each for batch in evaluator.map_source(name, source, chosen, _SHOWN, show)[0] for each in batch]
 
 
-def retrieval_examples(dataset: TsvDataset, indices: list[int], scores: Scores) -> list[ReportExample]:
+def retrieval_examples(dataset: MediaDataset, indices: list[int], scores: Scores) -> list[ReportExample]:
     queries = [row for row in scores.predictions if row["evaluation"] == "t2v"]
     if not queries:
         return []

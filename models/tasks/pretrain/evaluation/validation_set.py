@@ -7,7 +7,7 @@ from statistics import fmean
 
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.class_names import ClassNames
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
@@ -41,7 +41,7 @@ class ValidationSet(Validation):
     def __init__(
         self,
         name: str,
-        dataset: TsvDataset,
+        dataset: MediaDataset,
         settings: EvaluationSettings,
         preprocessing: PreprocessingConfig,
         tokenizer: Tokenizer,

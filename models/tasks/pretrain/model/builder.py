@@ -11,6 +11,7 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.checkpoint.exports import find_start, read_weights
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.settings import Settings
+from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
@@ -112,7 +113,7 @@ class ModelBuilder:
         if checkpoint is None:
             self._load_starting_weights(model)
         if self._config.vision.freeze:
-            model.vision.freeze()
+            freeze(model.vision)
         return model
 
     def _load_starting_weights(self, model: VideoLanguageModel) -> None:

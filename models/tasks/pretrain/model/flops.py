@@ -9,14 +9,14 @@ from metaloom.datasets.video_text.batch import VideoTextBatch
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.registry import HEAD_OF
 from metaloom.models.vision.config import SwinShape
+from metaloom.torch_internals import CPU_ATTENTION
 
 _WITH_BACKWARD = 3
 
 
 def vision_flops(model: VideoLanguageModel, frames: int, size: int, device: torch.device) -> float:
     """For one clip, counted in a real pass, because the encoder may be any transformers model."""
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    formulas = {kernel: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
+    formulas = {CPU_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model.vision(torch.zeros(1, frames, 3, size, size, device=device))
     forward: float = counter.get_total_flops()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.engine.config.settings import Settings
+from metaloom.engine.optim.freezing import is_frozen
 from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, Pairing
 from metaloom.models.tasks.pretrain.model.heads import ContrastHead, MatchHead, WordHead
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, build_head
@@ -118,7 +119,7 @@ class VideoLanguageModel(nn.Module):
         return cast(ContrastHead, self.heads["contrast"])
 
     def set_activation_checkpointing(self, on: bool) -> None:
-        self.vision.set_activation_checkpointing(on and not self.vision.is_frozen)
+        self.vision.set_activation_checkpointing(on and not is_frozen(self.vision))
         for module in self.modules():
             if isinstance(module, BertLayer):
                 module.recompute = on

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from metaloom.datasets.files.text import read_text
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.datasets.storage.dataset import TsvDataset
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
@@ -71,7 +71,7 @@ class PreprocessingConfig(Settings):
         return ClipSampling(usage.frames, self.size, usage.crop)
 
     def source(
-        self, dataset: TsvDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None
+        self, dataset: MediaDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None
     ) -> VideoTextSource:
         """Words and patches are masked only where an objective predicts them."""
         return VideoTextSource(

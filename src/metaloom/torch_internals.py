@@ -1,0 +1,47 @@
+"""Every private name of torch that metaloom uses, each with why no public one will do.
+
+These are the reason for torch's upper bound in pyproject.toml. Check each before raising it.
+"""
+
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+BatchNorm = _BatchNorm
+"""The only class that BatchNorm of every dimension has in common."""
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""torch's FLOP counter has no formula for this kernel, and takes one only under this name."""
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
+    """Nested data with each tensor changed. torch has no public way to walk named tuples and dicts."""
+    return tree_map_only(torch.Tensor, change, data)
+
+
+def shared_storage(descriptor: int, size: int) -> torch.UntypedStorage:
+    """Maps an open file as storage that crosses processes. The public call needs a file with a name."""
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined, no-any-return]
+
+
+def worker_processes(batches: Any) -> list[multiprocessing.Process]:
+    """Those of a DataLoader's iterator, which says neither which one died nor how."""
+    return batches._workers  # type: ignore[no-any-return]
+
+
+def rebuild_tensor(*parts: Any) -> torch.Tensor:
+    """Every pickled tensor names this function, so an allow-list needs it."""
+    return torch._utils._rebuild_tensor_v2(*parts)  # type: ignore[no-any-return]
+
+
+def configure_compiler(most_graphs: int) -> None:
+    """Dynamo's settings have no public home."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = most_graphs
+    # Blocks are small enough to overlap with DDP's reduction as they are, without being cut up.
+    torch._dynamo.config.optimize_ddp = False
