@@ -82,7 +82,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """A POSIX lock: it ends with this process, and loader workers do not inherit it."""
+        """A POSIX lock: it ends with this process, and loader workers do not inherit it.
+
+        filelock takes a `flock`, which on Linux does not see this kind, the one that earlier releases take.
+        """
         self._refuse_other_files()
         try:
             self.path.mkdir(parents=True, exist_ok=True)

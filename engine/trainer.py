@@ -102,11 +102,6 @@ class Trainer:
                 if stop or finished:
                     break
                 assert boundary.step is not None
-                if any(
-                    boundary.counts[planned.dataset, "bad_samples"]
-                    for planned in boundary.step.planned_batches
-                ):
-                    self._faults.note_bad_samples(boundary.step)
                 self._train(boundary.step, boundary.counts)
         if finished:
             self._export()
@@ -140,7 +135,7 @@ class Trainer:
             or (self._first_step < done < self.total and self._time_limit.is_due(done_here)),
         }
         names = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
-        datasets = [step.planned_batches[0].dataset if step else "", *self.loader.plan.companions]
+        datasets = [step.batches[0].dataset if step else "", *self.loader.plan.companions]
         counted = list(itertools.product(datasets, names))
         failed, *totals = self.ranks.sum(
             [failure is not None, *flags.values(), *(counts[c] for c in counted)]
@@ -159,11 +154,12 @@ class Trainer:
         return step == self.total or self._evaluation.is_due(step)
 
     def _train(self, step: Step, counts: dict[tuple[str, str], float]) -> None:
+        if any(counts[planned.dataset, "bad_samples"] for planned in step.batches):
+            self._faults.note_bad_samples(step)
         if logger.isEnabledFor(logging.DEBUG):
-            for planned in step.planned_batches:
-                logger.debug(
-                    "step %d: %s: %s", planned.step + 1, planned.dataset, " ".join(self.loader.keys(planned))
-                )
+            for planned in step.batches:
+                keys = " ".join(self.loader.keys(planned))
+                logger.debug("step %d: %s: %s", step.number + 1, planned.dataset, keys)
         totals: dict[tuple[str, str, str], Tensor] = {}
         for batch in step.micro_batches:
             with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
@@ -175,7 +171,7 @@ class Trainer:
         with self._stopwatch.on_device("update"):
             norm, scale_can_shrink = self.optimizer.step(rate)
             self.model.batch_norms.keep_if(norm.isfinite())
-        self._meter.add(StepRecord(step.planned_batches, counts, totals, rate, norm, scale_can_shrink))
+        self._meter.add(StepRecord(step.batches, counts, totals, rate, norm, scale_can_shrink))
         self.state.step += 1
         self._state_is_whole = True
         if self._meter.is_full:

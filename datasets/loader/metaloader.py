@@ -145,15 +145,15 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Step:
-    planned_batches: list[PlannedBatch]
-    """The mix's batch, then those of the entries that are in every step."""
+    batches: list[PlannedBatch]
+    """The global batches: the mix's, then those of the entries that are in every step."""
     micro_batches: list[MicroBatch]
     bad: list[BadSample]
     """The samples on this rank that could not be read, and were replaced."""
 
     @property
     def number(self) -> int:
-        return self.planned_batches[0].step
+        return self.batches[0].step
 
 
 class MetaLoader:
@@ -207,11 +207,11 @@ class MetaLoader:
         sources = {name: entry.source for name, entry in self.entries.items()}
         jobs = self._jobs(itertools.chain.from_iterable(ahead))
         two_steps = 2 * max(map(len, self._rank_slices.values())) * (1 + len(self.plan.companions))
-        with contextlib.closing(self._workers.read(sources, jobs, two_steps)) as batches:
-            for planned_batches in steps:
-                step = Step(planned_batches, micro_batches=[], bad=[])
-                for planned in planned_batches:
-                    for rank_slice, loaded in zip(self._rank_slices[planned.dataset], batches, strict=False):
+        with contextlib.closing(self._workers.read(sources, jobs, two_steps)) as results:
+            for batches in steps:
+                step = Step(batches, micro_batches=[], bad=[])
+                for planned in batches:
+                    for rank_slice, loaded in zip(self._rank_slices[planned.dataset], results, strict=False):
                         step.micro_batches.append(
                             MicroBatch(planned.dataset, loaded.data, rank_slice, planned.step)
                         )
@@ -220,12 +220,11 @@ class MetaLoader:
 
     def keys(self, planned: PlannedBatch) -> list[str]:
         """The keys of a global batch, before any bad sample is replaced. Decodes nothing."""
-        return [
-            self.entries[planned.dataset].source.key(index) for index in self.plan.indices(planned).tolist()
-        ]
+        source = self.entries[planned.dataset].source
+        return [source.key(index) for index in self.plan.indices(planned).tolist()]
 
-    def _jobs(self, planned_batches: Iterator[PlannedBatch]) -> Iterator[Job]:
-        for planned in planned_batches:
+    def _jobs(self, batches: Iterator[PlannedBatch]) -> Iterator[Job]:
+        for planned in batches:
             for slots in self._slots[planned.dataset]:
                 yield Job(
                     planned.dataset,

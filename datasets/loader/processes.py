@@ -13,6 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_MOST_DEFAULT_THREADS = 16
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 def cores_per_rank(local_ranks: int = 1) -> int:
@@ -44,16 +48,10 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_max, 0)
 
 
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-
-_MAX_DEFAULT_WORKERS = 16
-
-
 def map_in_order(work: Callable[[_In], _Out], items: Iterable[_In], workers: int | None) -> Iterator[_Out]:
     """Unlike `Executor.map`, holds only a few results at a time. None means a worker per core."""
     if workers is None:
-        workers = min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
+        workers = min(cores_per_rank(), _MOST_DEFAULT_THREADS)
     if workers <= 1:
         yield from map(work, items)
         return

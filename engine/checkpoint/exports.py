@@ -20,6 +20,7 @@ from metaloom.errors import InputError, RunError
 
 FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
+WEIGHTS = "model.safetensors"
 
 
 def write_description(folder: Path, task: str, values: Mapping[str, Any]) -> None:
@@ -42,9 +43,6 @@ def reading_description(folder: Path, task: str | None = None) -> Iterator[dict[
         raise
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path} is damaged, or is not metaloom's. Copy the model again.") from None
-
-
-WEIGHTS = "model.safetensors"
 
 
 def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
@@ -115,12 +113,10 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         prefix, tensors = f"{part.name}.", read_weights(part.parent)
         return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
     if (folder / MANIFEST).is_file():
-        from metaloom.engine.checkpoint.tensor_store import (
-            read_whole,  # Slow to import, and exports do without.
-        )
+        from metaloom.engine.checkpoint import tensor_store  # Slow to import, and exports do without.
 
         verify(folder, Ranks())
-        return read_whole(folder, MODEL_PREFIX)
+        return tensor_store.read_whole(folder, MODEL_PREFIX)
     try:
         return safetensors.torch.load_file(folder / WEIGHTS)
     except (OSError, safetensors.SafetensorError) as error:

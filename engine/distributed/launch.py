@@ -15,6 +15,13 @@ from pathlib import Path
 
 from metaloom.datasets.loader.processes import STOP_SIGNALS, cores_per_rank, exit_with_parent
 
+logger = logging.getLogger("metaloom")
+
+_FOLDER_VARIABLE, _LAUNCHER_VARIABLE = "METALOOM_LAUNCH_FOLDER", "METALOOM_LAUNCHER"
+_GRACE_SECONDS = 60
+"""How long the other ranks get to save, once one has failed."""
+_EARLY_GRACE_SECONDS = 2
+"""Before they have met there is nothing to save, and they would wait for the failed one in vain."""
 _ECHO_SECONDS = 1.0
 """One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher."""
 
@@ -44,15 +51,6 @@ def handling(receive: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-logger = logging.getLogger("metaloom")
-
-_FOLDER_VARIABLE, _LAUNCHER_VARIABLE = "METALOOM_LAUNCH_FOLDER", "METALOOM_LAUNCHER"
-_GRACE_SECONDS = 60
-"""How long the other ranks get to save, once one has failed."""
-_EARLY_GRACE_SECONDS = 2
-"""Before they have met there is nothing to save, and they would wait for the failed one in vain."""
 
 
 def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> int:

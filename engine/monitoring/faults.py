@@ -30,17 +30,12 @@ class Faults:
 
     def note_bad_samples(self, step: Step) -> None:
         samples = [sample for of_rank in self.ranks.gather(step.bad) for sample in of_rank]
-        self.state.bad_samples |= {
-            planned.dataset: self._new_total(
-                planned, [bad for bad in samples if bad.dataset == planned.dataset]
-            )
-            for planned in step.planned_batches
-        }
+        self.state.bad_samples |= {batch.dataset: self._new_total(batch, samples) for batch in step.batches}
 
     def _new_total(self, planned: PlannedBatch, samples: list[BadSample]) -> int:
         name, ledger, budget = planned.dataset, self.folder.bad_samples, self.config.bad_samples
         total = self.state.bad_samples.get(name, 0)
-        for sample in samples:
+        for sample in (sample for sample in samples if sample.dataset == name):
             total += 1
             if self.ranks.is_first:
                 ledger.report(planned.step + 1, asdict(sample))
@@ -65,7 +60,7 @@ class Faults:
             elif not outcome.is_overflow:
                 self.state.skipped_in_a_row += 1
                 longest = max(longest, self.state.skipped_in_a_row)
-                for planned in outcome.planned_batches:
+                for planned in outcome.batches:
                     self._record_skip(planned)
         if longest >= self.config.max_skipped:
             error = RunError(

@@ -13,6 +13,8 @@ from torch import Tensor
 from metaloom.datasets.loader.plan import PlannedBatch
 from metaloom.engine.distributed.ranks import Ranks
 
+_MOST_UNREAD_STEPS = 100
+
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
@@ -59,12 +61,9 @@ class Stopwatch:
         return seconds, spent
 
 
-_MOST_UNREAD_STEPS = 100
-
-
 @dataclass(frozen=True)
 class StepRecord:
-    planned_batches: list[PlannedBatch]
+    batches: list[PlannedBatch]
     counts: Mapping[tuple[str, str], float]
     """For each dataset, each objective's targets and tallies such as bad samples, over all ranks."""
     sums: Mapping[tuple[str, str, str], Tensor]
@@ -76,7 +75,7 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Outcome:
-    planned_batches: list[PlannedBatch]
+    batches: list[PlannedBatch]
     applied: bool
     is_overflow: bool
     """Skipped only because fp16's loss scale is still finding its level."""
@@ -123,7 +122,7 @@ class Meter:
         norm = record.gradient_norm.item()
         self._steps += 1
         self._rate = record.rate
-        for planned in record.planned_batches:
+        for planned in record.batches:
             self._tallies[f"mix/{planned.dataset}"] += 1
             self._samples += planned.size
         for (name, tally), count in record.counts.items():
@@ -134,9 +133,7 @@ class Meter:
         if not math.isfinite(norm):
             self._skipped += 1
             finite_loss = all(map(math.isfinite, sums.values()))
-            return Outcome(
-                record.planned_batches, False, is_overflow=finite_loss and bool(record.scale_can_shrink)
-            )
+            return Outcome(record.batches, False, is_overflow=finite_loss and bool(record.scale_can_shrink))
         loss = 0.0
         for (name, objective, figure), value in sums.items():
             count = record.counts[name, objective]
@@ -145,7 +142,7 @@ class Meter:
             self._add(f"train/{name}/{objective}" + ("" if figure == "loss" else f"_{figure}"), value, count)
         self._add("train/loss", loss, 1)
         self._add("train/grad_norm", norm, 1)
-        return Outcome(record.planned_batches, True, is_overflow=False)
+        return Outcome(record.batches, True, is_overflow=False)
 
     def _add(self, key: str, value: float, count: float) -> None:
         self._sums[key] += value

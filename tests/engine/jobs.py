@@ -144,3 +144,7 @@ def assert_identical(run, reference):
     torch.testing.assert_close(run.weights(), reference.weights(), rtol=0, atol=0)
     torch.testing.assert_close(run.state(), reference.state(), rtol=0, atol=0)
     assert run.figures() == reference.figures()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,4 +1,4 @@
-"""What tasks other than pretraining need of the engine."""
+"""The loop on a toy task: entries in every step, BatchNorm, freezing, failed evaluations and tracing."""
 
 import json
 

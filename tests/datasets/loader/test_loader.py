@@ -26,7 +26,7 @@ def global_batches(start, stop, ranks=1, workers=0):
         rows = torch.cat([part.data for part in sorted(parts, key=lambda part: part.rank_slice.slots.start)])
         batches.append(
             (
-                steps[0].planned_batches[0],
+                steps[0].batches[0],
                 rows.tolist(),
                 sorted(bad.key for step in steps for bad in step.bad),
             )

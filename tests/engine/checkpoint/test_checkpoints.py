@@ -1,4 +1,4 @@
-"""What is saved and kept, and what happens when the run folder or its disk is not as it should be."""
+"""What is saved and kept, and what happens when a checkpoint or its disk is not as it should be."""
 
 import json
 import os
@@ -6,16 +6,12 @@ import shutil
 import subprocess
 
 import pytest
-from tests.engine.jobs import Run, assert_identical, wait_until
+from tests.engine.jobs import Run, assert_identical, contents
 from tests.engine.toy import fault
 
 
 def best(run):
     return int((run.folder / "checkpoints" / "best").resolve(strict=True).name.removeprefix("step-"))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def scores(*values):
@@ -143,51 +139,3 @@ def test_a_full_disk_harms_nothing(toy, unbroken, small_disk):
     assert contents(run.folder / "checkpoints") == before
     (run.folder / "ballast").unlink()
     assert_identical(run.train(ranks=2), unbroken[2])
-
-
-def test_a_second_job_on_a_live_run_is_refused(toy, unbroken):
-    run = toy("workers=1")
-    with run.start(fault("pause", 2)) as first:
-        wait_until((run.folder / "paused").exists)
-        before = contents(run.folder)
-        run.train(ranks=2, status=2)
-        assert run.output.count(f"in use by another job (process {first.processes[0].pid} on") == 1
-        assert contents(run.folder) == before
-        (run.folder / "paused").unlink()
-        first.finish()
-    assert_identical(run, unbroken[1])
-
-
-def test_rerunning_a_finished_job_changes_only_its_log(toy):
-    run = toy().train()
-    before = contents(run.folder)
-    assert "This run finished at step 8" in run.train(ranks=2).output
-    changed = {path.name for path, data in contents(run.folder).items() if before.get(path) != data}
-    assert changed == {"log.txt", ".lock"}
-
-
-def test_lines_that_a_crash_left_behind_are_dropped(toy, unbroken):
-    run = toy().train("stop_after=3")
-    with (run.folder / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 3, "val/score": 1}\n{"step": 4, "train/loss": 1}\n\0\0\n{"step": 5, "tr')
-    assert_identical(run.train(), unbroken[1])
-    assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == len(run.records())
-
-
-def test_a_lost_export_is_made_again(toy, unbroken):
-    run = toy().train()
-    shutil.rmtree(run.folder / "model")
-    assert_identical(run.train(), unbroken[1])
-
-
-def test_a_model_without_checkpoints_is_never_overwritten(toy):
-    run = toy().train()
-    shutil.rmtree(run.folder / "checkpoints")
-    assert "would overwrite" in run.train(status=2).output
-    (run.folder / "checkpoints").mkdir()
-    assert "would overwrite" in run.train(status=2).output
-
-
-def test_ranks_must_share_the_run_folder(toy, tmp_path):
-    with toy(f"output={tmp_path}/disk{{rank}}").start(ranks=2) as job:
-        assert "storage that all nodes share" in job.finish(2)
