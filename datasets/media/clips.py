@@ -3,15 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from metaloom.datasets.files.text import missing_file
-from metaloom.datasets.media.images import Pixels, is_still_file, resize, resize_quickly, scaled_shape, to_rgb
-from metaloom.datasets.media.readers import MAX_FRAMES, VideoReader, frame_files, open_media, thinned
+from metaloom.datasets.media.images import (
+    Pixels,
+    Resample,
+    is_still,
+    resize,
+    resize_quickly,
+    scaled_shape,
+    to_rgb,
+)
+from metaloom.datasets.media.readers import MAX_FRAMES, Frame, VideoReader, frame_files, open_media, thinned
 from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
 
@@ -24,16 +32,20 @@ MediaSource = Path | str | _Still | Sequence[_Still]
 class ClipSampling:
     frames: int
     size: int
-    crop: Literal["random", "center", "pad"] = "random"
-    """"center" and "pad" (to a black square) are fixed: with them, neither crop nor frames are random."""
+    crop: Literal["random", "center", "pad", "squash"] = "random"
+    """"pad" fills the square with black, and "squash" stretches the picture to it. Only with "random" do the
+    crop and the choice of frames vary."""
+    resample: Resample = "bilinear"
 
     def __post_init__(self) -> None:
         if not 1 <= self.frames <= MAX_FRAMES:
             raise InputError(f"frames must be from 1 to {MAX_FRAMES}, not {self.frames}.")
         if self.size < 1:
             raise InputError(f"size must be at least 1, not {self.size}.")
-        if self.crop not in ("random", "center", "pad"):
-            raise InputError(f"crop must be random, center or pad, not {self.crop!r}.")
+        if self.crop not in ("random", "center", "pad", "squash"):
+            raise InputError(f"crop must be random, center, pad or squash, not {self.crop!r}.")
+        if self.resample not in get_args(Resample):
+            raise InputError(f"resample must be bilinear or bicubic, not {self.resample!r}.")
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,10 @@ def is_image(source: MediaSource) -> bool:
     if not isinstance(source, Path | str):
         return len(_frames_in_memory(source)) == 1
     path = Path(source)
-    return len(frame_files(path)) == 1 if path.is_dir() else path.is_file() and is_still_file(path)
+    try:
+        return len(frame_files(path)) == 1 if path.is_dir() else is_still(path)
+    except BadSampleError:  # reading it will say why
+        return False
 
 
 def cut_clip(
@@ -83,19 +98,25 @@ def cut_clip(
     clip = np.empty((sampling.frames, size, size, 3), np.uint8)
     moments: set[float] = set()
     for slot, frame in enumerate(frames):
-        if frame.moment in moments:
-            clip[slot] = clip[slot - 1]
-        elif sampling.crop == "pad":
-            clip[slot] = _pad(frame.pixels(size), size)
-        elif place:
-            clip[slot] = _crop_at(frame.pixels(size), size, *place)
-        else:
-            clip[slot] = _crop_middle(frame.pixels(size), size)
+        is_repeat = frame.moment in moments
+        clip[slot] = clip[slot - 1] if is_repeat else _to_square(frame, sampling, place)
         moments.add(frame.moment)
     return Clip(clip, stretched=len(moments) < sampling.frames)
 
 
-def _crop_middle(pixels: Pixels, size: int) -> Pixels:
+def _to_square(frame: Frame, sampling: ClipSampling, place: tuple[float, float] | None) -> Pixels:
+    size, resample = sampling.size, sampling.resample
+    # Shrinking a JPEG as it is decoded blurs it a little, which a pretrained tower's processor does not.
+    is_for_tower = sampling.crop == "squash" or resample == "bicubic"
+    pixels = frame.pixels(3 * size if is_for_tower else size)
+    if sampling.crop == "squash":
+        return resize(pixels, size, size, resample=resample)
+    if sampling.crop == "pad":
+        return _pad(pixels, size, resample)
+    return _crop_at(pixels, size, resample, *place) if place else _crop_middle(pixels, size, resample)
+
+
+def _crop_middle(pixels: Pixels, size: int, resample: Resample) -> Pixels:
     """Resizes the short side to `size`, and cuts out the middle square."""
     height, width = scaled_shape(pixels, size)
     top, left = (height - size) // 2, (width - size) // 2
@@ -108,24 +129,24 @@ def _crop_middle(pixels: Pixels, size: int) -> Pixels:
         (left + size) * columns / width,
         (top + size) * rows / height,
     )
-    return resize(pixels, size, size, box)
+    return resize(pixels, size, size, box, resample)
 
 
-def _crop_at(pixels: Pixels, size: int, down: float, across: float) -> Pixels:
+def _crop_at(pixels: Pixels, size: int, resample: Resample, down: float, across: float) -> Pixels:
     """A square at these fractions of the room to spare. It starts at a whole pixel, which is faster."""
     rows, columns = pixels.shape[:2]
     side = min(rows, columns)
     top, left = int(down * (rows - side + 1)), int(across * (columns - side + 1))
     square = pixels[top : top + side, left : left + side]
-    return square if side == size else resize_quickly(square, size)
+    return square if side == size else resize_quickly(square, size, resample)
 
 
-def _pad(pixels: Pixels, size: int) -> Pixels:
+def _pad(pixels: Pixels, size: int, resample: Resample) -> Pixels:
     long_side = max(pixels.shape[:2])
     height, width = (max(1, round(side * size / long_side)) for side in pixels.shape[:2])
     top, left = (size - height) // 2, (size - width) // 2
     square = np.zeros((size, size, 3), np.uint8)
-    square[top : top + height, left : left + width] = resize(pixels, height, width)
+    square[top : top + height, left : left + width] = resize(pixels, height, width, resample=resample)
     return square
 
 

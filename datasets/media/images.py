@@ -2,13 +2,14 @@
 
 import io
 import warnings
-from pathlib import Path
+from typing import IO, Literal, cast
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from metaloom.datasets.media.streams import MediaFile, open_stream
 from metaloom.errors import BadSampleError
 
 MAX_PIXELS = 80_000_000
@@ -17,9 +18,11 @@ Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
+Resample = Literal["bilinear", "bicubic"]
 
 # Pillow recognises these, but EPS would run Ghostscript on the file and MPEG is video.
 _NOT_STILLS = {"EPS", "MPEG"}
+_JPEG_START = b"\xff\xd8\xff"
 _EXIF_SEARCH_BYTES = 2**17
 
 
@@ -52,7 +55,7 @@ def decode_image(data: bytes, min_side: int | None = None) -> Pixels:
 
 def plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
     """Height and width, if `data` is a JPEG that needs neither turning nor converting from CMYK."""
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(_JPEG_START):
         return None
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
@@ -71,15 +74,18 @@ def check_pixel_count(width: int, height: int) -> None:
         raise BadSampleError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS:,}")
 
 
-def is_still_file(path: Path) -> bool:
+def is_still(media: MediaFile) -> bool:
     """Judged from the header. An animated GIF counts as a video."""
-    try:
-        with _open(path) as image:
-            return not (image.format == "GIF" and getattr(image, "is_animated", False))
-    except Image.DecompressionBombError:
-        return True
-    except Exception:
-        return False
+    with open_stream(media) as stream:
+        if stream.read(len(_JPEG_START)) == _JPEG_START:  # much quicker than asking Pillow
+            return True
+        try:
+            with _open(stream) as image:
+                return not (image.format == "GIF" and getattr(image, "is_animated", False))
+        except Image.DecompressionBombError:
+            return True
+        except Exception:
+            return False
 
 
 def to_rgb(image: Image.Image) -> Pixels:
@@ -101,17 +107,21 @@ def scaled_shape(pixels: Pixels, short_side: int) -> tuple[int, int]:
     return height * short_side // min(height, width), width * short_side // min(height, width)
 
 
-def resize(pixels: Pixels, height: int, width: int, box: Box | None = None) -> Pixels:
-    """Antialiased bilinear. Resizing a `box` equals resizing everything and then cropping, for less work."""
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR, box))
+def resize(
+    pixels: Pixels, height: int, width: int, box: Box | None = None, resample: Resample = "bilinear"
+) -> Pixels:
+    """Antialiased. Resizing a `box` equals resizing everything and then cropping, for less work."""
+    return np.asarray(
+        Image.fromarray(pixels).resize((width, height), Image.Resampling[resample.upper()], box)
+    )
 
 
-def resize_quickly(pixels: Pixels, side: int) -> Pixels:
-    """To a square. The filter of `resize` to within one level, in torch's vectorised kernel."""
+def resize_quickly(pixels: Pixels, side: int, resample: Resample) -> Pixels:
+    """To a square. The filter of `resize` to within rounding, in torch's vectorised kernel."""
     import torch  # Slow to import, and only training comes here.
 
     frame = torch.from_numpy(pixels.copy())[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(frame, (side, side), mode="bilinear", antialias=True)
+    resized = torch.nn.functional.interpolate(frame, (side, side), mode=resample, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 
 
@@ -124,10 +134,10 @@ def _shrink_factor(height: int, width: int, min_side: int) -> int:
     return 1
 
 
-def _open(source: Path | io.BytesIO) -> Image.Image:
+def _open(source: io.IOBase) -> Image.Image:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about size, which has its own limit here, and about odd metadata
-        image = Image.open(source)
+        image = Image.open(cast(IO[bytes], source))
     if image.format in _NOT_STILLS:
         image.close()
         raise UnidentifiedImageError

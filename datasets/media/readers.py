@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.captions.keys import IMAGE_EXTENSIONS
 from metaloom.datasets.files.text import missing_file
-from metaloom.datasets.media.images import Pixels, decode_image, is_still_file
+from metaloom.datasets.media.images import Pixels, decode_image, is_still
+from metaloom.datasets.media.streams import MediaFile, read_all
 from metaloom.datasets.sampling import at_most
 from metaloom.errors import BadSampleError
 
@@ -53,20 +54,28 @@ class FrameListReader:
         return (Frame(self.fetch(n), self.times[n] if self.times else n) for n in numbers)
 
 
-def open_media(path: Path, wanted: int, span: Span = WHOLE) -> VideoReader:
-    """A reader from which `wanted` frames can be picked. Only a video file has times for `span` to cut."""
-    if path.is_dir():
-        files = frame_files(path)
-        if not files:
-            raise BadSampleError("the folder holds no images")
-        return thinned(lambda number: _read(files[number]), len(files), wanted)
-    if not path.is_file():
-        raise BadSampleError(missing_file(path).rstrip("."))
-    if is_still_file(path):
-        return FrameListReader(lambda _: _read(path), [0])
+def open_media(media: MediaFile, wanted: int, span: Span = WHOLE) -> VideoReader:
+    """A reader from which `wanted` frames can be picked. Only a video has times for `span` to cut.
+
+    A path may be a folder of frames. A file object must stay open while frames are taken, and a RunError
+    that it raises comes out as it is.
+    """
+    if isinstance(media, Path) and not media.is_file():
+        return _open_folder(media, wanted)
+    if is_still(media):
+        return FrameListReader(lambda _: read_all(media), [0])
     from metaloom.datasets.media.videos import VideoFileReader
 
-    return VideoFileReader(path, max(PACKED_FRAMES, wanted), span)
+    return VideoFileReader(media, max(PACKED_FRAMES, wanted), span)
+
+
+def _open_folder(folder: Path, wanted: int) -> VideoReader:
+    if not folder.is_dir():
+        raise BadSampleError(missing_file(folder).rstrip("."))
+    files = frame_files(folder)
+    if not files:
+        raise BadSampleError("the folder holds no images")
+    return thinned(lambda number: read_all(files[number]), len(files), wanted)
 
 
 def thinned(fetch: Callable[[int], Picture], count: int, wanted: int) -> VideoReader:
@@ -94,12 +103,3 @@ def in_number_order(names: Iterable[str]) -> list[str]:
         return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
     return sorted(names, key=order)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if not path.is_file():
-            raise BadSampleError(f"{path.name} is not a file")
-        return path.read_bytes()
-    except OSError as error:
-        raise BadSampleError(f"{path.name} cannot be read ({error.strerror})") from error

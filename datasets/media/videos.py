@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import av
 import numpy as np
@@ -13,11 +12,12 @@ import numpy as np
 from metaloom.datasets.captions.caption import Span
 from metaloom.datasets.media.images import MAX_PIXELS, check_pixel_count
 from metaloom.datasets.media.readers import Frame
+from metaloom.datasets.media.streams import MediaFile, MediaStream, open_stream
 from metaloom.errors import BadSampleError
 
 # Only containers that hold their own frames. Playlists (HLS, DASH, concat, SDP) name other files and hosts.
 _OPEN_OPTIONS = {
-    "protocol_whitelist": "file",
+    "protocol_whitelist": "none",
     "format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf,mxf,ivf,nut,rm,dv,yuv4mpegpipe",
     "max_pixels": str(MAX_PIXELS),
 }
@@ -31,7 +31,7 @@ _ROUNDING_SECONDS = 1e-6
 class VideoFileReader:
     """What is on screen at the middle of each of `count` equal parts of `span`."""
 
-    path: Path
+    media: MediaFile
     count: int
     span: Span
 
@@ -39,15 +39,18 @@ class VideoFileReader:
         return self.count
 
     def take(self, positions: Sequence[int]) -> Iterator[Frame]:
-        try:
-            with closing(_Player(self.path)) as player:
-                start, end = self._bounds(player.duration)
-                step = (end - start) / self.count
-                for position in positions:
-                    yield player.frame_at(start + (position + 0.5) * step)
-        except (av.FFmpegError, OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise BadSampleError(f"not a readable image or video ({reason})") from error
+        with open_stream(self.media) as file:
+            try:
+                with closing(_Player(file)) as player:
+                    start, end = self._bounds(player.duration)
+                    step = (end - start) / self.count
+                    for position in positions:
+                        frame = player.frame_at(start + (position + 0.5) * step)
+                        file.raise_failure()
+                        yield frame
+            except (av.FFmpegError, ValueError) as error:
+                reason = getattr(error, "strerror", None) or error
+                raise BadSampleError(f"not a readable image or video ({reason})") from error
 
     def _bounds(self, duration: float) -> tuple[float, float]:
         start, end = self.span
@@ -59,8 +62,8 @@ class VideoFileReader:
 class _Player:
     """Plays forward through one file, seeking over what need not be decoded. Times start at 0."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: MediaStream) -> None:
+        self._file = file
         self._container: av.container.InputContainer | None = None
         self._shown: av.VideoFrame | None = None
         self._shown_at = 0.0
@@ -96,7 +99,8 @@ class _Player:
     def _open(self) -> None:
         if self._container:
             self._container.close()
-        self._container = av.open(f"file:{self._path}", options=_OPEN_OPTIONS, metadata_errors="replace")
+        self._file.seek(0)
+        self._container = av.open(self._file, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
         cover = av.stream.Disposition.attached_pic
         streams = [s for s in self._container.streams.video if s.codec_context and not s.disposition & cover]
         if not streams or not streams[0].time_base:

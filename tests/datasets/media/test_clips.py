@@ -51,20 +51,44 @@ def test_resizing_equals_pillow(shape):
     assert np.abs(ours - whole[top : top + 32, left : left + 32]).max() <= 1
 
 
+@pytest.mark.parametrize(("resample", "rounding"), [("bilinear", 1), ("bicubic", 2)])
 @pytest.mark.parametrize("shape", [(90, 150), (200, 100), (40, 41)])
-def test_a_random_crop_is_pillows_resizing_of_one_square(shape):
+def test_a_random_crop_is_pillows_resizing_of_one_square(shape, resample, rounding):
     picture, side = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8), min(shape)
     reader = FrameListReader(lambda number: picture, [0])
-    [frame] = cut_clip(reader, ClipSampling(1, 64), np.random.default_rng(1)).frames.astype(int)
+    [frame] = cut_clip(
+        reader, ClipSampling(1, 64, resample=resample), np.random.default_rng(1)
+    ).frames.astype(int)
     squares = np.lib.stride_tricks.sliding_window_view(picture, (side, side, 3)).reshape(-1, side, side, 3)
-    resized = [Image.fromarray(square).resize((64, 64), Image.Resampling.BILINEAR) for square in squares]
-    assert sum(np.abs(frame - np.asarray(image)).max() <= 1 for image in resized) == 1
+    resized = [
+        Image.fromarray(square).resize((64, 64), Image.Resampling[resample.upper()]) for square in squares
+    ]
+    assert sum(np.abs(frame - np.asarray(image)).max() <= rounding for image in resized) == 1
 
 
-def test_scaled_decoding_stays_close_to_pillow(shared):
+@pytest.mark.parametrize(("crop", "levels_off"), [("center", 2.5), ("squash", 1)])
+def test_scaled_decoding_stays_close_to_pillow(shared, crop, levels_off):
     for path in sorted((shared / "data/coco/val2017").iterdir())[:5]:
-        fast, exact = (read_media(source, ClipSampling(1, 112)).frames for source in (path, Image.open(path)))
-        assert np.abs(fast.astype(int) - exact).mean() < 2.5
+        fast, exact = (
+            read_media(source, ClipSampling(1, 112, crop)).frames for source in (path, Image.open(path))
+        )
+        assert np.abs(fast.astype(int) - exact).mean() < levels_off
+
+
+@pytest.mark.parametrize("shape", [(90, 121), (121, 90), (20, 31)])
+def test_a_tower_gets_the_pictures_of_its_own_processor(shape):
+    from transformers import CLIPImageProcessorPil, SiglipImageProcessorPil
+
+    frame, square = noise(1, *shape), {"height": 32, "width": 32}
+    processors = {
+        ("squash", "bilinear"): SiglipImageProcessorPil(size=square, resample=Image.Resampling.BILINEAR),
+        ("squash", "bicubic"): SiglipImageProcessorPil(size=square),
+        ("center", "bicubic"): CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square),
+    }
+    for (crop, resample), processor in processors.items():
+        [theirs] = processor(Image.fromarray(frame), do_rescale=False, do_normalize=False).pixel_values
+        [ours] = read_media(frame, ClipSampling(1, 32, crop, resample)).frames.astype(int)
+        assert np.abs(ours - np.asarray(theirs).transpose(1, 2, 0)).max() <= (crop == "center")
 
 
 def test_padding_and_stretching():
