@@ -18,6 +18,7 @@ from metaloom.errors import RunError
 
 logger = logging.getLogger("metaloom")
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -111,18 +112,40 @@ class Evaluator:
                         outcomes.append(([work(on_device)] if loaded.indices else [], loaded.bad))
             return outcomes
 
-        by_rank = self.ranks.collect(run)
-        ordered = [by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(len(jobs))]
+        ordered = _interleaved(self.ranks.collect(run))
         unreadable = [sample for _, bad in ordered for sample in bad]
         return [result for results, _ in ordered for result in results], unreadable
 
+    def map_items(
+        self, items: Sequence[Item], batch: int, work: Callable[[Sequence[Item]], Result]
+    ) -> list[Result]:
+        """Every batch's result, in order, on every rank, for items that all ranks hold."""
+
+        def run(start: int) -> Result:
+            with self.computing():
+                return work(items[start : start + batch])
+
+        own = range(0, len(items), batch)[self.ranks.rank :: self.ranks.size]
+        return _interleaved(self.ranks.collect(lambda: list(map(run, own))))
+
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """Wraps one batch of work inside `ranks.collect`, which passes a stop on to all ranks."""
-        if self.stop.signal:
-            raise EvaluationStoppedError("Stopped during evaluation.")
+        """Wraps one batch of the model's work."""
+        self.stop_if_asked()
         with torch.no_grad(), self.machine.autocast():
             yield
+
+    def stop_if_asked(self) -> None:
+        """For use inside `ranks.collect`, which passes a stop on to all ranks."""
+        if self.stop.signal:
+            raise EvaluationStoppedError("Stopped during evaluation.")
+
+
+def _interleaved(by_rank: list[list[Result]]) -> list[Result]:
+    """Undoes the stride over ranks."""
+    return [
+        by_rank[number % len(by_rank)][number // len(by_rank)] for number in range(sum(map(len, by_rank)))
+    ]
 
 
 class Validation(ABC):

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from metaloom.datasets.loader.metaloader import RankSlice
 from metaloom.models.metrics.retrieval import chance_rsum, recall_scores
+from metaloom.models.tasks.retrieval.evaluation import as_reported
 from metaloom.models.tasks.retrieval.model import Architecture, RetrievalModel, similarities
 from metaloom.models.tasks.retrieval.sentences import Vocabulary
 from metaloom.models.tasks.retrieval.task import hardness, hinge_sums
@@ -105,7 +106,7 @@ def test_scores_stay_float32_and_gradients_finite_under_autocast(similarity):
 
 def test_recalls_by_hand():
     scores = recall_scores(
-        np.array([1, 2, 7, 11]), np.array([0, 0, 5, 5]), np.array([1, 6]), np.array([0, 5])
+        np.array([1, 2, 7, 11]), np.array([0, 0, 5, 5]), np.array([1, 6]), np.array([0, 5]), as_reported
     )
     expected = {"t2v_r1": 25, "t2v_r5": 50, "t2v_r10": 75, "t2v_median_rank": 4, "v2t_mean_rank": 3.5}
     assert scores.values.items() >= (expected | {"rsum": 350}).items()

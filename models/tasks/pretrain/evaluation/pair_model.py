@@ -1,0 +1,39 @@
+"""All that retrieval and classification ask of a model. Tensors are on its device."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from metaloom.datasets.video_text.batch import Texts
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+
+
+@dataclass(frozen=True)
+class PairModel:
+    model: VideoLanguageModel
+    match_temperature: float
+
+    @property
+    def can_embed(self) -> bool:
+        return "contrast" in self.model.heads
+
+    @property
+    def can_match(self) -> bool:
+        return "match" in self.model.heads
+
+    def encode_videos(self, visual: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Embeddings [B, E], if the model has them, and the tokens that `match` takes."""
+        tokens = self.model.encode_video(visual)
+        return self.model.contrast.embed_video(tokens) if self.can_embed else None, tokens
+
+    def embed_texts(self, texts: Texts) -> Tensor:
+        return self.model.contrast.embed_text(self.model.text(texts), texts.present)
+
+    def logits(self, videos: Tensor, texts: Tensor) -> Tensor:
+        """[videos, texts]. It is affine in each, so the mean of embeddings gives the mean of logits."""
+        return self.model.contrast.logits(videos, texts)
+
+    def match(self, tokens: Tensor, texts: Texts, video_rows: Tensor, text_rows: Tensor) -> Tensor:
+        """The matching logits [P] of pairs of a row of `tokens` and a row of `texts`."""
+        scores = self.model.match(tokens, self.model.text(texts), texts.present, video_rows, text_rows)
+        return scores / self.match_temperature
