@@ -159,6 +159,16 @@ class Validation(ABC):
     def evaluate(self, model: Any, evaluator: Evaluator) -> Scores:
         """Runs on every rank, with the whole model in evaluation mode, and gives each the same scores."""
 
+    @property
+    def fingerprint(self) -> str | None:
+        """Changes when the set's contents do, and not when it is moved. None leaves that to its files."""
+        return None
+
+    @property
+    def lower_is_better(self) -> Collection[str] | None:
+        """Those of its metrics that are best when lowest. None means those ending in loss, rank or error."""
+        return None
+
     def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         """Runs on every rank after `evaluate`, in training only."""
         return []

@@ -16,7 +16,8 @@ from metaloom.models.metrics.ranking import Ranking
 
 RECALL_AT = (1, 5, 10)
 RECALLS = [f"{direction}_r{k}" for direction in ("t2v", "v2t") for k in RECALL_AT]
-RANK_METRICS = [*RECALLS, "t2v_median_rank", "t2v_mean_rank", "v2t_median_rank", "v2t_mean_rank"]
+RANKS = ["t2v_median_rank", "t2v_mean_rank", "v2t_median_rank", "v2t_mean_rank"]
+RANK_METRICS = [*RECALLS, *RANKS]
 TOP = 5
 """How many leading candidates a prediction names."""
 _EXAMPLES, _THUMBNAIL = 4, 96

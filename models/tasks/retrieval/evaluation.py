@@ -18,6 +18,7 @@ from metaloom.engine.evaluation.spool import Spool
 from metaloom.models.metrics.ranking import ScoreTable
 from metaloom.models.metrics.retrieval import (
     RANK_METRICS,
+    RANKS,
     RECALLS,
     TOP,
     Figures,
@@ -38,6 +39,14 @@ class RetrievalValidation(Validation):
 
     def metric_names(self) -> Collection[str]:
         return ["score", "rsum", *RANK_METRICS]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._data.fingerprint
+
+    @property
+    def lower_is_better(self) -> Collection[str]:
+        return RANKS
 
     def check_files(self) -> list[str]:
         return reading_problems([self._data])
