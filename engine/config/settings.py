@@ -11,10 +11,34 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
+
+MAX_COUNT = 10**15
+MAX_FACTOR = 1e12
+
+# Every number has a limit, so that a slip of the finger is refused before it is allocated or overflows.
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
+"""Steps, samples, or anything else that is only counted."""
+CountOrZero = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+BatchSize = Annotated[int, Field(gt=0, le=2**20)]
+PoolSize = Annotated[int, Field(ge=2, le=2**20)]
+Length = Annotated[int, Field(gt=0, le=2**16)]
+"""Of a sequence, in tokens or frames."""
+Width = Annotated[int, Field(gt=0, le=2**14)]
+Depth = Annotated[int, Field(gt=0, le=2**10)]
+"""Layers or heads."""
+Factor = Annotated[float, Field(gt=0, le=MAX_FACTOR)]
+FactorOrZero = Annotated[float, Field(ge=0, le=MAX_FACTOR)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+"""Of dropout or of decay."""
+
+_SECONDS = {"s": 1, "min": 60, "h": 3600}
+_WITH_UNIT = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ep|s|min|h)")
 
 
 class Settings(BaseModel):
@@ -38,6 +62,10 @@ class Settings(BaseModel):
         if isinstance(value, bool) and not isinstance(checked, bool):
             raise ValueError(f"expected a number, not {str(value).lower()}")
         return checked
+
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that the section's other values leave without effect, as for `Problems.unused`."""
+        return {}
 
 
 class TextFromFile(str):
@@ -89,11 +117,7 @@ CommaList = BeforeValidator(
 """Marks a list that may be written as `a,b`."""
 
 
-_SECONDS = {"s": 1, "min": 60, "h": 3600}
-_WITH_UNIT = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ep|s|min|h)")
-
-
-def _checked(value: Any) -> int | str:
+def _checked_period(value: Any) -> int | str:
     if isinstance(value, str) and value.isdecimal():
         return int(value)
     if isinstance(value, str) and _WITH_UNIT.fullmatch(value.strip().lower()):
@@ -103,7 +127,7 @@ def _checked(value: Any) -> int | str:
     raise ValueError("write a number of steps, or a period such as 1ep, 0.5ep, 90s, 30min or 2h")
 
 
-Period = Annotated[int | str, BeforeValidator(_checked)]
+Period = Annotated[int | str, BeforeValidator(_checked_period)]
 
 
 class Cadence:

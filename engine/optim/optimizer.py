@@ -8,10 +8,19 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from metaloom.engine.config.settings import AnyCase, CommaList, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, Fraction, Rate, Settings
 from metaloom.engine.optim.freezing import matching, refuse_unknown
 
-_Beta = Annotated[float, Field(ge=0, lt=1)]
+logger = logging.getLogger("metaloom")
+
+_MOMENTS = {
+    "adamw": ("exp_avg", "exp_avg_sq"),
+    "adam": ("exp_avg", "exp_avg_sq"),
+    "adamax": ("exp_avg", "exp_inf"),
+    "sgd": ("momentum_buffer",),
+}
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_TO_DOUBLE_SCALE = 2000
 
 
 class GroupConfig(Settings):
@@ -30,11 +39,11 @@ class OptimizerConfig(Settings):
     """All but `adamw` add the weight decay to the gradient."""
     lr: PositiveFloat = 5e-5
     """The peak learning rate."""
-    betas: tuple[_Beta, _Beta] = (0.9, 0.98)
+    betas: tuple[Rate, Rate] = (0.9, 0.98)
     """Decay rates of the two moments."""
     eps: PositiveFloat = 1e-8
     """Added to the denominator."""
-    momentum: _Beta = 0.9
+    momentum: Rate = 0.9
     """For `sgd`."""
     weight_decay: NonNegativeFloat = 1e-3
     """For all but biases and norms."""
@@ -48,7 +57,7 @@ class OptimizerConfig(Settings):
     """The largest gradient norm; 0 turns clipping off."""
     warmup: NonNegativeFloat = 0.1
     """Below 1, a fraction of the run; otherwise steps."""
-    warmup_from: Annotated[float, Field(ge=0, le=1)] = 0.0
+    warmup_from: Fraction = 0.0
     """The fraction of `lr` from which the warm-up climbs."""
     schedule: Annotated[Literal["linear", "cosine", "constant", "step", "multistep"], AnyCase] = "linear"
     """After the warm-up: `linear` and `cosine` fall to zero, and `step` and `multistep` drop by `gamma`."""
@@ -59,7 +68,7 @@ class OptimizerConfig(Settings):
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Multiplies the rate at each drop."""
     groups: dict[str, GroupConfig] = Field(default_factory=dict)
-    """Settings for the parameters under a dotted name, such as `vision`. The longest match wins."""
+    """Settings for the parameters under a dotted name, such as `encoder.norm`. The longest match wins."""
 
     @model_validator(mode="after")
     def _schedule_is_complete(self) -> Self:
@@ -99,18 +108,6 @@ def _steps(length: float, total: int) -> int:
     return round(length * total if length < 1 else length)
 
 
-logger = logging.getLogger("metaloom")
-
-_MOMENTS = {
-    "adamw": ("exp_avg", "exp_avg_sq"),
-    "adam": ("exp_avg", "exp_avg_sq"),
-    "adamax": ("exp_avg", "exp_inf"),
-    "sgd": ("momentum_buffer",),
-}
-_FIRST_LOSS_SCALE = 2.0**16
-_STEPS_TO_DOUBLE_SCALE = 2000
-
-
 class Optimizer:
     """Decides everything on the device, so that no step waits for it, except with Adamax and SGD.
 
@@ -120,10 +117,8 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig, device: torch.device, fp16: bool) -> None:
         self._clip, self._fp16 = config.clip, fp16
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        self._optimizer, self._is_fused = (
-            _optimizer(self._parameters, config),
-            config.kind in ("adamw", "adam"),
-        )
+        self._optimizer = _optimizer(self._parameters, config)
+        self._is_fused = config.kind in ("adamw", "adam")
         # torch would create these at a head's first use, and a checkpoint from before would not load.
         for parameter in self._parameters.values():
             state = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[config.kind]}

@@ -7,10 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.config.settings import AnyCase, ConfigPath, Fraction, Settings
 
 _TASK = "colorization"
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Shape(Settings):
@@ -52,9 +51,9 @@ class ModelConfig(Shape):
 class PhotoEntry(TrainEntry):
     data: ConfigPath
     """A folder of images, or a dataset yaml."""
-    flip: _Fraction = 0.0
+    flip: Fraction = 0.0
     """The chance that a photo is mirrored."""
-    jitter: _Fraction = 0.0
+    jitter: Fraction = 0.0
     """Brightness, contrast and saturation are each scaled by a factor within this much of 1."""
 
 

@@ -71,13 +71,13 @@ class PhotoRows:
     def __init__(self, path: Path) -> None:
         self.path, self._dataset = path, MediaDataset(path)
         self.fingerprint = self._dataset.fingerprint
-        description = read_dataset_yaml(path)
-        if description.split:  # Only the caption file knows which rows are in it.
+        dataset_yaml = read_dataset_yaml(path)
+        if dataset_yaml.split:  # Only the caption file knows which rows are in it.
             self._media = self._dataset.used_media()
         else:
             rows = [shard.visual.rows for shard in self._dataset.shards]
             uncounted_captions = np.full(sum(rows), -1, np.int32)
-            self._media = np.unique(read_linelist(description, rows, uncounted_captions)[0])
+            self._media = np.unique(read_linelist(dataset_yaml, rows, uncounted_captions)[0])
 
     def __len__(self) -> int:
         return len(self._media)

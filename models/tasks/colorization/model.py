@@ -9,6 +9,9 @@ from metaloom.models.pretrained.weights import read_tensors, take_weights
 from metaloom.models.tasks.colorization.config import Shape
 from metaloom.models.tasks.colorization.spaces import SPACES, Lab, as_pictures
 
+_HINT_CHANNELS = 3
+_CHROMA_UNIT = 110
+
 
 def basic_encoder() -> nn.Module:
     """[N, 1, H, W] to [N, 128, H/8, W/8]."""
@@ -54,10 +57,6 @@ class _Residual(nn.Module):
 def _normed(inputs: int, width: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, width, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(width))
-
-
-_HINT_CHANNELS = 3
-_CHROMA_UNIT = 110
 
 
 class LargeEncoder(nn.Module):

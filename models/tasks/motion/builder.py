@@ -22,6 +22,8 @@ from metaloom.models.tasks.motion.source import MotionSource, T5Tokenizer
 
 TOKENIZER, _EXPERTS = "tokenizer.json", "experts.safetensors"
 _T5_CLASS = "AutoModelForSeq2SeqLM"
+_T5 = "google-t5/t5-base"
+_TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
 
 
 class Architecture(Settings):
@@ -71,8 +73,10 @@ class SavedConfig:
         return MotionClips(read_records(path), str(path), self.experts, segment, keys)
 
     def source(self, clips: MotionClips, labels: Literal["all", "random", "together"]) -> MotionSource:
-        how = self.preprocessing
-        return MotionSource(clips, self.tokenizer, how.prefix, how.max_tokens, how.frame_step, labels)
+        inputs = self.preprocessing
+        return MotionSource(
+            clips, self.tokenizer, inputs.prefix, inputs.max_tokens, inputs.frame_step, labels
+        )
 
     def write(self, folder: Path) -> None:
         (folder / TOKENIZER).write_text(self.tokenizer.definition, encoding="utf-8")
@@ -104,10 +108,6 @@ class SavedConfig:
                 {kind: clips[str(number)] for number, kind in enumerate(values["experts"])},
                 values["baseline"],
             )
-
-
-_T5 = "google-t5/t5-base"
-_TRUNK, _BRANCH = (32, 32, 64, 64, 128), (128, 128, 256, 256, 256)
 
 
 def planned_config(run: MotionConfig, experts: Experts) -> SavedConfig:

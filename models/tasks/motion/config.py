@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Rate, Settings
 from metaloom.models.tasks.motion.data import Segment
 
-_Rate = Annotated[float, Field(ge=0, lt=1)]
 _Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1), CommaList]
 
 
@@ -17,7 +16,7 @@ class Lora(Settings):
     """Of each adapter."""
     alpha: PositiveInt = 64
     """An adapter's output is scaled by alpha / rank."""
-    dropout: _Rate = 0.1
+    dropout: Rate = 0.1
     """On an adapter's input."""
 
 
@@ -32,9 +31,9 @@ class ModelConfig(Settings):
     """The widths of the trunk's blocks. By default 32, 32, 64, 64, 128."""
     branch: _Widths | None = None
     """Those of each branch. By default 128, 128, 256, 256, 256."""
-    encoder_dropout: _Rate = 0.5
+    encoder_dropout: Rate = 0.5
     """In each graph block but the first."""
-    bridge_dropout: _Rate = 0.1
+    bridge_dropout: Rate = 0.1
     """Before each of the bridge's hidden layers."""
     lora: Lora | None = None
     """Train adapters in place of the encoder's and the bridge's weights. Needs `init`."""

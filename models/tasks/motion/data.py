@@ -18,6 +18,7 @@ from metaloom.errors import BadSampleError, InputError, did_you_mean
 JOINTS = 22
 
 Record = Mapping[str, Any]
+Segment = Literal["whole", "aligned", "gt", "error"]
 Experts = Mapping[str, np.ndarray]
 """One clip [T, 22, 3] for each motion type."""
 
@@ -87,9 +88,6 @@ def read_experts(path: Path) -> dict[str, np.ndarray]:
     return experts
 
 
-Segment = Literal["whole", "aligned", "gt", "error"]
-
-
 class MotionClips:
     def __init__(
         self,
@@ -101,7 +99,7 @@ class MotionClips:
     ) -> None:
         """Without experts, a clip is compared with its own first frame. Without keys, it needs no texts."""
         self.origin = origin
-        names = [_whole(str(record["video_name"])) for record in records]
+        names = [_encodable(str(record["video_name"])) for record in records]
         name, times = Counter(names).most_common(1)[0]
         if times > 1:
             raise InputError(f"{origin}: {times} clips are named '{name}'. Give each its own `video_name`.")
@@ -167,7 +165,7 @@ class MotionClips:
         return self._frames[np.array(rows, dtype=np.int64)]
 
 
-def _whole(text: str) -> str:
+def _encodable(text: str) -> str:
     """A pickle can hold half of a surrogate pair, which nothing else takes."""
     return text.encode(errors="replace").decode()
 
@@ -179,7 +177,7 @@ def _labels(record: Record, keys: Sequence[str]) -> list[str]:
         given = [given] if isinstance(given, str) else given
         if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
             raise BadSampleError(f"`{key}` is not text. Give a list of strings.")
-        texts += [_whole(text.strip()) for text in given if text.strip()]
+        texts += [_encodable(text.strip()) for text in given if text.strip()]
     if keys and not texts:
         raise BadSampleError("it has no `labels`. Add a list of strings.")
     return texts

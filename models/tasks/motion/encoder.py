@@ -19,6 +19,10 @@ PARENTS = (0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 
 """The root stands as its own parent."""
 
 _HOPS = 3
+_CHANNELS = 6
+LEARNED_GRAPHS = 4
+_REACH = 4
+"""Frames on each side that the temporal convolution reads."""
 
 
 def with_bones(joints: Tensor) -> Tensor:
@@ -35,11 +39,6 @@ def skeleton_graphs() -> Tensor:
     inward = hops[0][:, None] >= hops[0]
     kinds = [(hops == hop) & side for hop in range(1, _HOPS + 1) for side in (inward, ~inward)]
     return torch.stack([hops == 0, *kinds]) * weights
-
-
-LEARNED_GRAPHS = 4
-_REACH = 4
-"""Frames on each side that the temporal convolution reads."""
 
 
 def normalised(norm: nn.BatchNorm1d, values: Tensor) -> Tensor:
@@ -109,9 +108,6 @@ class GraphBlock(nn.Module):
         if self._is_first:
             return output
         return output + (normalised(self.shortcut_norm, self.shortcut(values)) if self._widens else values)
-
-
-_CHANNELS = 6
 
 
 class Encoded(NamedTuple):

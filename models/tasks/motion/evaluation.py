@@ -18,7 +18,10 @@ from metaloom.models.metrics.text_overlap import CiderD, Words, bleu, bleu_count
 from metaloom.models.tasks.motion.builder import SavedConfig
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings
 from metaloom.models.tasks.motion.data import MotionClips
-from metaloom.models.tasks.motion.model import MotionModel, Reading
+from metaloom.models.tasks.motion.model import MotionModel, MotionOutput
+
+METRICS = ("bleu1", "bleu4", "rouge_l", "cider_d")
+_BASELINE_CLIPS = 1000
 
 
 class Written(NamedTuple):
@@ -35,17 +38,23 @@ class Written(NamedTuple):
 
 
 def write_texts(
-    model: MotionModel, reading: Reading, lengths: list[int], saved_config: SavedConfig, decoding: Decoding
+    model: MotionModel,
+    output: MotionOutput,
+    lengths: list[int],
+    saved_config: SavedConfig,
+    decoding: Decoding,
 ) -> list[Written]:
-    if not reading.memory.isfinite().all():
+    if not output.memory.isfinite().all():
         raise RunError("The model's output is not finite. Check the coordinates' scale, and avoid fp16.")
-    tokenizer, how = saved_config.tokenizer, saved_config.preprocessing
-    opening = tokenizer.opening(how.prefix)
-    texts = model.continuations(reading.memory, opening, tokenizer.end_id, how.max_tokens, decoding)
-    gates, graphs = reading.encoded.gates[0].split(lengths), reading.encoded.graphs[0]
+    tokenizer, preprocessing = saved_config.tokenizer, saved_config.preprocessing
+    opening = tokenizer.opening(preprocessing.prefix)
+    texts = model.continuations(output.memory, opening, tokenizer.end_id, preprocessing.max_tokens, decoding)
+    gates, graphs = output.encoded.gates[0].split(lengths), output.encoded.graphs[0]
     return [
-        Written(tokenizer.decode(ids), _array(gate), _array(graph), _peak_frames(clip) * how.frame_step)
-        for ids, gate, graph, clip in zip(texts, gates, graphs, reading.compared.split(lengths), strict=True)
+        Written(
+            tokenizer.decode(ids), _array(gate), _array(graph), _peak_frames(clip) * preprocessing.frame_step
+        )
+        for ids, gate, graph, clip in zip(texts, gates, graphs, output.compared.split(lengths), strict=True)
     ]
 
 
@@ -58,10 +67,6 @@ def _peak_frames(features: Tensor) -> np.ndarray:
     return (features == features.amax(0)).sum(-1).argmax(0).cpu().numpy()
 
 
-METRICS = ("bleu1", "bleu4", "rouge_l", "cider_d")
-_BASELINE_CLIPS = 1000
-
-
 def best_single_sentence(datasets: Iterable[MotionClips]) -> str:
     """The label with the highest CIDEr-D over all clips, or over an even sample of very many."""
     found = [(clips, index) for clips in datasets for index in np.flatnonzero(clips.label_counts).tolist()]
@@ -71,7 +76,7 @@ def best_single_sentence(datasets: Iterable[MotionClips]) -> str:
     return max(candidates, key=lambda text: float(cider.scores(words_of(text)).mean()))
 
 
-class _Outcome(NamedTuple):
+class _ClipResult(NamedTuple):
     clip: int
     written: Written
     loss: float
@@ -109,9 +114,9 @@ class MotionValidation(Validation):
         )
         if not batches:
             raise nothing_to_evaluate(self._name, bad)
-        outcomes = [outcome for batch in batches for outcome in batch]
-        scores = self._scored(outcomes)
-        scores.values |= {"score": scores.values["cider_d"], "clips": len(outcomes)}
+        results = [result for batch in batches for result in batch]
+        scores = self._scored(results)
+        scores.values |= {"score": scores.values["cider_d"], "clips": len(results)}
         scores.protocol = {
             **self._settings.model_dump(include={*Decoding.model_fields, "augmented"}),
             **self._saved_config.preprocessing.model_dump(),
@@ -122,24 +127,24 @@ class MotionValidation(Validation):
         scores.leave_out(self._name, bad)
         return scores
 
-    def _run(self, model: MotionModel, loaded: Loaded) -> list[_Outcome]:
+    def _run(self, model: MotionModel, loaded: Loaded) -> list[_ClipResult]:
         batch = loaded.data
-        reading = model(batch)
-        written = write_texts(model, reading, batch.lengths, self._saved_config, self._settings)
-        losses = model.token_losses(reading.memory, batch).cpu().numpy()
+        output = model(batch)
+        written = write_texts(model, output, batch.lengths, self._saved_config, self._settings)
+        losses = model.token_losses(output.memory, batch).cpu().numpy()
         owners = batch.owners[batch.is_target.nonzero()[:, 0]].cpu().numpy()
         totals = np.bincount(owners, losses).tolist(), np.bincount(owners).tolist()
-        return [_Outcome(*values) for values in zip(loaded.indices, written, *totals, strict=True)]
+        return [_ClipResult(*values) for values in zip(loaded.indices, written, *totals, strict=True)]
 
-    def _scored(self, outcomes: list[_Outcome]) -> Scores:
-        names = [self._clips.name(outcome.clip) for outcome in outcomes]
-        labels = [self._clips.labels(outcome.clip) for outcome in outcomes]
-        texts = [outcome.written.text for outcome in outcomes]
+    def _scored(self, results: list[_ClipResult]) -> Scores:
+        names = [self._clips.name(result.clip) for result in results]
+        labels = [self._clips.labels(result.clip) for result in results]
+        texts = [result.written.text for result in results]
         references = [list(map(words_of, own)) for own in labels]
         cider = CiderD(references)
         ours = _Overlap(texts, references, cider)
         fixed = _Overlap([self._saved_config.baseline] * len(texts), references, cider)
-        losses, tokens = np.array([(outcome.loss, outcome.tokens) for outcome in outcomes]).T
+        losses, tokens = np.array([(result.loss, result.tokens) for result in results]).T
 
         def measure(chosen: np.ndarray) -> dict[str, float]:
             values, baseline = ours.measure(chosen), fixed.measure(chosen)
@@ -150,15 +155,15 @@ class MotionValidation(Validation):
                 "loss": float(losses[chosen].sum() / tokens[chosen].sum()),
             }
 
-        scores = bootstrapped(measure, range(len(outcomes)))
+        scores = bootstrapped(measure, range(len(results)))
         scores.values["distinct_texts"] = len(set(texts))
         columns = ["video_name", "text", "rouge_l", "cider_d", "labels"]
         rows = list(zip(names, texts, ours.rouge.tolist(), ours.cider.tolist(), labels, strict=True))
         scores.predictions = [dict(zip(columns, row, strict=True)) for row in rows]
         arrays = {
             f"{name}/{kind}": array
-            for name, outcome in zip(names, outcomes, strict=True)
-            for kind, array in outcome.written.arrays().items()
+            for name, result in zip(names, results, strict=True)
+            for kind, array in result.written.arrays().items()
         }
         scores.files = {
             "texts.json": json.dumps(dict(zip(names, texts, strict=True)), indent=1).encode(),

@@ -67,5 +67,5 @@ class TrainedMotion(Trained):
     def _written(self, clips: MotionClips, indices: Sequence[int], decoding: Decoding) -> list[Written]:
         source = self.saved_config.source(clips, "together")
         batch = source.collate([source.example(index, keyed_rng()) for index in indices])
-        reading = self.module(batch._replace(frames=batch.frames.to(self.module.t5.device)))
-        return write_texts(self.module, reading, batch.lengths, self.saved_config, decoding)
+        output = self.module(batch._replace(frames=batch.frames.to(self.module.t5.device)))
+        return write_texts(self.module, output, batch.lengths, self.saved_config, decoding)

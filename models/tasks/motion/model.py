@@ -11,9 +11,7 @@ from metaloom.models.tasks.motion.encoder import Encoded, GraphEncoder, PairedDr
 from metaloom.models.tasks.motion.source import MotionBatch
 
 
-class Reading(NamedTuple):
-    """What the model made of a batch of clips."""
-
+class MotionOutput(NamedTuple):
     memory: Tensor
     """[B, 22, D]: the output of T5's encoder, a token for each joint."""
     encoded: Encoded
@@ -33,13 +31,13 @@ class MotionModel(nn.Module):
             layers += [nn.Dropout(bridge_dropout), linear, nn.BatchNorm1d(width), nn.ReLU()]
         self.bridge = nn.Sequential(*layers, nn.Linear(width, self.t5.config.d_model))
 
-    def forward(self, batch: MotionBatch) -> Reading:
+    def forward(self, batch: MotionBatch) -> MotionOutput:
         encoded = self.encoder(batch.frames, batch.lengths)
         learner, expert = encoded.features
         compared = torch.cat([learner, learner - expert.detach()], dim=-1)
         pooled = torch.stack([clip.amax(0) for clip in compared.split(batch.lengths)])
         embeddings = self.bridge(pooled.flatten(0, 1)).unflatten(0, pooled.shape[:2])
-        return Reading(self.t5.encoder(inputs_embeds=embeddings).last_hidden_state, encoded, compared)
+        return MotionOutput(self.t5.encoder(inputs_embeds=embeddings).last_hidden_state, encoded, compared)
 
     def token_losses(self, memory: Tensor, batch: MotionBatch) -> Tensor:
         """The teacher-forced cross-entropy of each target token, text by text."""

@@ -5,13 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Fraction, Settings
 from metaloom.models.tasks.pretrain.evaluation.config import FrameSize
 from metaloom.models.vision.config import VisionConfig
 
 Objective = Literal["image_text", "parallel"]
 Similarity = Literal["cosine", "scan_t2i", "scan_i2t"]
-_Beta = Annotated[float, Field(ge=0, le=1)]
 
 
 class TextConfig(Settings):
@@ -55,9 +54,9 @@ class ModelConfig(ModelSettings):
 class HingeConfig(Settings):
     margin: PositiveFloat = 0.2
     """By how much a pair should outscore its negatives."""
-    image_text_beta: _Beta = 0.991
+    image_text_beta: Fraction = 0.991
     """At step t, the hardest negatives have the weight 1 - beta^t. With 0 they have it all at once."""
-    parallel_beta: _Beta = 0.91
+    parallel_beta: Fraction = 0.91
     """The same for translations."""
 
 

@@ -23,6 +23,8 @@ from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.errors import BadSampleError, InputError
 
+_HASHED_ROWS = 16
+
 
 class SentenceFile:
     """A line's number says what it belongs to, so an empty line keeps its place, unless it is at the end."""
@@ -59,9 +61,6 @@ class SentenceFile:
 
     def _line(self, index: int) -> str:
         return self._bytes[self._breaks[index] + 1 : self._breaks[index + 1]].decode()
-
-
-_HASHED_ROWS = 16
 
 
 class RegionFile:

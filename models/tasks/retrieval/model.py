@@ -18,6 +18,8 @@ from metaloom.models.vision.build import build_encoder
 from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.frames import normalize
 
+_ATTENTION_SCALE = 9.0
+
 
 class Architecture(ModelSettings):
     vision: VisionShape | None = None
@@ -84,9 +86,6 @@ class RetrievalModel(nn.Module):
         return similarities(self.architecture.similarity, sentences, images)
 
 
-_SHARPNESS = 9.0
-
-
 def similarities(kind: Similarity, sentences: Tensor, images: Tensor) -> Tensor:
     """[S, D] and [I, D] for cosine, otherwise [S, words, D] and [I, regions, D] -> float32 [S, I]."""
     with full_precision(sentences):  # bf16 would tie many of the scores.
@@ -102,7 +101,7 @@ def _attended(queries: Tensor, contexts: Tensor) -> Tensor:
     made: their dot products follow from `dots`, and their lengths from the context's Gram matrix.
     """
     dots = torch.einsum("aqd,bcd->baqc", queries, contexts)
-    logits = _SHARPNESS * F.normalize(F.leaky_relu(dots, 0.1), dim=2)
+    logits = _ATTENTION_SCALE * F.normalize(F.leaky_relu(dots, 0.1), dim=2)
     weights = logits.masked_fill(~contexts.any(-1)[:, None, None], -torch.inf).softmax(-1)
     squared_lengths = (torch.einsum("baqc,bck->baqk", weights, contexts @ contexts.mT) * weights).sum(-1)
     cosines = (weights * dots).sum(-1) * squared_lengths.clamp(min=1e-12).rsqrt()

@@ -52,16 +52,16 @@ class Vocabulary:
         return len(SPECIAL) + len(self.tokens)
 
     def word_ids(self, words: Sequence[str]) -> list[int]:
-        return [START, *self._numbered(words), END]
+        return [START, *self._ids_of(words), END]
 
     def spellings(self, words: Sequence[str], letters: int) -> list[list[int]]:
         """Each word cut or padded to `letters` ids. The start and end markers join the outer words."""
-        spelled = [self._numbered(word[:letters]) for word in words] or [[]]
+        spelled = [self._ids_of(word[:letters]) for word in words] or [[]]
         spelled[0] = [START, *spelled[0][: letters - 1]]
         spelled[-1] = [*spelled[-1][: letters - 1], END]
         return [ids + [PAD] * (letters - len(ids)) for ids in spelled]
 
-    def _numbered(self, tokens: Iterable[str]) -> list[int]:
+    def _ids_of(self, tokens: Iterable[str]) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in tokens]
 
 
@@ -99,7 +99,7 @@ class SentenceEncoder(nn.Module):
 
     def forward(self, sentences: Sequence[str], pooled: bool = True) -> Tensor:
         """Unit vectors: [B, D], or unpooled [B, L, D] with zeros as padding."""
-        ids, attention_mask = self._numbered(sentences)
+        ids, attention_mask = self._tokenized(sentences)
         lengths, device = attention_mask.sum(1), next(self.parameters()).device
         vectors = without_padding(self.words, ids.to(device), attention_mask.to(device))
         # Autocast does not cover a packed GRU on every device, and rounding would build up along a sentence.
@@ -112,7 +112,7 @@ class SentenceEncoder(nn.Module):
             both, _ = pad_packed_sequence(states, batch_first=True)
             return F.normalize(both.unflatten(-1, (2, -1)).mean(-2), dim=-1)
 
-    def _numbered(self, sentences: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def _tokenized(self, sentences: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Ids [B, L] or [B, L, letters], and [B, L] that is false at padding. Both are on the CPU."""
         config, vocabulary = self.config, self.vocabulary
         split = (split_words(sentence)[: config.max_words] for sentence in sentences)

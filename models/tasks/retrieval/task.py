@@ -193,10 +193,8 @@ class RetrievalTask(Task[RetrievalModel]):
             rows, beta = model.compare(model.encode_sentences(pairs.sentences), images), hinge.image_text_beta
         else:
             sentences, translations = model.text(pairs.sentences + pairs.partners).chunk(2)
-            rows, beta = (
-                similarities("cosine", sentences, all_gather_rows(translations, rank_slice)),
-                hinge.parallel_beta,
-            )
+            rows = similarities("cosine", sentences, all_gather_rows(translations, rank_slice))
+            beta = hinge.parallel_beta
         scores, identity = all_gather_rows(rows, rank_slice), all_gather_rows(pairs.identity, rank_slice)
         pool, k = entry.contrastive_pool or entry.batch, hardness(beta, batch.step)
         return {entry.objective: hinge_sums(scores, identity, rank_slice, pool, hinge.margin, k)}

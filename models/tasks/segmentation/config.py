@@ -5,11 +5,10 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.config.settings import AnyCase, ConfigPath, Fraction, Rate, Settings
 from metaloom.models.tasks.segmentation.data import FramesIn
 
 _FramesIn = Annotated[FramesIn, AnyCase]
-_Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Shape(Settings):
@@ -27,7 +26,7 @@ class Architecture(Shape):
 
 
 class ModelConfig(Shape):
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Rate = 0.1
     init: ConfigPath | None = None
     """An earlier run or export to start from. It gives the shape too."""
 
@@ -49,7 +48,7 @@ class SegmentsConfig(Settings):
     """By default the mean number of classes in a video; without labels, segments are not clustered."""
     radius: PositiveInt = 120
     """A boundary is higher than all else within this many frames."""
-    error_weight: _Share = 0.7
+    error_weight: Fraction = 0.7
     """The prediction error's share of the signal. The rest is the dissimilarity of neighbouring frames."""
 
 
@@ -59,7 +58,7 @@ class Overrides(Settings):
     frames_in: _FramesIn | None = None
     clusters: PositiveInt | None = None
     radius: PositiveInt | None = None
-    error_weight: _Share | None = None
+    error_weight: Fraction | None = None
 
 
 class PreprocessingConfig(SegmentsConfig):

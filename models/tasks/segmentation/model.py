@@ -9,6 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from metaloom.models.nn.functional import full_precision, without_padding
 from metaloom.models.tasks.segmentation.config import Architecture
 
+FEWEST_CLIPS = 4
+"""With fewer, some clip has no negative."""
+
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     layers = nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
@@ -113,10 +116,6 @@ def _reversed(values: Tensor, lengths: Tensor) -> Tensor:
     times = torch.arange(values.shape[1], device=values.device)
     order = torch.where(times < lengths[:, None], lengths[:, None] - 1 - times, times)
     return values.gather(1, order[..., None].expand_as(values))
-
-
-FEWEST_CLIPS = 4
-"""With fewer, some clip has no negative."""
 
 
 def frame_errors(predicted: Tensor, features: Tensor) -> Tensor:
