@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from metaloom.datasets.loader.metaloader import Entry, MetaLoader, MicroBatch
 from metaloom.datasets.loader.plan import Origin
 from metaloom.datasets.loader.workers import Workers
-from metaloom.engine.config.reading import ConfigSource, Problems
+from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.config.settings import Settings
+from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
 from metaloom.errors import InputError, did_you_mean, require_extra
 
@@ -77,6 +78,13 @@ class Task(ABC, Generic[Model]):
     loss_weights: Mapping[str, float]
     """Every objective of the run."""
     starts_from_weights: bool = False
+    new_parts: Collection[str] | None = None
+    """Set by `build_model`: the dotted names of the modules that this config adds to the checkpoint's model.
+
+    Any other tensor that the checkpoint lacks is an error. None lets additions pass with a warning.
+    """
+    warnings: Sequence[str] = ()
+    """What checking the config has shown on the console, for the run's log."""
 
     @abstractmethod
     def __init__(self, config: Any, problems: Problems) -> None:
@@ -111,6 +119,7 @@ class Task(ABC, Generic[Model]):
             with problems.at("tensorboard"):
                 require_extra("tensorboard", "tensorboard")
         problems.raise_if_any()
+        task.warnings = problems.warnings
         return task
 
     def loader(

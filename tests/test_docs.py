@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from metaloom.engine.config.reading import ConfigSource
+from metaloom.engine.config.source import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.models.tasks.registry import task_class
+from metaloom.models.tasks.registry import task_class_in
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = sorted([*ROOT.glob("yaml/*.yaml"), *ROOT.glob("yaml/demo/*.yaml")])
@@ -40,8 +40,8 @@ def test_every_recipe_is_a_valid_config(recipe, monkeypatch):
         monkeypatch.setenv(variable, "/data")
     source = ConfigSource(recipe.name)
     source.add_file(recipe)
-    task = task_class(source.get("task", "pretrain"), recipe.name)
-    assert task.config_class.model_validate(source.values).train
+    config_class = task_class_in(source).config_class
+    assert config_class.model_validate(source.merged(config_class).values).train
 
 
 def test_the_python_examples_run(tiny_data, tmp_path):

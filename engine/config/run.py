@@ -69,7 +69,7 @@ class BadSampleBudget(Settings):
 
 
 class RunConfig(MachineConfig, Generic[Train, Val]):
-    task: Annotated[str, AnyCase] = "pretrain"
+    task: Annotated[str, AnyCase] = ""
     """Which task's model and objectives to train."""
     output: ConfigPath
     """The run folder."""

@@ -1,7 +1,7 @@
 """`task: joint`: several tasks interleaved in one run, with modules in common."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +10,10 @@ from torch import nn
 
 from metaloom.datasets.loader.metaloader import MicroBatch
 from metaloom.engine.checkpoint.exports import write_description
-from metaloom.engine.config.reading import Problems, spelling
+from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import CommaList, Settings
+from metaloom.engine.config.source import ConfigSource, Written
 from metaloom.engine.evaluation.evaluator import Evaluator, ReportExample, Scores, Validation
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError, did_you_mean
@@ -85,9 +86,9 @@ class JointTask(Task[nn.ModuleDict]):
         self.starts_from_weights = any(task.starts_from_weights for task in tasks)
 
     def _open(self, part: str, problems: Problems) -> Task[Any]:
-        source, place = problems.source, problems.source.place("tasks", part)
-        own = {str(key).lower(): value for key, value in source.get("tasks")[part].items()}
-        kind = str(own.pop("task", part))
+        settings, place = problems.merged.settings, problems.merged.place("tasks", part)
+        own = {key.lower(): written for key, written in settings["tasks"].value[part].value.items()}
+        kind = str(own.pop("task").value) if "task" in own else part
         if not part.isidentifier() or hasattr(nn.ModuleDict(), part) or kind.lower() == "joint":
             raise InputError(
                 f"{place}: this cannot be one of the tasks. Give it another name, a single word."
@@ -96,23 +97,18 @@ class JointTask(Task[nn.ModuleDict]):
             raise InputError(
                 f"{place}: {', '.join(sorted(misplaced))} is the whole run's. Move it to the top."
             )
-        values = {key: value for key in RunConfig.model_fields if (value := source.get(key)) is not None}
-        for section in ("train", "val"):
-            entries = source.get(section) if getattr(self.config, section) else {}
-            written = {str(name): entry for name, entry in entries.items()}
-            values[section] = {
-                name: {
-                    key: value
-                    for key, value in written[name].items()
-                    if key != spelling("task", written[name])
-                }
-                for name, entry in getattr(self.config, section).items()
-                if entry.task == part
-            }
-        if not values["train"]:
+        if all(entry.task != part for entry in self.config.train.values()):
             raise InputError(f"{place}: nothing trains it. Give an entry of `train` the key `task: {part}`.")
-        inner = problems.about(source.moved_up(("tasks", part), values | own | {"task": kind}))
-        task = task_class(kind, place)
+
+        # The config that the task would have alone: the run's settings, its own, and its entries.
+        run = {key: written for key, written in settings.items() if key in RunConfig.model_fields}
+        for section in run.keys() & {"train", "val"}:
+            names = [name for name, entry in getattr(self.config, section).items() if entry.task == part]
+            entries = {name: _without_task(run[section].value[name]) for name in names}
+            run[section] = replace(run[section], value=entries)
+        source = ConfigSource(problems.merged.name, [run, own])
+        source.add_values({"task": kind})
+        inner, task = problems.about(source), task_class(kind, place)
         return task(inner.validate(task.config_class), inner)
 
     def _resolved(self, config: JointConfig) -> JointConfig:
@@ -120,9 +116,11 @@ class JointTask(Task[nn.ModuleDict]):
         tasks, train, val = dict(config.tasks), dict(config.train), dict(config.val)
         for part, task in self._tasks.items():
             own = task.config
-            tasks[part] = own.model_dump(exclude=RunConfig.model_fields.keys() - {"task"})
-            train |= {name: JointEntry(**each.model_dump(), task=part) for name, each in own.train.items()}
-            val |= {name: OfATask(**each.model_dump(), task=part) for name, each in own.val.items()}
+            tasks[part] = {
+                key: value for key, value in own if key == "task" or key not in RunConfig.model_fields
+            }
+            train |= {name: _of_task(JointEntry, each, part) for name, each in own.train.items()}
+            val |= {name: _of_task(OfATask, each, part) for name, each in own.val.items()}
         return config.model_copy(update={"tasks": tasks, "train": train, "val": val})
 
     def _owner(self, entry: str) -> Task[Any]:
@@ -168,6 +166,14 @@ class JointTask(Task[nn.ModuleDict]):
         for part, task in self._tasks.items():
             (folder / part).mkdir()
             task.describe(folder / part)
+
+
+def _of_task(entry_class: type[OfATask], entry: Settings, part: str) -> Any:
+    return entry_class.model_construct(entry.model_fields_set, **entry.model_dump(), task=part)
+
+
+def _without_task(entry: Written) -> Written:
+    return replace(entry, value={key: written for key, written in entry.value.items() if key != "task"})
 
 
 def _share(model: nn.ModuleDict, name: str) -> None:

@@ -8,10 +8,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 from metaloom.engine.checkpoint.exports import find_model, reading_description
-from metaloom.engine.config.reading import ConfigSource
+from metaloom.engine.config.run import AnyRunConfig
+from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.task import Task, Trained
 from metaloom.errors import InputError, did_you_mean
 
+DEFAULT_TASK = "pretrain"
 TASKS = {
     "pretrain": "metaloom.models.tasks.pretrain.task:PretrainTask",
     "retrieval": "metaloom.models.tasks.retrieval.task:RetrievalTask",
@@ -35,11 +37,19 @@ def task_class(name: str, place: str) -> type[Task[Any]]:
     return offered[name].load()  # type: ignore[no-any-return]
 
 
+def task_class_in(source: ConfigSource) -> type[Task[Any]]:
+    """The task that a config names. One that names none is given the default."""
+    merged = source.merged(AnyRunConfig)
+    if "task" not in merged.values:
+        source.add_values({"task": DEFAULT_TASK})
+    return task_class(str(merged.values.get("task", DEFAULT_TASK)), merged.place("task"))
+
+
 def open_task(config: str | os.PathLike[str], overrides: Sequence[str], ranks: int | None) -> Task[Any]:
     source = ConfigSource(str(config))
     source.add_file(Path(config))
     source.add_overrides(overrides)
-    return task_class(str(source.get("task", "pretrain")), source.place("task")).from_source(source, ranks)
+    return task_class_in(source).from_source(source, ranks)
 
 
 def trained_class_of(model: Path) -> tuple[Path, type[Trained]]:

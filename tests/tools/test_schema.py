@@ -4,7 +4,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from metaloom.datasets.files.yaml import read_yaml
-from metaloom.engine.config.reading import ConfigSource
+from metaloom.engine.config.run import RunConfig
+from metaloom.engine.config.source import ConfigSource
 from metaloom.tools.commands.schema import schema_of
 
 SHIPPED = Path(__file__).resolve().parents[2] / "yaml"
@@ -19,7 +20,11 @@ def errors(name, values):
 def test_every_shipped_yaml_fits_its_schema(path):
     source = ConfigSource(path.name)
     source.add_file(path)
-    name = "dataset" if path.parent.name == "datasets" else source.get("task", "pretrain")
+    name = (
+        "dataset"
+        if path.parent.name == "datasets"
+        else source.merged(RunConfig).values.get("task", "pretrain")
+    )
     assert errors(name, read_yaml(path).data) == []
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from metaloom import InputError
-from metaloom.engine.config.reading import ConfigSource
+from metaloom.engine.config.source import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.commands.convert import convert_arguments
@@ -41,7 +41,7 @@ def convert(tmp_path):
         notes = convert_arguments(tmp_path / "args.json", 8, data_dir, tmp_path / "new/config.yaml")
         source = ConfigSource("")
         source.add_file(tmp_path / "new/config.yaml")
-        return PretrainConfig.model_validate(source.values), "\n".join(notes)
+        return PretrainConfig.model_validate(source.merged(PretrainConfig).values), "\n".join(notes)
 
     return run
 

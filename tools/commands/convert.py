@@ -11,7 +11,8 @@ import yaml
 
 from metaloom.datasets.files import atomic
 from metaloom.datasets.files.text import read_text
-from metaloom.engine.config.reading import ConfigSource, Problems
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.config.source import ConfigSource
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
@@ -53,7 +54,9 @@ def convert_arguments(path: Path, gpus: int, data_dir: Path | None, out: Path) -
     if not isinstance(arguments, dict):
         raise InputError(f"{path} should hold one JSON object, as args_pretrain.json does.")
     conversion = _Conversion(path, arguments, gpus, data_dir, out.parent)
-    problems = Problems(ConfigSource(f"{path}, once converted", conversion.config))
+    source = ConfigSource(f"{path}, once converted")
+    source.add_values(conversion.config)
+    problems = Problems(source)
     problems.validate(PretrainConfig)
     problems.raise_if_any()
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from metaloom.datasets.storage.dataset_yaml import DATASET_KEYS
-from metaloom.models.tasks.registry import task_class
+from metaloom.models.tasks.registry import DEFAULT_TASK, task_class
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _FILE_KEYS = {"img", "caption", "label", "hw", "labelmap", "caption_coco_format"}
@@ -18,6 +18,7 @@ def schema_of(name: str) -> dict[str, Any]:
         section.pop("required", None)
         for key, value in section.get("properties", {}).items():
             section["properties"][key] = _as_written(value)
+    schema["properties"]["task"]["default"] = DEFAULT_TASK
     schema["properties"]["extends"] = {"type": "string", "description": "A config to start from."}
     return _DIALECT | schema
 

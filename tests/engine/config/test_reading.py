@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from metaloom.engine.config.reading import from_keywords
+from metaloom.engine.config.settings import ConfigPath, Settings
 from metaloom.errors import InputError
 from metaloom.models.tasks.registry import open_task
 
@@ -58,6 +60,21 @@ def test_text_on_the_command_line_stays_text(write):
     merged = config(write(""), *texts)
     assert (merged.train["images"].prompt, merged.val["images"].templates) == ("say this: #1", ("{} moves",))
     assert merged.optimizer.groups["text.norm"].lr_scale == 2
+
+
+@pytest.mark.parametrize("text", ["007", "12", "1e3", "true", "[a] b", "[ab", "{name}: hi"])
+def test_the_type_of_a_setting_decides_how_an_argument_is_read(text):
+    class Own(Settings):
+        words: str | None = None
+        file: ConfigPath | None = None
+        name: int = 0
+
+    own = from_keywords(Own, {"words": text, "file": text, "name": "1e3"})
+    assert (own.words, own.file.name, own.name) == (text, text, 1000)
+
+
+def test_the_default_task_is_named_in_the_config(write):
+    assert config(write("")).task == config(write("task: motion"), "task=null").task == "pretrain"
 
 
 def test_letter_case_and_encoding_make_no_difference(write):
