@@ -77,7 +77,7 @@ def _ours(source: VideoTextSource, hog: bool = False, hand_over: bool = False) -
 def _webdataset(source: VideoTextSource, rows: list[list[bytes]], with_text: bool) -> Iterator[int]:
     """With our decoding and cropping. A clip is one tar member, which it reads faster than one per frame."""
     shard, rng = source.dataset.path.with_suffix(".tar"), np.random.default_rng(0)
-    captions = source.dataset.shards[0].captions
+    captions = source.dataset.shards[0].captions.file
     if not shard.exists():
         with webdataset.TarWriter(str(shard)) as writer:
             for number, row in enumerate(rows):

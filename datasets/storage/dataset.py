@@ -1,9 +1,10 @@
-"""A dataset of captioned images or clips, kept in TSV files that a yaml describes."""
+"""A dataset of captioned images or clips, kept in the files that a yaml describes."""
 
 import bisect
 import hashlib
 import itertools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
-from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.media.clips import Clip, ClipSampling, cut_clip
 from metaloom.datasets.media.readers import VideoReader
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
-from metaloom.datasets.storage.samples import open_sample_table
-from metaloom.datasets.storage.tsv.rows import named_media, open_row
-from metaloom.datasets.storage.tsv.shards import Shard, open_shards, placed
+from metaloom.datasets.storage.samples import open_sample_table, read_linelist
+from metaloom.datasets.storage.shards import Shard, open_shards
+from metaloom.datasets.storage.storage import placed
 from metaloom.errors import BadSampleError, InputError
 
 CaptionMode = Literal["all", "first", "random"]
@@ -58,7 +58,6 @@ class MediaDataset:
         self.path = Path(path)
         self.captions = captions
         self._sampling = sampling
-        self._folder = self.path.parent.resolve()
         description = read_dataset_yaml(self.path)
         self.shards = open_shards(description)
         self.table = open_sample_table(description, self.shards)
@@ -111,6 +110,29 @@ class MediaDataset:
         is_used[self.table.pairs[:, 0]] = True
         return np.flatnonzero(is_used)
 
+    def chosen_media(self) -> NDArray[np.int64]:
+        """The media numbers that the yaml chooses, ascending, whether or not they have captions."""
+        description = read_dataset_yaml(self.path)
+        if description.split:  # Only the caption file knows which rows are in it.
+            return self.used_media()
+        uncounted_captions = np.full(self.media_count, -1, np.int32)
+        rows = [shard.visual.rows for shard in self.shards]
+        return np.unique(read_linelist(description, rows, uncounted_captions)[0])
+
+    def media_numbers(self) -> NDArray[np.uint32]:
+        """`media_of` every sample, as one array."""
+        if self.captions == "all":
+            return self.table.pairs[:, 0]
+        return self.table.grouped_pairs[:, 0].take(self.table.group_starts[:-1])
+
+    def all_captions(self) -> Iterator[Caption]:
+        """Those that can be read, media by media. Parses each row once, where `sample` would for each."""
+        for media, pairs in itertools.groupby(self.table.grouped_pairs, key=lambda pair: pair[0]):
+            shard, row = self.locate(int(media))
+            with suppress(BadSampleError, IndexError):
+                captions = shard.row(row)[1]
+                yield from (captions[number] for _, number in pairs)
+
     def key(self, index: int) -> str:
         return self.media_key(self.media_of(index))
 
@@ -127,7 +149,7 @@ class MediaDataset:
         shard, row = self.locate(media)
         key, captions = shard.row(row, slice(number, number + 1))
         if not captions:
-            with placed(shard.captions or shard.visual, row):
+            with placed(shard.visual, row):
                 raise BadSampleError(f"caption {number} has gone since the dataset was opened")
         return Sample(key, media, captions[0])
 
@@ -141,25 +163,27 @@ class MediaDataset:
         """With `rng`, a random start and crop; without, the centre of clip i of n for `view=(i, n)`."""
         shard, row = self.locate(sample.media)
         with placed(shard.visual, row):
-            reader = open_row(shard.visual, row, self._folder, sampling.frames, sample.caption.span)
+            reader = shard.visual.reader(row, sampling.frames, sample.caption.span)
             return cut_clip(reader, sampling, rng, view)
 
     def reader(self, media: int, span: Span = WHOLE) -> VideoReader:
         """The frames that a row stores, not yet decoded."""
         shard, row = self.locate(media)
         with placed(shard.visual, row):
-            return open_row(shard.visual, row, self._folder, 1, span)
+            return shard.visual.reader(row, 1, span)
 
     def pixel_stamp(self) -> str:
-        """Changes with any file that holds pixels, those that path rows name too. Looks at every row."""
+        """Changes with any file that holds pixels, those that rows name too. May look at every row."""
         digest = hashlib.sha256()
-        for visual in (shard.visual for shard in self.shards):
-            digest.update(repr(media_stamps(visual.path)).encode())
-            for row in range(visual.rows):
-                with suppress(BadSampleError, OSError):
-                    if path := named_media(visual, row, self._folder):
-                        digest.update(repr(media_stamps(path)).encode())
+        for shard in self.shards:
+            for stamp in shard.visual.pixel_stamps():
+                digest.update(str(stamp).encode())
         return digest.hexdigest()
+
+    def placed(self, media: int) -> AbstractContextManager[None]:
+        """Puts the media's file and row in front of a BadSampleError from decoding its reader's frames."""
+        shard, row = self.locate(media)
+        return placed(shard.visual, row)
 
     def locate(self, media: int) -> tuple[Shard, int]:
         """The shard that holds a media number, and its row there."""

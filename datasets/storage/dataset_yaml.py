@@ -1,12 +1,14 @@
 """Reads a dataset yaml: which files make up the dataset."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.text import missing_file, read_text
 from metaloom.datasets.files.yaml import read_yaml
+from metaloom.datasets.storage.registry import STORAGES
 from metaloom.errors import InputError, did_you_mean
 
 DATASET_FORMAT = 1
@@ -16,6 +18,7 @@ _TEXT_KEYS = ("split", "key_column", "caption_column")
 DATASET_KEYS = {
     "format": "The version of this file's format.",
     "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
+    **dict.fromkeys(STORAGES, "The files of this format that hold the media."),
     "img": "The TSV of images, frames or paths. Like all paths here, relative to this file.",
     "caption": "A caption TSV with the same rows, or any caption file to join by key.",
     "linelist": "A file of the rows to use.",
@@ -34,33 +37,41 @@ _LIST_FILE_BYTES = 8 * 2**20
 class DatasetYaml:
     path: Path
     composite: bool
-    img: list[Path]
+    storage: str
+    """The key of STORAGES that names the media's files."""
+    files: list[Path]
     caption: list[Path]
     linelist: Path | None
     caption_linelist: Path | None
     split: str | None
-    columns: Columns
+    options: Columns
     errors: list[str]
     """Files that do not exist are reported here and left out above, so that the rest can still be checked."""
     warnings: list[str]
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.path.parent.resolve()
 
 
 def read_dataset_yaml(path: Path) -> DatasetYaml:
     reader = _Reader(path)
     composite = reader.composite()
-    img, caption = reader.shards("img", composite), reader.shards("caption", composite)
+    storage = reader.storage()
+    files, caption = reader.shards(storage, composite), reader.shards("caption", composite)
     linelist, caption_linelist = reader.file("linelist"), reader.file("caption_linelist")
     split, key_column, caption_column = map(reader.text, _TEXT_KEYS)
     reader.check_sidecars()
     return DatasetYaml(
         path=path,
-        composite=composite or len(img) > 1,
-        img=img,
+        composite=composite or len(files) > 1,
+        storage=storage,
+        files=files,
         caption=caption,
         linelist=linelist,
         caption_linelist=caption_linelist,
         split=split,
-        columns=Columns(key_column, caption_column),
+        options=Columns(key_column, caption_column),
         errors=reader.errors,
         warnings=reader.warnings,
     )
@@ -84,8 +95,14 @@ class _Reader:
             raise InputError(
                 f"{self._place('format')}: only format {DATASET_FORMAT} is known. Upgrade metaloom."
             )
-        if not self._values.get("img"):
-            self.errors.append(f"{path} names no visual TSV. Add 'img: NAME.img.tsv'.")
+
+    def storage(self) -> str:
+        named = [key for key in STORAGES if self._values.get(key)]
+        if not named:
+            self.errors.insert(0, f"{self._path} names no media. Add 'img: NAME.img.tsv'.")
+        elif len(named) > 1:
+            self.errors.append(f"{self._place(named[1])}: '{named[0]}' names the media already. Keep one.")
+        return named[0] if named else "img"
 
     def composite(self) -> bool:
         word = str(self._values.get("composite") or False).lower()
@@ -127,7 +144,7 @@ class _Reader:
         key = written.strip().lower().replace("-", "_")
         if key in self._values:
             self.errors.append(f"{self._path}, line {line}: '{key}' is set twice. Keep one.")
-        elif key not in DATASET_KEYS:
+        elif key not in DATASET_KEYS and key not in STORAGES:
             # Other tools keep their own keys here, but a misspelling of ours would silently change the data.
             hint = did_you_mean(key, DATASET_KEYS)
             is_slip = any(_one_slip_apart(key, known) for known in DATASET_KEYS if known not in _SIDECARS)

@@ -1,6 +1,5 @@
 """Checks a dataset: its files, indexes and joins always, and then a sample of its rows or all of them."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +13,15 @@ from metaloom.datasets.media.images import plain_jpeg_shape
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml, read_dataset_yaml
-from metaloom.datasets.storage.tsv.joined_captions import JoinReport
-from metaloom.datasets.storage.tsv.rows import MissingMediaError
-from metaloom.datasets.storage.tsv.shards import KeyMismatchError, placed
+from metaloom.datasets.storage.storage import KeyMismatchError, MissingMediaError
+from metaloom.datasets.storage.tsv.caption_rows import join_reports
 from metaloom.errors import BadSampleError, InputError, some_of
 
 Severity = Literal["error", "warning"]
+
+_COMMON_SIZES = 5
+_SAMPLED_ROWS = 16
+_ROW_FIX = "Repair the row, or leave it out with a linelist."
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,6 @@ class Problem:
 
     def __str__(self) -> str:
         return self.message
-
-
-_COMMON_SIZES = 5
 
 
 @dataclass
@@ -52,14 +51,16 @@ def check_row(dataset: MediaDataset, media: int, every_frame: bool) -> RowReport
     spans: list[Span] = []
     try:
         report.key, captions = shard.row(row)
-        report.caption_words = [len(caption.text.split()) for caption in captions] if shard.captions else []
+        report.caption_words = (
+            [len(caption.text.split()) for caption in captions] if shard.has_captions else []
+        )
         spans = list(dict.fromkeys(caption.span for caption in captions))
     except BadSampleError as error:
         report.errors.append(error)
     try:
         for span in (spans if every_frame else spans[:1]) or [WHOLE]:
             reader = dataset.reader(media, span)
-            with placed(shard.visual, row):
+            with dataset.placed(media):
                 for frame in reader.take(range(len(reader)) if every_frame else [len(reader) - 1]):
                     # Decoding at an eighth of the size still reads every byte.
                     shape = plain_jpeg_shape(frame.picture) if isinstance(frame.picture, bytes) else None
@@ -118,9 +119,6 @@ def _quantiles(counts: Counter[int]) -> dict[str, int] | None:
     return quantiles
 
 
-_SAMPLED_ROWS = 16
-_ROW_FIX = "Repair the row, or leave it out with a linelist."
-
 Progress = Callable[[Iterable[RowReport], int], Iterable[RowReport]]
 
 
@@ -175,7 +173,7 @@ def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress
 
 def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterator[str]:
     path, census = description.path, dataset.table.summary
-    if not description.caption:
+    if not any(shard.has_captions for shard in dataset.shards):
         yield f"{path} names no captions, so every caption is empty. Add 'caption: FILE' to train on text."
     if description.linelist and description.caption_linelist:
         yield f"{path}: 'linelist' is ignored, because 'caption_linelist' chooses the samples."
@@ -183,8 +181,7 @@ def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterat
         yield f"{path}: {census['empty_captions']:,} captions are empty. A caption_linelist can omit them."
     if census["uncaptioned_rows"] and not description.split:
         yield f"{path}: {census['uncaptioned_rows']:,} rows have no caption and are never used."
-    files = dict.fromkeys(shard.join_report for shard in dataset.shards if shard.join_report)
-    joins = [JoinReport(**json.loads(file.read_text())) for file in files]
+    joins = join_reports([shard.captions for shard in dataset.shards])
     if unmatched := [key for join in joins for key in join.unmatched]:
         yield f"{path}: {len(unmatched):,} keys have captions but no media: {some_of(unmatched)}."
     if ambiguous := [f"'{key}' {reason}" for join in joins for key, reason in join.ambiguous.items()]:

@@ -15,14 +15,22 @@ from metaloom.datasets.files.arrays import read_number_table
 from metaloom.datasets.files.cache import cached
 from metaloom.datasets.files.text import read_text
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
-from metaloom.datasets.storage.tsv.file import TsvFile
-from metaloom.datasets.storage.tsv.line_index import stale_index_fix
-from metaloom.datasets.storage.tsv.shards import CaptionCensus, Shard
+from metaloom.datasets.storage.shards import Shard
+from metaloom.datasets.storage.storage import CaptionCensus
 from metaloom.errors import InputError
 
-# Visual TSVs can hold terabytes, so the fingerprint samples them once they pass this many bytes in all.
+# Shards can hold terabytes, so the fingerprint samples them once they pass this many bytes in all.
 _HASHED_VISUAL_BYTES = 2**26
-_WINDOW_BYTES = 2**16
+
+_Numbers = NDArray[np.int64]
+
+# By (composite, is a caption_linelist), then by the number of columns.
+_LAYOUTS: dict[tuple[bool, bool], dict[int, tuple[str, ...]]] = {
+    (False, False): {1: ("row",), 2: ("row", "caption")},
+    (False, True): {2: ("row", "caption"), 3: ("shard", "row", "caption")},
+    (True, False): {1: ("row",), 2: ("shard", "row"), 3: ("shard", "row", "caption")},
+    (True, True): {3: ("shard", "row", "caption")},
+}
 
 
 @dataclass(frozen=True)
@@ -60,19 +68,25 @@ class SampleTable:
 
 def open_sample_table(description: DatasetYaml, shards: Sequence[Shard]) -> SampleTable:
     linelist = description.caption_linelist or description.linelist
-    files = [file for shard in shards for file in (shard.visual, shard.captions) if file]
-    sources = [path for file in files for path in (file.path, file.index)] + ([linelist] if linelist else [])
-    settings = (len(shards), description.composite, description.caption_linelist is None)
+    settings = (
+        [shard.stamp for shard in shards],
+        description.composite,
+        description.caption_linelist is None,
+    )
     return SampleTable(
-        cached("samples", sources, settings, lambda folder: _build(folder, description, shards))
+        cached(
+            "samples",
+            [linelist] if linelist else [],
+            settings,
+            lambda folder: _build(folder, description, shards),
+        )
     )
 
 
 def _build(folder: Path, description: DatasetYaml, shards: Sequence[Shard]) -> None:
     digest = hashlib.sha256()
     for shard in shards:
-        digest.update(_digest(shard.visual, _HASHED_VISUAL_BYTES // len(shards)))
-        digest.update(_digest(shard.captions, shard.captions.size) if shard.captions else b"")
+        digest.update(shard.digest(_HASHED_VISUAL_BYTES // len(shards)))
     census = CaptionCensus()
     counts = np.concatenate([shard.count_captions(census) for shard in shards])
     media, captions = read_linelist(description, [shard.visual.rows for shard in shards], counts)
@@ -106,35 +120,6 @@ def _save_groups(folder: Path, pairs: NDArray[np.uint32]) -> NDArray[np.int64]:
         np.save(folder / "grouped.npy", grouped)
         media = grouped[:, 0]
     return np.concatenate([[0], np.flatnonzero(media[1:] != media[:-1]) + 1, [len(media)]])
-
-
-def _digest(file: TsvFile, budget: int) -> bytes:
-    """Hashes every row's offset, and all of the content or as many evenly spaced windows as `budget` buys."""
-    offsets = np.fromfile(file.index, "<i8")
-    if len(backwards := np.flatnonzero(offsets[1:] <= offsets[:-1])):
-        raise InputError(
-            f"{file.path} does not fit its index: row {backwards[0] + 1} does not start after the row before "
-            f"it. {stale_index_fix(file.path)}"
-        )
-    digest = hashlib.sha256(offsets.data)
-    digest.update(str(file.size).encode())
-    stride = max(_WINDOW_BYTES, file.size * _WINDOW_BYTES // max(budget, _WINDOW_BYTES))
-    with file.path.open("rb", buffering=0) as content:
-        for start in range(0, file.size, stride):
-            content.seek(start)
-            digest.update(content.read(_WINDOW_BYTES))
-    return digest.digest()
-
-
-_Numbers = NDArray[np.int64]
-
-# By (composite, is a caption_linelist), then by the number of columns.
-_LAYOUTS: dict[tuple[bool, bool], dict[int, tuple[str, ...]]] = {
-    (False, False): {1: ("row",), 2: ("row", "caption")},
-    (False, True): {2: ("row", "caption"), 3: ("shard", "row", "caption")},
-    (True, False): {1: ("row",), 2: ("shard", "row"), 3: ("shard", "row", "caption")},
-    (True, True): {3: ("shard", "row", "caption")},
-}
 
 
 def read_linelist(

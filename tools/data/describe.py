@@ -4,17 +4,20 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.captions.reader import read_caption_files
 from metaloom.datasets.captions.records import Columns
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.sampling import at_most
+from metaloom.datasets.storage.shards import Shard, collected
+from metaloom.datasets.storage.storage import CaptionCensus, MissingMediaError, Storage, placed
+from metaloom.datasets.storage.tsv.caption_rows import CaptionRows
 from metaloom.datasets.storage.tsv.file import TsvFile
 from metaloom.datasets.storage.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
 from metaloom.datasets.storage.tsv.line_index import add_missing_indexes
-from metaloom.datasets.storage.tsv.rows import MissingMediaError, open_row
-from metaloom.datasets.storage.tsv.shards import CaptionCensus, Shard, collected, placed
+from metaloom.datasets.storage.tsv.shards import TsvStorage
 from metaloom.errors import BadSampleError, InputError, RunError
 from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
 from metaloom.tools.terminal import say, warn, with_progress
@@ -42,7 +45,7 @@ def describe_existing(
         counts = [abs(shard.count_captions(census)).tolist() for shard in shards]
         if not any(map(any, counts)):
             raise InputError(f"There are no samples: no row of {img[0]} has a caption.")
-        captions = [_name_from(out, shard.captions.path) for shard in shards if shard.captions]
+        captions = [_name_from(out, shard.captions.file.path) for shard in shards if shard.captions]
         write_dataset(out, [_name_from(out, path) for path in img], captions, counts)
     except OSError as error:
         raise RunError(f"{out} cannot be written: {error}.") from error
@@ -69,14 +72,14 @@ def _refuse_to_replace_other_files(out: Path) -> None:
             )
 
 
-def _open_visual(path: Path, out: Path) -> TsvFile:
+def _open_visual(path: Path, out: Path) -> Storage:
     """Refuses a file in which none of a few rows is media, such as a caption TSV given by mistake."""
-    file = _open_with_both_indexes(path)
+    file = TsvStorage(_open_with_both_indexes(path), out.parent.resolve())
     errors = []
     for row in at_most(_ROWS_TRIED, file.rows):
         try:
             with placed(file, row):
-                open_row(file, row, out.parent.resolve(), 1)
+                file.reader(row, 1, WHOLE)
             return file
         except BadSampleError as error:
             errors.append(error)
@@ -93,24 +96,27 @@ def _open_with_both_indexes(path: Path) -> TsvFile:
 
 
 def _with_captions(
-    visuals: list[TsvFile], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
+    visuals: list[Storage], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
 ) -> tuple[list[Shard], list[JoinReport]]:
     if not caption:
         say("warning: no --caption, so every caption is empty.")
-        return [Shard(visual, None) for visual in visuals], []
+        return [Shard(visual) for visual in visuals], []
     shards: list[Shard] = []
     joins = []
     for group, sources in pairings(visuals, caption):
         if len(group) == len(sources) == 1 and not split and (aligned := _if_aligned(sources[0], group[0])):
-            shards.append(Shard(group[0], aligned))
+            shards.append(Shard(group[0], CaptionRows(aligned)))
             continue
         outputs = [out.with_name(f"{out.stem}-{len(shards) + n:05}.joined.tsv") for n in range(len(group))]
         joins.append(write_joined(group, read_caption_files(sources, columns).only(split), outputs))
-        shards += [Shard(visual, TsvFile.open(path)) for visual, path in zip(group, outputs, strict=True)]
+        shards += [
+            Shard(visual, CaptionRows(TsvFile.open(path)))
+            for visual, path in zip(group, outputs, strict=True)
+        ]
     return shards, joins
 
 
-def _if_aligned(caption: Path, visual: TsvFile) -> TsvFile | None:
+def _if_aligned(caption: Path, visual: Storage) -> TsvFile | None:
     if not is_row_aligned(caption, visual):
         return None
     file = _open_with_both_indexes(caption)

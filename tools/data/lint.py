@@ -2,22 +2,14 @@
 
 import itertools
 import json
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from metaloom.datasets.captions.keys import KeyParts
-from metaloom.datasets.media.images import resize
-from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset import MediaDataset
-from metaloom.datasets.storage.lint import LintReport, Problem, lint
-from metaloom.datasets.storage.tsv.file import MAX_KEY_BYTES, decode_key
-from metaloom.errors import BadSampleError, printable, some_of
+from metaloom.datasets.storage.lint import LintReport, lint
+from metaloom.datasets.storage.overlap import shared_media
+from metaloom.errors import printable
 from metaloom.tools.terminal import with_progress
 
 _PRINTED_PROBLEMS = 200
@@ -63,73 +55,3 @@ def _value(value: int | dict[str, Any]) -> str:
 
 def _count(report: LintReport, severity: str) -> int:
     return sum(problem.severity == severity for problem in report.problems)
-
-
-_TAIL_BYTES = 256
-_THUMBNAIL_FRAMES = 8
-_THUMBNAIL_SIDE = 8
-_RECODING_NOISE = 16  # the most that resizing and JPEG move a thumbnail's pixel, out of 255
-_CANDIDATES_PER_MARK = 4
-
-
-def shared_media(train: Path, val: Path) -> list[Problem]:
-    """A warning if `val` has media that `train` has too. Reads both ends of every row of each.
-
-    Rows with the same name or the same bytes are candidates. Their pictures decide, because unrelated
-    datasets often number their keys alike.
-    """
-    first, second = MediaDataset(train), MediaDataset(val)
-    candidates: dict[Hashable, list[int]] = defaultdict(list)
-    for media in second.used_media().tolist():
-        for mark in _marks(second, media):
-            candidates[mark].append(media)
-    shared: set[int] = set()
-    for media in map(int, first.used_media()):
-        for mark in _marks(first, media):
-            others = [other for other in candidates.get(mark, ()) if other not in shared]
-            shared.update(
-                other for other in others[:_CANDIDATES_PER_MARK] if _look_alike(first, media, second, other)
-            )
-    if not shared:
-        return []
-    keys = [shard.visual.key(row) for shard, row in map(second.locate, sorted(shared))]
-    return [
-        Problem(
-            "warning",
-            f"{val} shares {len(keys):,} media with {train}: {some_of(keys, 20)}. Validation scores on them "
-            "are too high if they were trained on. Remove them from one of the two.",
-        )
-    ]
-
-
-def _marks(dataset: MediaDataset, media: int) -> list[Hashable]:
-    """The key's last part, and the length and end of what follows the key."""
-    shard, row = dataset.locate(media)
-    try:
-        key, tab, _ = shard.visual.head(row, MAX_KEY_BYTES).partition(b"\t")
-        start, end = shard.visual.bounds(row)
-        tail = shard.visual.read(max(start + len(key), end - _TAIL_BYTES), end)
-    except BadSampleError:
-        return []
-    name = KeyParts.of(decode_key(key)).stem.rpartition("/")[2]
-    return [name, (end - start - len(key), tail)] if tab else []
-
-
-def _look_alike(first: MediaDataset, media: int, second: MediaDataset, other: int) -> bool:
-    (shard, row), (other_shard, other_row) = first.locate(media), second.locate(other)
-    if row == other_row and shard.visual.path.samefile(other_shard.visual.path):
-        return True
-    try:
-        one, two = _thumbnails(first, media), _thumbnails(second, other)
-    except BadSampleError:
-        return False
-    # One frame in common is enough, because two copies of a video may have kept different frames.
-    return bool(np.abs(one[:, None] - two).max(axis=-1).min() <= _RECODING_NOISE)
-
-
-def _thumbnails(dataset: MediaDataset, media: int) -> NDArray[np.int16]:
-    """[frames, values]: a few whole frames, squashed to a few pixels."""
-    reader = dataset.reader(media)
-    frames = reader.take(at_most(_THUMBNAIL_FRAMES, len(reader)))
-    side = _THUMBNAIL_SIDE
-    return np.array([resize(frame.pixels(4 * side), side, side).ravel() for frame in frames], np.int16)

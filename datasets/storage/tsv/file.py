@@ -6,10 +6,14 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from metaloom.datasets.files.cache import file_stamp
+from metaloom.datasets.storage.storage import sampled_digest
 from metaloom.datasets.storage.tsv.line_index import MAX_ROW_BYTES, binary_index, stale_index_fix
 from metaloom.errors import BadSampleError, InputError
 
@@ -34,6 +38,20 @@ class TsvFile:
             return cls(path, index, index.stat().st_size // 8, path.stat().st_size)
         except OSError as error:
             raise InputError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+
+    @property
+    def stamp(self) -> Hashable:
+        return file_stamp(self.path), file_stamp(self.index)
+
+    def digest(self, budget: int) -> bytes:
+        """Of every row's offset, and of as much of the content as `budget` buys."""
+        offsets = np.fromfile(self.index, "<i8")
+        if len(backwards := np.flatnonzero(offsets[1:] <= offsets[:-1])):
+            raise InputError(
+                f"{self.path} does not fit its index: row {backwards[0] + 1} does not start after the row "
+                f"before it. {stale_index_fix(self.path)}"
+            )
+        return sampled_digest(self.path, budget, offsets.data)
 
     def bounds(self, row: int) -> tuple[int, int]:
         """The offsets of the row's first byte and of the next row's."""

@@ -12,7 +12,8 @@ from metaloom.datasets.captions.reader import read_caption_files
 from metaloom.datasets.captions.records import CaptionFile, Columns
 from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.files.cache import cached
-from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
+from metaloom.datasets.storage.storage import Storage
+from metaloom.datasets.storage.tsv.file import decode_key
 from metaloom.datasets.storage.tsv.line_index import index_paths, write_indexes
 from metaloom.errors import InputError
 
@@ -26,7 +27,7 @@ class JoinReport:
     """The splits that the matched captions came from."""
 
 
-def is_row_aligned(caption: Path, visual: TsvFile) -> bool:
+def is_row_aligned(caption: Path, visual: Storage) -> bool:
     """Whether `caption` is meant to be read row by row: it has an index, or starts as its shard does."""
     if caption.suffix.lower() != ".tsv":
         return False
@@ -44,7 +45,7 @@ def is_row_aligned(caption: Path, visual: TsvFile) -> bool:
     return b"\r" not in line and is_json_cell(decode_key(cell)) and same_key(decode_key(key), first_key)
 
 
-def pairings(visuals: Sequence[TsvFile], captions: Sequence[Path]) -> list[tuple[list[TsvFile], list[Path]]]:
+def pairings(visuals: Sequence[Storage], captions: Sequence[Path]) -> list[tuple[list[Storage], list[Path]]]:
     """As many caption files as shards pair up in order. Any other number describe all the shards together."""
     if len(captions) == len(visuals):
         return [([visual], [caption]) for visual, caption in zip(visuals, captions, strict=True)]
@@ -52,7 +53,7 @@ def pairings(visuals: Sequence[TsvFile], captions: Sequence[Path]) -> list[tuple
 
 
 def join_into_cache(
-    visuals: Sequence[TsvFile], sources: Sequence[Path], split: str | None, columns: Columns
+    visuals: Sequence[Storage], sources: Sequence[Path], split: str | None, columns: Columns
 ) -> tuple[list[Path], Path]:
     """A caption TSV for each shard, and the JSON file that holds the JoinReport."""
     names = [f"{shard}.tsv" for shard in range(len(visuals))]
@@ -62,11 +63,11 @@ def join_into_cache(
         report = write_joined(visuals, captions, [folder / name for name in names])
         (folder / "report.json").write_text(json.dumps(asdict(report)))
 
-    folder = cached("captions", [*(visual.path for visual in visuals), *sources], (split, columns), build)
+    folder = cached("captions", sources, ([visual.stamp for visual in visuals], split, columns), build)
     return [folder / name for name in names], folder / "report.json"
 
 
-def write_joined(visuals: Sequence[TsvFile], captions: CaptionFile, outputs: Sequence[Path]) -> JoinReport:
+def write_joined(visuals: Sequence[Storage], captions: CaptionFile, outputs: Sequence[Path]) -> JoinReport:
     shard_keys = [list(visual.keys()) for visual in visuals]
     _refuse_keys_in_two_shards(visuals, shard_keys, captions)
     media = [key for keys in shard_keys for key in keys if key]
@@ -91,10 +92,10 @@ def write_caption_tsv(path: Path, rows: Iterable[tuple[str, Sequence[Caption]]])
 
 
 def _refuse_keys_in_two_shards(
-    visuals: Sequence[TsvFile], shard_keys: list[list[str | None]], captions: CaptionFile
+    visuals: Sequence[Storage], shard_keys: list[list[str | None]], captions: CaptionFile
 ) -> None:
     """Keys need only be unique within a shard, so one that recurs may name different media."""
-    owners: dict[str, TsvFile] = {}
+    owners: dict[str, Storage] = {}
     for visual, keys in zip(visuals, shard_keys, strict=True):
         for key in filter(None, keys):
             if owners.setdefault(key, visual) is not visual:

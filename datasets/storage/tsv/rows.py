@@ -14,6 +14,7 @@ import pybase64
 from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS
 from metaloom.datasets.media.readers import MAX_FRAMES, FrameListReader, VideoReader, open_media
+from metaloom.datasets.storage.storage import MissingMediaError
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
 from metaloom.errors import BadSampleError
 
@@ -24,6 +25,8 @@ _IMAGE_FIELD = re.compile(
 )
 _WRAPPING = re.compile(rb"""^(b?['"])?(data:[^,]{0,40},)?""")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_TIMED = re.compile(r"(?P<stem>.+)_(?P<start>\d+(\.\d+)?)_(?P<end>\d+(\.\d+)?)(?P<extension>\.\w+)?")
 _PACKED_MARK = b'\t{"metaloom":1,'
 _HEAD_BYTES = 2**13
 _WHOLE_ROW_BYTES = 2**17  # below this, one read beats several
@@ -153,14 +156,6 @@ def _within(span: Span, count: int, metadata: dict[str, Any]) -> Sequence[int]:
             f"no stored frame is near the caption's start at {start:g} s. Pack the video again"
         )
     return [gaps.index(min(gaps))]
-
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_TIMED = re.compile(r"(?P<stem>.+)_(?P<start>\d+(\.\d+)?)_(?P<end>\d+(\.\d+)?)(?P<extension>\.\w+)?")
-
-
-class MissingMediaError(BadSampleError):
-    """A path row names a file that is not there."""
 
 
 def locate(name: str, folders: Sequence[Path]) -> tuple[Path, Span]:

@@ -12,8 +12,8 @@ from tests.datasets.sample_files import cell, field, pairs, write_images, write_
 from metaloom.datasets.storage.dataset import TsvDataset
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
 from metaloom.datasets.storage.lint import quick_check
+from metaloom.datasets.storage.overlap import shared_media
 from metaloom.errors import InputError
-from metaloom.tools.data.lint import shared_media
 from metaloom.tools.data.pack import pack
 
 

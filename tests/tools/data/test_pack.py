@@ -184,7 +184,7 @@ def test_only_the_chosen_frames_of_a_large_row_are_read(tmp_path, monkeypatch):
     )
     clip = dataset.read_clip(dataset.sample(0), ClipSampling(4, 128))
     assert np.array_equal(clip.frames, read_media(folder, ClipSampling(4, 128)).frames)
-    assert sum(sizes) < dataset.shards[0].visual.size / 5
+    assert sum(sizes) < dataset.shards[0].visual.path.stat().st_size / 5
 
 
 KILLED_PACK = """

@@ -1,0 +1,150 @@
+"""What a storage format provides: the rows of one file by number, each with a key, media and captions."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metaloom.datasets.captions.caption import Caption, Span
+from metaloom.datasets.files.cache import file_stamp
+from metaloom.datasets.media.readers import VideoReader
+from metaloom.errors import BadSampleError
+
+if TYPE_CHECKING:
+    from metaloom.datasets.storage.dataset_yaml import DatasetYaml
+
+_WINDOW_BYTES = 2**16
+_KEPT_EXAMPLES = 20
+
+
+class Storage(ABC):
+    """One shard. It pickles and forks, so it holds no open file and nothing per row.
+
+    A format sets `path` and `rows` and writes the abstract methods. Opening raises InputError. A damaged row
+    raises BadSampleError with the reason alone, and the caller adds the place.
+    """
+
+    path: Path
+    rows: int
+    has_captions = False
+    """Whether the rows hold captions of their own. A yaml's `caption` replaces them."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, path: Path, description: "DatasetYaml") -> "Storage": ...
+
+    @abstractmethod
+    def key(self, row: int) -> str: ...
+
+    @abstractmethod
+    def reader(self, row: int, wanted: int, span: Span) -> VideoReader:
+        """The row's frames within `span`, not yet decoded, of which the caller will take `wanted`."""
+
+    def captions(self, row: int) -> list[Caption]:
+        return [Caption("")]
+
+    def keys(self) -> Iterator[str | None]:
+        """Every row's key, or None where the row is damaged."""
+        for row in range(self.rows):
+            try:
+                yield self.key(row)
+            except BadSampleError:
+                yield None
+
+    def count_captions(self, census: "CaptionCensus") -> NDArray[np.int32]:
+        return census.count(self, self.captions)
+
+    @property
+    def stamp(self) -> Hashable:
+        """Changes whenever the file does, and is cheap. What is derived from the rows is cached under it."""
+        return file_stamp(self.path)
+
+    def digest(self, budget: int) -> bytes:
+        """Of the content, never of paths or times. It may read about `budget` bytes."""
+        return sampled_digest(self.path, budget)
+
+    def pixel_stamps(self) -> Iterator[Hashable]:
+        """The stamps of all files that hold the rows' pixels."""
+        yield self.stamp
+
+    def mark(self, row: int) -> Hashable | None:
+        """Cheap, and equal for rows of this format that hold the same bytes."""
+        return None
+
+
+class Rows(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def rows(self) -> int: ...
+
+
+@dataclass
+class CaptionCensus:
+    """What counting the captions came across."""
+
+    empty_captions: int = 0
+    uncaptioned_rows: int = 0
+    damaged_rows: int = 0
+    damage: list[str] = field(default_factory=list)
+    """The messages of the first few damaged rows."""
+
+    def count(self, file: Rows, captions_of: Callable[[int], list[Caption]]) -> NDArray[np.int32]:
+        """Captions per row; -1 where the row is damaged."""
+        counts = np.empty(file.rows, np.int32)
+        for row in range(file.rows):
+            try:
+                captions = captions_of(row)
+            except BadSampleError as error:
+                counts[row] = -1
+                self.damaged_rows += 1
+                if len(self.damage) < _KEPT_EXAMPLES:
+                    self.damage.append(_with_place(error, file, row))
+                continue
+            counts[row] = len(captions)
+            self.uncaptioned_rows += not captions
+            self.empty_captions += sum(not caption.text for caption in captions)
+        return counts
+
+
+class MissingMediaError(BadSampleError):
+    """A row names a file that is not there."""
+
+
+class KeyMismatchError(BadSampleError):
+    """A caption row belongs to other media than the visual row beside it."""
+
+
+@contextmanager
+def placed(file: Rows, row: int) -> Iterator[None]:
+    """Puts the file and the row in front of a BadSampleError's message."""
+    try:
+        yield
+    except BadSampleError as error:
+        error.args = (_with_place(error, file, row),)
+        raise
+
+
+def sampled_digest(path: Path, budget: int, prefix: bytes | memoryview = b"") -> bytes:
+    """Hashes all of a file, or as many evenly spaced windows as `budget` buys."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(prefix)
+    digest.update(str(size).encode())
+    stride = max(_WINDOW_BYTES, size * _WINDOW_BYTES // max(budget, _WINDOW_BYTES))
+    with path.open("rb", buffering=0) as content:
+        for start in range(0, size, stride):
+            content.seek(start)
+            digest.update(content.read(_WINDOW_BYTES))
+    return digest.digest()
+
+
+def _with_place(error: BadSampleError, file: Rows, row: int) -> str:
+    reason = str(error)
+    return f"{file.path}, row {row}: {reason}{'' if reason.endswith('?') else '.'}"
