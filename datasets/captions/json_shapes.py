@@ -10,7 +10,7 @@ from metaloom.datasets.captions.caption import CaptionError, annotated_caption, 
 from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.captions.records import (
     CaptionFile,
-    Columns,
+    CaptionOptions,
     Entry,
     Fields,
     key_text,
@@ -23,7 +23,7 @@ _USUAL_SPLITS = {"train", "val", "test", "dev", "restval"}
 _ABOUT_THE_FILE = {"info", "meta", "metadata", "licenses", "vocab"}
 
 
-def read_json_captions(text: str, name: str, columns: Columns) -> CaptionFile:
+def read_json_captions(text: str, name: str, columns: CaptionOptions) -> CaptionFile:
     documents = list(_documents(text, name))
     reader = _Reader(name, columns)
     if len(documents) == 1:
@@ -70,7 +70,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, name: str, columns: Columns) -> None:
+    def __init__(self, name: str, columns: CaptionOptions) -> None:
         self.aliases: dict[str, list[str]] = {}
         self._name = name
         self._columns = columns
@@ -126,8 +126,8 @@ class _Reader:
     def _by_key(self, mapping: dict[str, Any], split: str | None) -> list[Entry]:
         def read(key: str) -> list[Entry]:
             value = mapping[key]
-            if isinstance(value, dict) and self._columns.caption:
-                return record_entries(value | {"key": key}, self._columns._replace(key="key"), split)
+            if isinstance(value, dict) and self._columns.caption_column:
+                return record_entries(value | {"key": key}, self._columns._replace(key_column="key"), split)
             own_split = split_name(value.get("split")) if isinstance(value, dict) else None
             return [Entry(key_text(key), caption, own_split or split) for caption in captions_in(value)]
 
@@ -143,7 +143,7 @@ class _Reader:
         is_usual = split_name(name) in _USUAL_SPLITS
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return is_usual or self._names_other_media(value[0], name)
-        if isinstance(value, dict) and value and not self._columns.caption:
+        if isinstance(value, dict) and value and not self._columns.caption_column:
             return is_usual or not {"caption", "captions", "text", "question", "label"} & set(value)
         return False
 

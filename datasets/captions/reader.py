@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metaloom.datasets.captions.json_shapes import read_json_captions
-from metaloom.datasets.captions.records import CaptionFile, Columns, Fields, key_text
+from metaloom.datasets.captions.records import CaptionFile, CaptionOptions, Fields, key_text
 from metaloom.datasets.captions.tables import HEADER_SEARCH_ROWS, first_rows, read_rows, read_table_captions
 from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError
@@ -15,7 +15,7 @@ from metaloom.errors import InputError
 _JSON_START = re.compile(r"""\s*(?:(?://|#|```).*\n\s*){0,20}(\{\s*["'}]|\[\s*[{\["\]])""")
 
 
-def read_caption_files(paths: Sequence[Path], columns: Columns) -> CaptionFile:
+def read_caption_files(paths: Sequence[Path], columns: CaptionOptions) -> CaptionFile:
     """The captions of all the files, in order."""
     files = [_read(path, columns) for path in paths]
     return CaptionFile(
@@ -25,18 +25,18 @@ def read_caption_files(paths: Sequence[Path], columns: Columns) -> CaptionFile:
     )
 
 
-def _read(path: Path, columns: Columns) -> CaptionFile:
-    text = read_text(path)
+def _read(path: Path, columns: CaptionOptions) -> CaptionFile:
+    text = read_text(path, encoding=columns.encoding)
     read = read_json_captions if _JSON_START.match(text) else read_table_captions
     file = read(text, str(path), columns) if text.strip() else None
     if not file or not file.entries:
-        chosen = f" under '{columns.caption}'" if columns.caption else ""
+        chosen = f" under '{columns.caption_column}'" if columns.caption_column else ""
         raise InputError(f"{path} holds no captions{chosen}.")
     return file
 
 
-def read_key_list(path: Path) -> list[str]:
-    text = read_text(path)
+def read_key_list(path: Path, encoding: str | None = None) -> list[str]:
+    text = read_text(path, encoding=encoding)
     keys = (
         _json_keys(text, path)
         if text.lstrip().startswith("[") and path.suffix != ".txt"
@@ -58,7 +58,7 @@ def _table_keys(text: str, path: Path) -> list[str]:
     samples = first_rows(text)
     for separator, rows in samples.items():
         for header in rows[:HEADER_SEARCH_ROWS]:
-            name = Fields(header.cells, Columns()).key
+            name = Fields(header.cells, CaptionOptions()).key
             # Alone on a later line, a word such as "video" is more likely a key than a header.
             if name and (len(header.cells) > 1 or (header is rows[0] and _is_one_cell(header.cells[0]))):
                 column = header.cells.index(name)

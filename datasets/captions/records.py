@@ -18,11 +18,15 @@ _SPLIT_SYNONYMS = {
 }
 
 
-class Columns(NamedTuple):
-    """The user's choice of columns or fields. None picks one by its name."""
+class CaptionOptions(NamedTuple):
+    """What the user says of a caption file. Each is a dataset yaml's key and a flag. None is found out."""
 
-    key: str | None = None
-    caption: str | None = None
+    key_column: str | None = None
+    caption_column: str | None = None
+    encoding: str | None = None
+
+
+Columns = CaptionOptions
 
 
 class Entry(NamedTuple):
@@ -98,19 +102,21 @@ def plain_name(name: str) -> str:
 class Fields:
     """Which of a record's fields hold what."""
 
-    def __init__(self, names: Sequence[str], columns: Columns) -> None:
+    def __init__(self, names: Sequence[str], columns: CaptionOptions) -> None:
         self._names = names
         self._by_plain_name = {plain_name(name): name for name in reversed(names)}
-        self.key = self._first([columns.key] if columns.key else _KEY_FIELDS)
+        self.key = self._first([columns.key_column] if columns.key_column else _KEY_FIELDS)
         self._by_plain_name.pop(plain_name(self.key or ""), None)
         self.annotations: dict[str, str] = {}
         for plain, meaning in _ANNOTATIONS.items():
             if plain in self._by_plain_name:
                 self.annotations.setdefault(meaning, self._by_plain_name[plain])
-        self.captions = self._caption_fields(columns.caption)
+        self.captions = self._caption_fields(columns.caption_column)
         # A label stands in for a caption only if no field is left that might hold one under an unknown name.
         has_other_fields = any(plain and plain not in _ANNOTATIONS for plain in self._by_plain_name)
-        self._is_labels_only = "label" in self.annotations and not has_other_fields and not columns.caption
+        self._is_labels_only = (
+            "label" in self.annotations and not has_other_fields and not columns.caption_column
+        )
 
     @property
     def are_known(self) -> bool:
@@ -157,12 +163,12 @@ class Fields:
 
 
 def record_entries(
-    record: Any, columns: Columns, split: str | None = None, vocab: Sequence[Any] = ()
+    record: Any, columns: CaptionOptions, split: str | None = None, vocab: Sequence[Any] = ()
 ) -> list[Entry]:
     if not isinstance(record, dict):
         raise CaptionError("expected an object with a key field and a caption field")
     fields = _fields(tuple(record), columns)
-    if fields.key and columns.caption and not fields.captions:
+    if fields.key and columns.caption_column and not fields.captions:
         return []  # a field that the user chose, such as one language, may be in only some records
     if not fields.are_known:
         raise CaptionError(fields.unknown())
@@ -178,5 +184,5 @@ def key_text(value: Any) -> str:
 
 
 @lru_cache(256)
-def _fields(names: tuple[str, ...], columns: Columns) -> Fields:
+def _fields(names: tuple[str, ...], columns: CaptionOptions) -> Fields:
     return Fields(names, columns)

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from metaloom.datasets.captions.caption import CaptionError, parse_cell
 from metaloom.datasets.captions.keys import KeyParts
-from metaloom.datasets.captions.records import CaptionFile, Columns, Entry, Fields, key_text, plain_name
+from metaloom.datasets.captions.records import (
+    CaptionFile,
+    CaptionOptions,
+    Entry,
+    Fields,
+    key_text,
+    plain_name,
+)
 from metaloom.errors import InputError
 
 _SEPARATORS = "\t,;|"
@@ -26,10 +33,10 @@ class Row(NamedTuple):
     """Stripped, and without empty ones at the end."""
 
 
-def read_table_captions(text: str, name: str, columns: Columns) -> CaptionFile:
+def read_table_captions(text: str, name: str, columns: CaptionOptions) -> CaptionFile:
     separator, header = _layout(text, columns)
     rows = read_rows(text, separator, name)
-    if header is None and (columns.key or columns.caption or _usual_width(rows) != 2):
+    if header is None and (columns.key_column or columns.caption_column or _usual_width(rows) != 2):
         raise InputError(_no_header(rows, name, columns))
     if header is None and _holds_file_names(rows, 1) and not _holds_file_names(rows, 0):
         rows = [Row(row.line, row.cells[::-1]) for row in rows]
@@ -101,7 +108,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _layout(text: str, columns: Columns) -> tuple[str, Row | None]:
+def _layout(text: str, columns: CaptionOptions) -> tuple[str, Row | None]:
     """The separator, and the header if a row near the top names a key and a caption."""
     samples = first_rows(text)
     headers = [
@@ -139,7 +146,7 @@ def _holds_file_names(rows: list[Row], column: int) -> bool:
     return all(KeyParts.of(cell).extension for cell in cells[1:] or cells)
 
 
-def _no_header(rows: list[Row], name: str, columns: Columns) -> str:
+def _no_header(rows: list[Row], name: str, columns: CaptionOptions) -> str:
     width = _usual_width(rows)
     if width < 2:
         return f"{name} has no columns. Part each key from its caption by a tab, ',', ';' or '|'."

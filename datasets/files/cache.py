@@ -1,12 +1,14 @@
 """Keeps what is derived from a dataset's files, so that it is computed once and by one process."""
 
-import fcntl
 import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
 
 from metaloom.datasets.files.atomic import drafting
 from metaloom.errors import InputError
@@ -19,8 +21,7 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("METALOOM_CACHE"):
         return Path(chosen).absolute()
     with suppress(OSError, RuntimeError):
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "metaloom"
-        usual.mkdir(parents=True, exist_ok=True)
+        usual = user_cache_path("metaloom", ensure_exists=True)
         if os.access(usual, os.W_OK):
             return usual
     return Path(tempfile.gettempdir()) / f"metaloom-{os.getuid()}"
@@ -35,9 +36,9 @@ def cached(kind: str, sources: Iterable[Path], settings: object, build: Callable
         return entry
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with entry.with_suffix(".lock").open("w") as lock:
+        with ExitStack() as held:
             with suppress(OSError):  # where locks do not work, each process builds its own and the first wins
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                held.enter_context(FileLock(entry.with_suffix(".lock"), fallback_to_soft=False))
             if not entry.is_dir():
                 with drafting(entry, racing=True) as draft:
                     draft.mkdir()

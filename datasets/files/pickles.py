@@ -5,7 +5,8 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -69,16 +70,21 @@ _ALLOWED = {
 }
 
 
-def unpickle(path: Path, stand_ins: Mapping[str, type] = MappingProxyType({})) -> Any:
+def unpickle(
+    path: Path, stand_ins: Mapping[str, type] = MappingProxyType({}), trusted: Collection[str] = ()
+) -> Any:
     """Plain values, arrays and tensors from a file of `pickle.dump` or `torch.save`.
 
-    `stand_ins` are inert classes for other dotted names. Any name beyond those is an error that
-    `refused_name` recognises. A damaged file fails with almost any type of error.
+    `stand_ins` are inert classes for other dotted names, and `trusted` names are imported as they are. Any
+    name beyond those is an error that `refused_name` recognises. A damaged file fails with almost any
+    type of error.
     """
     allowed = {**_ALLOWED, **stand_ins}
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
+            if f"{module}.{name}" in trusted:
+                return super().find_class(module, name)
             if f"{module}.{name}" not in allowed:
                 raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not allowed")
             return allowed[f"{module}.{name}"]
@@ -90,6 +96,9 @@ def unpickle(path: Path, stand_ins: Mapping[str, type] = MappingProxyType({})) -
             with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
                 return torch.load(file, map_location="cpu", weights_only=True)
         if start == _OLD_FORMAT:
+            with suppress(pickle.UnpicklingError):
+                return torch.load(file, map_location="cpu", weights_only=True)
+            file.seek(0)
             # `weights_only` refuses all modules in this format. From memory, so it is never tried as a tar.
             restricted = SimpleNamespace(
                 __name__=__name__,

@@ -1,19 +1,33 @@
 """Reads text that people saved with any editor or spreadsheet, and says what is wrong when it cannot."""
 
+import bisect
 import codecs
+import io
+import itertools
+import logging
+import os
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import BinaryIO
+
+import chardet
 
 from metaloom.errors import InputError, did_you_mean
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+logger = logging.getLogger("metaloom")
+
+HELD_BYTES = 2**23
+"""A larger file is streamed, in the encoding of this many bytes at its start."""
+_BLOCK_BYTES = 2**18
+_MAX_COMPARED_NAMES = 64
+
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("ascii", "cp1252"),
+)
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip archive. Save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -24,12 +38,115 @@ _NOT_TEXT = {
         for protocol in range(2, 6)
     },
 }
-# Any bytes decode as Windows-1252. Other code pages betray themselves by long runs of accented letters
-# (Cyrillic, Chinese) or by symbols inside words (Mac, DOS, Central European).
-_MOJIBAKE = re.compile(
-    r"[\xc0-\xff]{4}|[\xa1-\xff]{6}|[a-z][\u017d\u0160\u0178]"
-    r"|[A-Za-z][\u0192\u2020\u2021\u02c6\u2030\u2039\u02dc\u201a\u201e\xa1-\xa8\xb3\xb9\xbf][a-z]"
+_NAME_THE_ENCODING = (
+    "save it as UTF-8, or name a caption file's encoding with --encoding, or 'encoding' in a dataset yaml"
 )
+
+Warn = Callable[[str], object]
+
+
+def read_text(path: Path, max_bytes: int | None = None, encoding: str | None = None) -> str:
+    """The whole text, with "\\n" line ends and no BOM."""
+    return decode_text(read_bytes(path, max_bytes), str(path), encoding)
+
+
+def read_bytes(path: Path, max_bytes: int | None = None) -> bytes:
+    with _opened(path) as file:
+        data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    if max_bytes is not None and len(data) > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the file you meant?")
+    return data
+
+
+def decode_text(data: bytes, name: str, encoding: str | None = None, warn: Warn = logger.warning) -> str:
+    return "".join(_decoded([data], name, _encoding_of(data, name, encoding, warn)))
+
+
+class TextFile:
+    """Text of any size, which can be read many times. A small file, or a pipe, is held in memory."""
+
+    def __init__(self, path: Path, encoding: str | None = None, warn: Warn = logger.warning) -> None:
+        self.path = path
+        with _opened(path) as file:
+            self.is_held = os.fstat(file.fileno()).st_size <= HELD_BYTES
+            start = file.read(-1 if self.is_held else HELD_BYTES)
+        self._held = start if self.is_held else b""
+        self._encoding = _encoding_of(start, str(path), encoding, warn)
+        self.head = next(self.blocks(), "")
+        """The first few thousand lines. The last may be cut."""
+
+    def blocks(self) -> Iterator[str]:
+        with io.BytesIO(self._held) if self.is_held else _opened(self.path) as file:
+            yield from _decoded(iter(partial(file.read, _BLOCK_BYTES), b""), str(self.path), self._encoding)
+
+    def lines(self) -> Iterator[str]:
+        """Each with its "\\n"."""
+        unfinished: list[str] = []
+        for block in self.blocks():
+            whole_lines, line_end, rest = block.rpartition("\n")
+            if line_end:
+                yield from io.StringIO("".join([*unfinished, whole_lines, line_end]))
+                unfinished.clear()
+            unfinished.append(rest)
+        if last := "".join(unfinished):
+            yield last
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not path.exists() or path.is_dir():
+            raise InputError(missing_file(path))
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _encoding_of(start: bytes, name: str, chosen: str | None, warn: Warn) -> str:
+    for mark, kind in _NOT_TEXT.items():
+        if start.startswith(mark):
+            raise InputError(f"{name} is {kind}.")
+    if chosen:
+        try:
+            "a".encode(chosen)
+        except (LookupError, ValueError):
+            raise InputError(f"'{chosen}' is not an encoding. Give a name such as cp1250 or gbk.") from None
+        return chosen
+    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if found in ("ascii", None):  # None is control characters, and decoding says where if they matter
+        return "utf-8"
+    if not found.lower().startswith("utf"):
+        warn(f"{name} is not Unicode, and was read as {found}. If letters look wrong, {_NAME_THE_ENCODING}.")
+    return found
+
+
+def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line, held_back = 1, ""
+    for block in itertools.chain(blocks, [b""]):
+        try:
+            text = held_back + decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            line += block.count(b"\n", 0, getattr(error, "start", 0))
+            raise InputError(
+                f"{name}, line {line}: not valid {encoding.upper().removesuffix('-SIG')}. "
+                f"Correct the line and {_NAME_THE_ENCODING}."
+            ) from error
+        # A line end may lie across two blocks, and DOS tools end a file with Ctrl-Z.
+        end = len(text.rstrip("\r\x1a")) if block else len(text.removesuffix("\x1a"))
+        # Files joined with `cat` keep a BOM at each seam.
+        text, held_back = text[:end].replace("\ufeff", ""), text[end:]
+        text = re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise InputError(
+                f"{name}, line {line}: a NUL byte, so this is not a text file, or is a damaged one. "
+                "Remove the byte, or copy the file again."
+            )
+        line += text.count("\n")
+        if text:
+            yield text
 
 
 def missing_file(path: Path) -> str:
@@ -38,67 +155,18 @@ def missing_file(path: Path) -> str:
         if path.exists():
             return f"{path} is {'a folder' if path.is_dir() else 'a device or pipe'}, not a file."
         absent = next(part for part in (path, *path.parents) if part.parent.is_dir())
-        names = [entry.name for entry in absent.parent.iterdir()]
+        names = _sorted_names(absent.parent.absolute(), absent.parent.stat().st_mtime_ns)
     except (OSError, ValueError, StopIteration):
         return f"{path} does not exist."
+    if len(names) > _MAX_COMPARED_NAMES:  # thousands of shards may be missing from among thousands
+        place = bisect.bisect_left(names, absent.name.casefold(), key=str.casefold)
+        names = names[max(0, place - 2) : place + 2]
     other_case = [name for name in names if name.casefold() == absent.name.casefold()]
     hint = f" Did you mean '{other_case[0]}'?" if other_case else did_you_mean(absent.name, names)
     folder = "" if absent == path else f": there is no folder {absent}"
     return f"{path} does not exist{folder}.{hint}"
 
 
-def read_text(path: Path, max_bytes: int | None = None) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with "\\n" line ends and no BOM."""
-    try:
-        if not path.exists() or path.is_dir():
-            raise InputError(missing_file(path))
-        with path.open("rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    if max_bytes is not None and len(data) > max_bytes:
-        raise InputError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the file you meant?")
-    for start, kind in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise InputError(f"{path} is {kind}.")
-    text = _decode(data, path)
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Is it the file you meant?")
-    # Files joined with `cat` keep a BOM at each seam, and DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
-
-
-def _decode(data: bytes, path: Path) -> str:
-    encoding = _unicode_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding == "utf-8" and (text := _as_windows_text(data)) is not None:
-            return text
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}, and the "
-            "encoding cannot be told for sure. Save the file as UTF-8."
-        ) from error
-
-
-def _unicode_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
-    if max(even_zeros, odd_zeros) > len(head) // 8 + 4 * min(even_zeros, odd_zeros):
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return "utf-8"
-
-
-def _as_windows_text(data: bytes) -> str | None:
-    if re.search(rb"\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\xe3-\xe9][\x80-\xbf]{2}[\xe3-\xe9]", data):
-        return None  # UTF-8 with damage in it
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-    return None if _MOJIBAKE.search(text) else text
+@lru_cache(8)
+def _sorted_names(folder: Path, _modified: int) -> list[str]:
+    return sorted((entry.name for entry in folder.iterdir()), key=str.casefold)

@@ -1,16 +1,18 @@
 """Reads yaml into plain values, remembering the line of each key.
 
-PyYAML parses; the values are built here, because its own loaders read `1e-4` as text, `007` as 7 and `no` as
-false, let a repeated key win silently, and expand aliases without limit.
+PyYAML's own loaders read `1e-4` as text, `007` as 7 and `no` as false, let a repeated key win silently, and
+expand aliases without limit. Ours is theirs with other scalars, and with a check of the nodes.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.constructor import SafeConstructor
+from yaml.resolver import BaseResolver
 
 from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError
@@ -21,12 +23,15 @@ MAX_VALUES = 200_000  # after aliases are expanded
 
 KeyPath = tuple[str | int, ...]
 
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
-_FLOAT = re.compile(r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)")
-_NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
-_TEXT_TAG = "tag:yaml.org,2002:str"
-_PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "map", "seq"))}
+_TAG = "tag:yaml.org,2002:"
+_SCALARS = {
+    "null": r"(?i:|~|null)",
+    "bool": r"(?i:true|false)",
+    "int": r"[-+]?(0|[1-9][0-9]{0,30}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)"
+    r"|(?i:[-+]?\.inf|\.nan)",
+}
+_PLAIN_TAGS = {None, "!", *(_TAG + name for name in ("str", "int", "float", "map", "seq"))}
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -50,7 +55,7 @@ def parse_yaml_value(text: str) -> Any:
 
 def _parse(text: str, source: str) -> YamlDocument:
     try:
-        return _Builder(yaml.parse(text, _PARSER), source).document()
+        return _Loader(text, source).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         culprit = "".join(text.split("\n")[line - 1 : line])
@@ -66,102 +71,85 @@ def _parse(text: str, source: str) -> YamlDocument:
         raise InputError(f"{source} holds a control character, which yaml forbids. Remove it.") from error
 
 
-def _scalar(event: yaml.ScalarEvent) -> Any:
-    text = event.value
-    if event.style or event.tag == _TEXT_TAG:
-        return text
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _FLOAT.fullmatch(text):
-        return float(text)
-    return float(text.replace(".", "")) if _NOT_FINITE.fullmatch(text) else text
+class _Loader(Composer, SafeConstructor, BaseResolver):
+    """Composes in Python, where limits can stop it, from the events of the faster parser."""
 
-
-class _Builder:
-    """Turns parser events into values."""
-
-    def __init__(self, events: Iterator[Any], source: str) -> None:
-        self._events = events
+    def __init__(self, text: str, source: str) -> None:
+        for base in (Composer, SafeConstructor, BaseResolver):
+            base.__init__(self)
+        parser: Any = _PARSER(text)
+        self.check_event, self.peek_event = parser.check_event, parser.peek_event
+        self.get_event = parser.get_event
         self._source = source
-        self._anchors: dict[str, Any] = {}
         self._lines: dict[KeyPath, int] = {}
-        self._value_count = 0
+        self._depth = self._composed = self._expanded = 0
 
     def document(self) -> YamlDocument:
         data = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                value = self._value(event, ())
-                if data is not None and value is not None:
-                    raise self._error(event, "a second document starts here. Keep one per file.")
-                data = data if value is None else value
+        while self.check_node():
+            node: Any = self.get_node()
+            value = self.construct_document(self._checked(node, ()))
+            if data is not None and value is not None:
+                raise self._error(node, "a second document starts here. Keep one per file.")
+            data = data if value is None else value
         return YamlDocument(data, self._lines)
 
-    def _value(self, event: Any, path: KeyPath) -> Any:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
+            if event.anchor not in self.anchors or self.anchors[event.anchor].end_mark is None:
                 raise self._error(event, f"*{event.anchor} has no &{event.anchor} that ends before it.")
-            return self._copy(self._anchors[event.anchor], event, path)
-        self._admit(event, path)
-        if event.tag not in _PLAIN_TAGS:
+        elif event.tag not in _PLAIN_TAGS:
             raise self._error(event, f"the tag {event.tag} is not supported. Write a plain value.")
-        if isinstance(event, yaml.ScalarEvent):
-            value = _scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, (*path, index)) for index, item in enumerate(self._children())]
         else:
-            value = self._mapping(path)
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
+            self.anchors.pop(event.anchor, None)  # yaml lets a name be given again, but PyYAML does not
+            if event.tag not in (None, _TAG + "str"):  # the others change nothing
+                event.tag, event.implicit = None, (not getattr(event, "style", None), False)
+        self._composed += not (isinstance(parent, yaml.MappingNode) and index is None)  # keys are not values
+        self._check_limits(event, self._depth, self._composed)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
-    def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
+    def _checked(self, node: Any, path: KeyPath) -> Any:
+        """With aliases as copies, so that overriding one place leaves the others alone."""
+        self._expanded += 1
+        self._check_limits(node, len(path), self._expanded)
+        self._lines.setdefault(path, _line(node))
+        if isinstance(node, yaml.ScalarNode):
+            return node
+        if isinstance(node, yaml.SequenceNode):
+            items = [self._checked(item, (*path, index)) for index, item in enumerate(node.value)]
+            return yaml.SequenceNode(_TAG + "seq", items, node.start_mark)
+        mapping = yaml.MappingNode(_TAG + "map", [], node.start_mark)
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a key must be a plain name.")
+            if first := lines.get(key.value):
+                raise self._error(key, f"'{key.value}' is already set on line {first}. Keep one of them.")
+            lines[key.value] = self._lines[(*path, key.value)] = _line(key)
+            name = yaml.ScalarNode(_TAG + ("merge" if key.value == "<<" else "str"), key.value)
+            mapping.value.append((name, self._checked(value, (*path, key.value))))
+        self.flatten_mapping(mapping)
+        for key, _ in mapping.value:
+            self._lines.setdefault((*path, key.value), lines.get("<<", 0))
+        return mapping
 
-    def _mapping(self, path: KeyPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        for event in self._children():
-            if not isinstance(event, yaml.ScalarEvent):
-                raise self._error(event, "a key must be a plain name.")
-            key_path = (*path, event.value)
-            if event.value in own:
-                first = self._lines[key_path]
-                raise self._error(event, f"'{event.value}' is already set on line {first}. Keep one of them.")
-            self._lines[key_path] = _line(event)
-            own[event.value] = self._value(next(self._events), key_path)
-        bases = own.pop("<<", [])
-        for base in bases if isinstance(bases, list) else [bases]:
-            merge_line = self._lines[(*path, "<<")]
-            if not isinstance(base, dict):
-                raise InputError(f"{self._source}, line {merge_line}: '<<' takes a mapping, such as *name.")
-            for key in base:
-                self._lines.setdefault((*path, key), merge_line)
-            own = base | own
-        return own
+    def _check_limits(self, at: Any, depth: int, values: int) -> None:
+        if depth > MAX_DEPTH:
+            raise self._error(at, f"nesting is deeper than the limit of {MAX_DEPTH} levels.")
+        if values > MAX_VALUES:
+            raise self._error(at, f"over the limit of {MAX_VALUES:,} values, counting aliases in full.")
 
-    def _copy(self, value: Any, alias: Any, path: KeyPath) -> Any:
-        """Aliases become copies, so that overriding one place leaves the others alone."""
-        self._admit(alias, path)
-        if isinstance(value, dict):
-            return {key: self._copy(item, alias, (*path, key)) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._copy(item, alias, (*path, index)) for index, item in enumerate(value)]
-        return value
-
-    def _admit(self, event: Any, path: KeyPath) -> None:
-        self._value_count += 1
-        if len(path) > MAX_DEPTH:
-            raise self._error(event, f"nesting is deeper than the limit of {MAX_DEPTH} levels.")
-        if self._value_count > MAX_VALUES:
-            raise self._error(event, f"over the limit of {MAX_VALUES:,} values, counting aliases in full.")
-        self._lines.setdefault(path, _line(event))
-
-    def _error(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self._source}, line {_line(event)}: {problem}")
+    def _error(self, at: Any, problem: str) -> InputError:
+        return InputError(f"{self._source}, line {_line(at)}: {problem}")
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+for _kind, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(rf"({_pattern})\Z"), None)
+
+
+def _line(at: Any) -> int:
+    return int(at.start_mark.line) + 1

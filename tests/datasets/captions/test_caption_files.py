@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from metaloom.datasets.captions.caption import Caption, CaptionError, format_cell, parse_cell
 from metaloom.datasets.captions.keys import join_keys
 from metaloom.datasets.captions.reader import read_caption_files, read_key_list
-from metaloom.datasets.captions.records import Columns
+from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.errors import InputError
 
 ROWS = [("007.jpg", 'A café, "open"; late'), ("007.jpg", "a dog"), ("b.jpg", "two | three")]
@@ -20,7 +20,9 @@ def read(tmp_path):
     def read(content, encoding="utf-8", **columns):
         path = tmp_path / "captions"
         path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode(encoding))
-        return read_caption_files([path], Columns(**columns))
+        return read_caption_files(
+            [path], CaptionOptions(**{f"{name}_column": value for name, value in columns.items()})
+        )
 
     return read
 
@@ -264,6 +266,6 @@ def test_only_a_coco_number_gains_zeros(read):
     ],
 )
 def test_violet_annotation_files(shared, name, split, count, first):
-    entries = read_caption_files([shared / "data/tsv/violet" / name], Columns()).only(split).entries
+    entries = read_caption_files([shared / "data/tsv/violet" / name], CaptionOptions()).only(split).entries
     assert len(entries) == count
     assert {field: getattr(entries[0].caption, field) for field in first} == first

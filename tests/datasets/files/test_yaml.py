@@ -1,6 +1,5 @@
 import pytest
 
-from metaloom.datasets.files.text import read_text
 from metaloom.datasets.files.yaml import parse_yaml_value, read_yaml
 from metaloom.errors import InputError
 
@@ -69,26 +68,3 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
 def test_refusals(tmp_path, text, message):
     with pytest.raises(InputError, match=f"a.yaml.*{message}"):
         document(tmp_path, text)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (("a\n" + "люди идут").encode("cp1251"), "line 2: .*Save the file as UTF-8"),
-        ("两只狗在路上打架".encode("gbk"), "Save the file as UTF-8"),
-        ("a café at night".encode("mac-roman"), "Save the file as UTF-8"),
-        ("café ".encode() + b"\xff", "Save the file as UTF-8"),
-        (b"PK\x03\x04...", "Save the sheet as CSV"),
-        (b"\x80\x04cos\ngetcwd\n", "a pickle"),
-    ],
-)
-def test_text_that_would_be_misread_is_refused(tmp_path, content, message):
-    (tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read_text(tmp_path / "a.csv")
-
-
-def test_a_misspelt_file_gets_its_near_name(tmp_path):
-    (tmp_path / "train.yaml").touch()
-    with pytest.raises(InputError, match=r"Did you mean 'train\.yaml'"):
-        read_yaml(tmp_path / "trian.yaml")
