@@ -12,13 +12,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from metaloom.datasets.files import atomic
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.engine.checkpoint.exports import DESCRIPTION, WEIGHTS
 from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
 from metaloom.engine.checkpoint.train_state import TrainState, flattened
+from metaloom.engine.config.resolved import resolved_text
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.errors import InputError
 
@@ -33,14 +32,16 @@ class JsonLines:
         with atomic.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}, allow_nan=False) + "\n")
 
-    def read(self) -> list[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         """Leaves out a line that a kill cut short."""
-        records = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            with contextlib.suppress(ValueError):
-                if isinstance(record := json.loads(line), dict) and "step" in record:
-                    records.append(record)
-        return records
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    if isinstance(record := json.loads(line), dict) and "step" in record:
+                        yield record
+
+    def read(self) -> list[dict[str, Any]]:
+        return list(self)
 
     def rewind(self, state: TrainState) -> None:
         """Drops the records of work that is about to be done again. They come last, so it reads no others."""
@@ -137,12 +138,9 @@ class RunFolder:
 
     def begin(self, config: AnyRunConfig, state: TrainState) -> None:
         """Readies the folder for training from `state`, and says which settings have changed."""
-        resolved = config.model_dump(mode="json")
         if state.step:
-            self._log_changes(resolved)
-        atomic.replace_text(
-            self.config, yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-        )
+            self._log_changes(config.model_dump(mode="json"))
+        atomic.replace_text(self.config, resolved_text(config))
         for records in (self.metrics, self.evaluations, self.bad_samples, self.skipped_steps):
             records.rewind(state)
 
@@ -152,14 +150,3 @@ class RunFolder:
             for key in before | after:
                 if before.get(key) != after.get(key):
                     logger.info("Changed %s from %s to %s.", key, before.get(key), after.get(key))
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes any text that could be read back as something else, such as 1e3."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "'" if data[:1] in "0123456789+-." else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)

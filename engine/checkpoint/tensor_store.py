@@ -13,12 +13,13 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
+from metaloom.datasets.files.pickles import unpickle
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)", UserWarning)
 
-_METADATA_CLASSES = {
+_CLASSES_BY_MODULE = {
     "torch.distributed.checkpoint.metadata": {
         "Metadata",
         "MetadataIndex",
@@ -34,13 +35,7 @@ _METADATA_CLASSES = {
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
 }
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-        return super().find_class(module, name)
+_METADATA_CLASSES = {f"{module}.{name}" for module, names in _CLASSES_BY_MODULE.items() for name in names}
 
 
 class _Reader(FileSystemReader):
@@ -49,8 +44,7 @@ class _Reader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = Path(self.path) / ".metadata"
         try:
-            with path.open("rb") as file:
-                metadata: Metadata = _MetadataUnpickler(file).load()
+            metadata: Metadata = unpickle(path, trusted=_METADATA_CLASSES)
         except (pickle.UnpicklingError, EOFError) as error:
             raise InputError(
                 f"{path} is not a checkpoint's index: {error}. Use another checkpoint."
