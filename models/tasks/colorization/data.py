@@ -1,4 +1,4 @@
-"""Photos without annotations, from a folder or a TSV dataset, each of them once."""
+"""Photos without annotations, from a folder or a dataset, each of them once."""
 
 import hashlib
 import os
@@ -16,9 +16,6 @@ from metaloom.datasets.media.images import Pixels, decode_image, resize
 from metaloom.datasets.media.readers import frame_files, is_image_name
 from metaloom.datasets.sampling import spread
 from metaloom.datasets.storage.dataset import MediaDataset
-from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
-from metaloom.datasets.storage.samples import read_linelist
-from metaloom.datasets.storage.tsv.shards import placed
 from metaloom.errors import BadSampleError, InputError
 
 
@@ -71,13 +68,7 @@ class PhotoRows:
     def __init__(self, path: Path) -> None:
         self.path, self._dataset = path, MediaDataset(path)
         self.fingerprint = self._dataset.fingerprint
-        dataset_yaml = read_dataset_yaml(path)
-        if dataset_yaml.split:  # Only the caption file knows which rows are in it.
-            self._media = self._dataset.used_media()
-        else:
-            rows = [shard.visual.rows for shard in self._dataset.shards]
-            uncounted_captions = np.full(sum(rows), -1, np.int32)
-            self._media = np.unique(read_linelist(dataset_yaml, rows, uncounted_captions)[0])
+        self._media = self._dataset.chosen_media()
 
     def __len__(self) -> int:
         return len(self._media)
@@ -86,9 +77,8 @@ class PhotoRows:
         return self._dataset.media_key(self._media[index])
 
     def read(self, index: int, min_side: int) -> Pixels:
-        shard, row = self._dataset.locate(self._media[index])
         reader = self._dataset.reader(self._media[index])
-        with placed(shard.visual, row):
+        with self._dataset.placed(self._media[index]):
             return next(reader.take(spread(len(reader), 1))).pixels(min_side)
 
 

@@ -1,10 +1,8 @@
 """Images with captions: pictures in a dataset, or region features beside a file of sentences."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -175,9 +173,9 @@ class PictureCaptions:
         if not any(self.texts()):
             raise InputError(f"{path} has no captions. Add them with `metaloom data yaml --caption`.")
 
-    @property
+    @cached_property
     def owners(self) -> np.ndarray:
-        return self.dataset.table.pairs[:, 0]
+        return self.dataset.media_numbers()
 
     @property
     def fingerprint(self) -> str:
@@ -202,12 +200,7 @@ class PictureCaptions:
         return pixels[:, ::-1] if is_mirrored else pixels
 
     def texts(self) -> Iterator[str]:
-        """Parses each row once, where `caption` would for each of its captions."""
-        for media, pairs in itertools.groupby(self.dataset.table.grouped_pairs, key=lambda pair: pair[0]):
-            shard, row = self.dataset.locate(int(media))
-            with suppress(BadSampleError, IndexError):  # It is reported when it is drawn.
-                captions = shard.row(row)[1]
-                yield from (captions[number].text for _, number in pairs)
+        return (caption.text for caption in self.dataset.all_captions())
 
 
 CaptionedImages = PictureCaptions | RegionCaptions
