@@ -109,6 +109,8 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """How many of the latest checkpoints to keep, beside the best."""
     async_save: bool = True
     """Write checkpoints while training goes on, from a copy in host memory."""
+    mirror: str | None = None
+    """A bucket address such as `s3://bucket/runs/one`. Checkpoints are copied there, and resumed from it."""
     stop_after: Period = 0
     """Save and exit after this much of one invocation, for queues with a time limit."""
     log_level: Annotated[Literal["debug", "info", "warning"], AnyCase] = "info"
