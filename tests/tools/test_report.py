@@ -9,7 +9,7 @@ from tests.engine.jobs import Job, Run
 from metaloom.engine.evaluation.outputs import write_files
 from metaloom.engine.run_folder import RunFolder
 from metaloom.tools.report.runs import read_runs
-from metaloom.tools.report.sections import sections
+from metaloom.tools.report.sections import overview, sections
 
 MARKUP = "<img src=x onerror=document.title='ran'> {{ 7*7 }} $a^$ \x1b[31m"
 
@@ -40,9 +40,29 @@ def test_the_sections_hold_the_runs_own_numbers(runs):
     differences, training, _, mix, *_ = sections(read_runs([first.folder, second]))
     assert differences.tables[0].rows == [["seed", 88, 7]]
     [line, _] = training.charts[0].lines
-    assert (dict(zip(*line.curve, strict=True)), line.restarts) == (first.series("train/loss"), [2])
+    assert (dict(zip(*line.curve.points(), strict=True)), line.restarts) == (first.series("train/loss"), [2])
     taken = sum(first.series("mix/images").values())
     assert mix.tables[0].rows[0][:4] == ["first", "images", "2.7", str(taken)]
+
+
+def test_a_long_log_is_summed_exactly_and_drawn_in_few_points(tmp_path):
+    folder, steps = RunFolder(tmp_path), range(2, 4002, 2)
+    folder.config.write_text("task: pretrain")
+    times = {f"time/{name}_s": 0.001 for name in ("data", "forward", "backward", "update")}
+    for step in steps:
+        mix = {"planned/rare": 0.25} | ({"mix/rare": 1} if step % 8 == 0 else {})
+        speed = times | {"time/step_s": 0.01 if step <= 1000 else 0.03, "time/steps_left": 5000 - step}
+        folder.metrics.report(step, {"train/loss": 3.0 * step, "train/skipped": 1} | mix | speed)
+        folder.bad_samples.report(step, {"dataset": "rare", "key": "a", "reason": "torn"})
+
+    runs = read_runs([tmp_path])
+    assert overview(runs).rows[0][2:] == ["4,000", "1,000 steps to go", "", 0, 2000, 2000]
+    training, _, mix, _, speed, faults = sections(runs)
+    places, losses = training.charts[0].lines[0].curve.points()
+    assert places == list(range(9, 4000, 16)) and losses == [3 * place for place in places]
+    assert mix.tables[0].rows[0][2:] == ["500.0", "500", "0.75"]
+    assert speed.tables[0].rows[-1] == ["whole step", "25.0 ms  (100%)"]
+    assert [row[1] for row in faults.tables[2].rows] == list(steps[-50:])
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):

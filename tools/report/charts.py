@@ -5,14 +5,13 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from metaloom.tools.report.runs import Curve
+from metaloom.tools.report.curve import Curve
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#444444")
-_MOST_POINTS, _MOST_MARKED = 400, 30
+_MOST_MARKED = 30
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Chart:
         figure = Figure(figsize=(3.4, 2.0))
         axes = figure.add_axes((0.17, 0.13, 0.79, 0.8))
         for line in self.lines:
-            steps, values = _thinned(line.curve)
+            steps, values = line.curve.points()
             marker = "o" if len(steps) <= _MOST_MARKED and not line.dashed else ""
             style = "--" if line.dashed else "-"
             axes.plot(steps, values, style, color=line.colour, marker=marker, markersize=2.5, linewidth=1.2)
@@ -48,11 +47,3 @@ class Chart:
         file = io.BytesIO()
         figure.savefig(file, format="svg", metadata={"Date": None})
         return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def _thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
-    """A long curve as the means of equal stretches."""
-    points = np.array(curve, float)
-    if points.shape[1] > _MOST_POINTS:
-        points = np.stack([part.mean(1) for part in np.array_split(points, _MOST_POINTS, axis=1)], 1)
-    return points[0], points[1]

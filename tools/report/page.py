@@ -23,12 +23,12 @@ _MOST_FILES, _MOST_LINES = 6, 8
 def write_report(paths: Sequence[Path], out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"--out should name the page, such as report.html, not {out}.")
-    runs = read_runs(paths)
     templates = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True
     )
     template = (files("metaloom.tools") / "report" / "page.html").read_text(encoding="utf-8")
     try:
+        runs = read_runs(paths)
         page = templates.from_string(template).render(
             runs=runs,
             colour_of=colour_of,
@@ -36,7 +36,16 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
             sections=list(sections(runs)),
             examples=[group for run in runs for group in _examples(run)],
         )
-    except (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+    except InputError:
+        raise
+    except (
+        ArithmeticError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        jinja2.UndefinedError,
+    ) as error:
         raise InputError(
             f"A .jsonl file in {', '.join(map(str, paths))} is not as training wrote it ({error!r}). "
             "Undo any edit to it."

@@ -1,10 +1,13 @@
-"""What a run folder says about its run, read without its data or its model. The run may be under way."""
+"""What a run folder says about its run, read without its data or its model. The run may be under way.
+
+Its logs can be larger than memory, so each is read a line at a time and only summaries are kept.
+"""
 
 import contextlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +16,80 @@ from metaloom.engine.checkpoint.exports import exported_step
 from metaloom.engine.checkpoint.train_state import flattened
 from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError
+from metaloom.tools.report.curve import Curve
 
-Curve = tuple[list[int], list[float]]
-"""Steps, and a value at each."""
+Record = dict[str, Any]
+
+PHASES = ("data", "forward", "backward", "update")
+MOST_FAULTS = 50
 
 
-@dataclass(frozen=True)
+@dataclass
+class Share:
+    """One dataset's steps so far."""
+
+    planned: Curve = field(default_factory=Curve)
+    taken: Curve = field(default_factory=Curve)
+    largest_gap: float = 0
+
+    def add(self, step: int, planned: float, taken: int) -> None:
+        self.planned.add(step, self.planned.last + planned)
+        self.taken.add(step, self.taken.last + taken)
+        self.largest_gap = max(self.largest_gap, abs(self.planned.last - self.taken.last))
+
+
+class Tail:
+    """The last records of a log, and how many it has."""
+
+    def __init__(self, records: Iterable[Record], most: int) -> None:
+        numbered = deque(enumerate(records, 1), most)
+        self.records = [record for _, record in numbered]
+        self.count = numbered[-1][0] if numbered else 0
+
+
 class Run:
-    name: str
-    folder: RunFolder
-    settings: dict[str, Any]
-    curves: dict[str, Curve]
-
-    @classmethod
-    def read(cls, path: Path, name: str) -> "Run":
-        folder = RunFolder(path)
-        if (
-            not (folder.config.is_file() and folder.checkpoints.is_dir())
-            and not folder.metrics.path.is_file()
-        ):
+    def __init__(self, path: Path, name: str) -> None:
+        self.name, self.folder = name, RunFolder(path)
+        folder = self.folder
+        is_begun = folder.config.is_file() and folder.checkpoints.is_dir()
+        if not (is_begun or folder.metrics.path.is_file()):
             raise InputError(f"{path} is not a run folder. Give the folder that a config's `output` names.")
         config = read_yaml(folder.config).data
-        curves: dict[str, Curve] = {}
-        for record in folder.metrics.read():
-            for key, value in record.items():
-                if isinstance(value, int | float):
-                    steps, values = curves.setdefault(key, ([], []))
-                    steps.append(record["step"])
-                    values.append(value)
-        return cls(name, folder, dict(flattened(config)) if isinstance(config, dict) else {}, curves)
+        self.settings = dict(flattened(config)) if isinstance(config, dict) else {}
+        self.evaluations = Tail(folder.evaluations, 1)
+        self.skipped_steps = Tail(folder.skipped_steps, MOST_FAULTS)
+        self.bad_samples = Tail(folder.bad_samples, MOST_FAULTS)
 
-    def values(self, key: str) -> list[float]:
-        return self.curves.get(key, ([], []))[1]
+        self.step = self.timed_steps = 0
+        self.restarts: list[int] = []
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        self.mix: dict[str, Share] = defaultdict(Share)
+        self.seconds = dict.fromkeys((*PHASES, "step"), 0.0)
+        """Summed over the `timed_steps`."""
+        for record in folder.metrics:
+            self._add(record)
 
-    def running_total(self, key: str) -> Curve:
-        """At every logged step, since a line leaves out a dataset that had no step."""
-        by_step = dict(zip(*self.curves.get(key, ([], [])), strict=True))
-        steps = self.curves.get("time/step_s", ([], []))[0]
-        return steps, list(accumulate(by_step.get(step, 0) for step in steps))
-
-    def names_under(self, section: str) -> list[str]:
-        return list(dict.fromkeys(key.split("/")[1] for key in self.curves if key.startswith(f"{section}/")))
-
-    @property
-    def step(self) -> int:
-        return int(max(self.values("step"), default=0))
+    def _add(self, record: Record) -> None:
+        step = record["step"]
+        self.step = max(self.step, step)
+        for key, value in record.items():
+            if isinstance(value, (int, float)):
+                self.curves[key].add(step, value)
+            if key.startswith("planned/"):  # A line has every dataset's plan, but only the steps taken.
+                name = key.removeprefix("planned/")
+                self.mix[name].add(step, value, record.get(f"mix/{name}", 0))
+        if "resumed_from" in record:
+            self.restarts.append(int(record["resumed_from"]))
+        if "time/step_s" in record:
+            for phase in self.seconds:
+                self.seconds[phase] += record[f"time/{phase}_s"] * (step - self.timed_steps)
+            self.timed_steps = step
 
     @property
     def state(self) -> str:
         if exported_step(self.folder.model) == self.step:
             return "finished"
-        return f"{self.values('time/steps_left')[-1]:,.0f} steps to go" if self.step else "starting"
-
-    @property
-    def restarts(self) -> list[int]:
-        return [int(step) for step in self.values("resumed_from")]
+        return f"{self.curves['time/steps_left'].last:,.0f} steps to go" if self.timed_steps else "starting"
 
     def examples(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError):
@@ -81,4 +103,4 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
-    return [Run.read(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]
+    return [Run(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 from metaloom.tools.report.charts import COLOURS, Chart, Line
-from metaloom.tools.report.runs import Run
+from metaloom.tools.report.runs import MOST_FAULTS, PHASES, Run
 
-_MOST_ROWS = 50
 _UPDATES = {"train/lr": "learning rate", "train/grad_norm": "gradient norm"}
 _SPEED = {
     "time/samples_per_s": "samples per second",
@@ -16,7 +14,6 @@ _SPEED = {
     "time/data_wait": "share of time waiting for data",
     "memory/peak_gb": "peak memory, GB",
 }
-_PHASES = ("data", "forward", "backward", "update")
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,10 @@ def overview(runs: Sequence[Run]) -> Table:
     rows = [
         [
             *(run.name, run.settings.get("task"), f"{run.step:,}", run.state),
-            _number(run.values("val/score")[-1]) if run.values("val/score") else "",
-            *(len(run.restarts), int(sum(run.values("train/skipped"))), len(run.folder.bad_samples.read())),
+            _number(run.curves["val/score"].last) if "val/score" in run.curves else "",
+            len(run.restarts),
+            run.curves["train/skipped"].total if "train/skipped" in run.curves else 0,
+            run.bad_samples.count,
         ]
         for run in runs
     ]
@@ -58,8 +57,8 @@ def sections(runs: Sequence[Run]) -> Iterator[Section]:
     note = "Steps run across. A dotted upright line is a restart."
     yield Section("Training", _charts(runs, {"train/loss": "total loss"} | losses), note=note)
     # Counts, such as the gallery's size, are whole numbers and are left to the table.
-    measured = [key for key in _keys(runs) if any(isinstance(v, float) for r in runs for v in r.values(key))]
-    scores = {key: _title(key) for key in measured if key.startswith("val/") and key.count("/") == 2}
+    measured = {key for run in runs for key, curve in run.curves.items() if isinstance(curve.total, float)}
+    scores = {key: _title(key) for key in sorted(measured) if key.startswith("val/") and key.count("/") == 2}
     yield Section("Validation", _charts(runs, {"val/score": "score"} | scores), [_last_evaluation(runs)])
     yield _mix(runs)
     yield Section("Updates", _charts(runs, _UPDATES))
@@ -101,13 +100,15 @@ def _differences(runs: Sequence[Run]) -> Table:
 
 def _last_evaluation(runs: Sequence[Run]) -> Table:
     def column(run: Run) -> Iterator[tuple[str, str]]:
-        for record in run.folder.evaluations.read()[-1:]:
-            yield "step", f"{record.pop('step'):,}"
+        for record in run.evaluations.records:
+            yield "step", f"{record['step']:,}"
             for name, result in record.items():
-                intervals, _ = result.pop("intervals"), result.pop("protocol")
+                if name == "step":
+                    continue
                 for key, value in result.items():
-                    ends = f"  ({' to '.join(map(_number, intervals[key]))})" if key in intervals else ""
-                    yield _title(f"{name}/{key}"), _number(value) + ends
+                    if key not in ("intervals", "protocol"):
+                        ends = " to ".join(map(_number, result["intervals"].get(key, ())))
+                        yield _title(f"{name}/{key}"), _number(value) + (ends and f"  ({ends})")
 
     return _by_run(
         runs, "metric", (dict(column(run)) for run in runs), "The last evaluation, with 95% intervals"
@@ -118,12 +119,11 @@ def _mix(runs: Sequence[Run]) -> Section:
     lines: dict[str, list[Line]] = {}
     rows = []
     for number, run in enumerate(runs):
-        for name in run.names_under("planned"):
-            planned, taken = run.running_total(f"planned/{name}"), run.running_total(f"mix/{name}")
-            colour = colour_of(number)
-            lines.setdefault(name, []).extend([Line(taken, colour), Line(planned, "#000000", dashed=True)])
-            worst = max(abs(a - b) for a, b in zip(planned[1], taken[1], strict=True))
-            rows.append([run.name, name, f"{planned[1][-1]:,.1f}", f"{taken[1][-1]:,}", f"{worst:.2f}"])
+        for name, share in run.mix.items():
+            own = Line(share.taken, colour_of(number)), Line(share.planned, "#000000", dashed=True)
+            lines.setdefault(name, []).extend(own)
+            figures = f"{share.planned.last:,.1f}", f"{share.taken.last:,}", f"{share.largest_gap:.2f}"
+            rows.append([run.name, name, *figures])
     table = Table(["run", "dataset", "steps planned", "steps taken", "largest gap"], rows)
     charts = [Chart(f"{name}: steps so far", own) for name, own in lines.items()]
     return Section("The mix", charts, [table], note="The dashed line is the plan.")
@@ -131,12 +131,10 @@ def _mix(runs: Sequence[Run]) -> Section:
 
 def _step_time(runs: Sequence[Run]) -> Table:
     def column(run: Run) -> dict[str, str]:
-        steps, seconds = run.curves.get("time/step_s", ([], []))
-        if not steps:
+        if not run.timed_steps:
             return {}
-        lengths = [end - start for start, end in zip([0, *steps], steps, strict=False)]
-        spent = {phase: fmean(run.values(f"time/{phase}_s"), lengths) for phase in _PHASES}
-        whole = fmean(seconds, lengths)
+        spent = {phase: run.seconds[phase] / run.timed_steps for phase in PHASES}
+        whole = run.seconds["step"] / run.timed_steps
         spent |= {"the rest": whole - sum(spent.values()), "whole step": whole}
         return {phase: f"{1000 * value:,.1f} ms  ({value / whole:.0%})" for phase, value in spent.items()}
 
@@ -144,25 +142,21 @@ def _step_time(runs: Sequence[Run]) -> Table:
 
 
 def _faults(runs: Sequence[Run]) -> Section:
-    restarts = [[run.name, step] for run in runs for step in run.restarts]
+    restarts = [[run.name, step] for run in runs for step in run.restarts[-MOST_FAULTS:]]
     skipped = [
         [run.name, row["step"], row["dataset"], ", ".join(row["keys"][:8]) + ", …" * (len(row["keys"]) > 8)]
         for run in runs
-        for row in run.folder.skipped_steps.read()
+        for row in run.skipped_steps.records
     ]
     bad = [
         [run.name, row["step"], row["dataset"], row["key"], row["reason"]]
         for run in runs
-        for row in run.folder.bad_samples.read()
+        for row in run.bad_samples.records
     ]
-    found = {
-        "Restarts": (["run", "from step"], restarts),
-        "Skipped steps": (["run", "step", "dataset", "keys"], skipped),
-        "Bad samples": (["run", "step", "dataset", "key", "reason"], bad),
-    }
     tables = [
-        Table(header, rows[-_MOST_ROWS:], title + f": the last {_MOST_ROWS}" * (len(rows) > _MOST_ROWS))
-        for title, (header, rows) in found.items()
+        Table(["run", "from step"], restarts, "Restarts"),
+        Table(["run", "step", "dataset", "keys"], skipped, "Skipped steps"),
+        Table(["run", "step", "dataset", "key", "reason"], bad, "Bad samples"),
     ]
-    note = "" if restarts or skipped or bad else "There were none."
+    note = f"Up to the last {MOST_FAULTS} of each run." if restarts or skipped or bad else "There were none."
     return Section("Restarts, skipped steps and bad samples", tables=tables, note=note)
