@@ -26,6 +26,10 @@ class Ranking:
     is_match: Tensor
     """[queries, kept]: which of those match it."""
 
+    @classmethod
+    def from_keys(cls, ranks: Tensor, keys: Tensor) -> "Ranking":
+        return cls(ranks, _NUMBER - (keys & _NUMBER), keys & _NO_MATCH == 0)
+
     def reranked(self, scores: Tensor) -> "Ranking":
         """Reorders the first leaders by `scores` [queries, shortlist]. The rest keep their places."""
         size = scores.shape[1]
@@ -47,14 +51,14 @@ class ScoreTable:
     matches: Callable[[Tensor], Tensor]
     """Row numbers [n] -> [n, columns], true for the right pairs."""
 
-    def rank(self, evaluator: Evaluator, keep: int, by_column: bool = False) -> Ranking:
-        """Each row, or else each column, is a query. All processes call this, and get the same."""
-        count, candidates = self.shape[::-1] if by_column else self.shape
-        keep = min(keep, candidates)
+    def rank(self, evaluator: Evaluator, keep: int, both_ways: bool = True) -> list[Ranking]:
+        """With each row as a query; then, if `both_ways`, each column. All processes get the same."""
+        queries_by_way, candidates_by_way = self.shape[: 1 + both_ways], self.shape[::-1][: 1 + both_ways]
+        count, keep = sum(queries_by_way), min(keep, max(candidates_by_way))
 
         def find_best() -> tuple[Tensor, Tensor]:
             best_match, leaders = torch.full((count,), _LAST), torch.full((count, keep), _LAST)
-            for queries, keys, matches in self._blocks(evaluator, by_column):
+            for queries, keys, matches in self._blocks(evaluator, both_ways):
                 best_match[queries] = best_match[queries].maximum(keys.where(matches, _LAST).amax(1))
                 leaders[queries] = merge(leaders[queries], keys)
             return best_match, leaders
@@ -64,26 +68,29 @@ class ScoreTable:
 
         def count_ahead() -> Tensor:
             ahead = torch.zeros(count, dtype=torch.int64)
-            for queries, keys, _ in self._blocks(evaluator, by_column):
+            for queries, keys, _ in self._blocks(evaluator, both_ways):
                 ahead[queries] += (keys > best_match[queries, None]).sum(1)
             return ahead
 
         own_best, own_leaders = zip(*evaluator.ranks.collect(find_best), strict=True)
         best_match, leaders = reduce(torch.maximum, own_best), reduce(merge, own_leaders)
         ranks = 1 + reduce(torch.add, evaluator.ranks.collect(count_ahead))
-        return Ranking(ranks, _NUMBER - (leaders & _NUMBER), leaders & _NO_MATCH == 0)
+        ways = zip(ranks.split(queries_by_way), leaders.split(queries_by_way), candidates_by_way, strict=True)
+        return [Ranking.from_keys(own_ranks, keys[:, :most]) for own_ranks, keys, most in ways]
 
-    def _blocks(self, evaluator: Evaluator, by_column: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Queries [q], with the sort keys and the matches [q, c] of some of their candidates."""
+    def _blocks(self, evaluator: Evaluator, both_ways: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Queries [q], with the sort keys and the matches [q, c] of some of their candidates.
+
+        As queries, the columns are numbered on from the last row.
+        """
         columns, size = torch.arange(self.shape[1]), max(1, _BLOCK_CELLS // self.shape[1])
         for own in self.own_rows():
             evaluator.stop_if_asked()
             for rows, scores in zip(*(tensor.split(size) for tensor in own), strict=True):
                 matches = self.matches(rows)
-                if by_column:
-                    yield columns, _sort_keys(scores, matches, rows[:, None]).T, matches.T
-                else:
-                    yield rows, _sort_keys(scores, matches, columns), matches
+                yield rows, _sort_keys(scores, matches, columns), matches
+                if both_ways:
+                    yield self.shape[0] + columns, _sort_keys(scores, matches, rows[:, None]).T, matches.T
 
 
 def _sort_keys(scores: Tensor, matches: Tensor, candidates: Tensor) -> Tensor:

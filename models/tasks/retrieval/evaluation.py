@@ -110,9 +110,9 @@ class RetrievalValidation(Validation):
             lambda: ((torch.searchsorted(readable, indices), scores) for indices, scores in rows),
             lambda captions: owners[captions, None] == columns,
         )
-        scores = RetrievalSet(texts, owners.numpy(), list(map(self._data.key, gallery)), images).scores(
-            table.rank(evaluator, TOP), table.rank(evaluator, TOP, by_column=True), as_reported
-        )
+        t2v, v2t = table.rank(evaluator, TOP)
+        keys = list(map(self._data.key, gallery))
+        scores = RetrievalSet(texts, owners.numpy(), keys, images).scores(t2v, v2t, as_reported)
         scores.values["score"] = scores.values["rsum"]
         scores.values["chance_rsum"] = chance_rsum(owners.bincount(minlength=len(gallery)).numpy())
         return scores

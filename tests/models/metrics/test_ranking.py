@@ -36,7 +36,7 @@ def ranked(scores, matches, keep, by_column=False, ranks=1, batch=7):
         for rows in torch.arange(len(scores)).split(batch)[rank::ranks]:
             own.append(rows, scores[rows])
         table = ranking.ScoreTable(scores.shape, lambda: own, lambda rows: matches[rows])
-        return table.rank(Evaluator(None, ThreadRanks(rank, barrier, slots)), keep, by_column)
+        return table.rank(Evaluator(None, ThreadRanks(rank, barrier, slots)), keep, both_ways=by_column)[-1]
 
     with ThreadPoolExecutor(ranks) as threads:
         return list(threads.map(run, range(ranks)))[-1]

@@ -80,18 +80,15 @@ class GalleryScorer:
 
         `matches` takes places in `items` [n], and gives [n, texts].
         """
-        evaluator, size, directions = self.evaluator, self.shortlist, [False, True][: 1 + both_ways]
+        evaluator, size = self.evaluator, self.shortlist
         pairs = _PairScores(self, texts, tokenizer)
         table = ScoreTable((len(self.items), len(texts)), pairs.own_logits, matches)
-        first: Sequence[Ranking] = []
-        if self.model.can_embed:
-            first = [table.rank(evaluator, max(TOP, size or 0), by_column) for by_column in directions]
+        first = table.rank(evaluator, max(TOP, size or 0), both_ways) if self.model.can_embed else []
         if size == 0:
             return list(map(Rankings, first))
         if size is None:
             fused = pairs.fuse_all()
-            table = replace(table, own_rows=lambda: fused)
-            final = [table.rank(evaluator, TOP, by_column) for by_column in directions]
+            final = replace(table, own_rows=lambda: fused).rank(evaluator, TOP, both_ways)
         else:
             final = _reranked(first, size, pairs)
         self._fusion_passes += sum(evaluator.ranks.collect(lambda: pairs.own_fusion_passes))
