@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from metaloom.datasets.captions.records import Columns
-from metaloom.datasets.files.text import missing_file, read_text
+from metaloom.datasets.captions.records import CaptionOptions
+from metaloom.datasets.files.text import TextFile, missing_file, read_text
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.storage.registry import STORAGES
 from metaloom.errors import InputError, did_you_mean
@@ -14,7 +14,6 @@ from metaloom.errors import InputError, did_you_mean
 DATASET_FORMAT = 1
 
 _SIDECARS = ("label", "hw", "labelmap", "caption_coco_format")
-_TEXT_KEYS = ("split", "key_column", "caption_column")
 DATASET_KEYS = {
     "format": "The version of this file's format.",
     "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
@@ -26,6 +25,7 @@ DATASET_KEYS = {
     "split": "Which split of a caption file to use.",
     "key_column": "The caption table's column of keys, where its header does not tell.",
     "caption_column": "The caption table's column of captions, where its header does not tell.",
+    "encoding": "The caption file's encoding, such as cp1250. Unicode and Windows-1252 need none.",
     **dict.fromkeys(
         _SIDECARS, "A file of other tools. Lint checks that it exists; training does not read it."
     ),
@@ -44,7 +44,7 @@ class DatasetYaml:
     linelist: Path | None
     caption_linelist: Path | None
     split: str | None
-    options: Columns
+    options: CaptionOptions
     errors: list[str]
     """Files that do not exist are reported here and left out above, so that the rest can still be checked."""
     warnings: list[str]
@@ -60,7 +60,6 @@ def read_dataset_yaml(path: Path) -> DatasetYaml:
     storage = reader.storage()
     files, caption = reader.shards(storage, composite), reader.shards("caption", composite)
     linelist, caption_linelist = reader.file("linelist"), reader.file("caption_linelist")
-    split, key_column, caption_column = map(reader.text, _TEXT_KEYS)
     reader.check_sidecars()
     return DatasetYaml(
         path=path,
@@ -70,8 +69,8 @@ def read_dataset_yaml(path: Path) -> DatasetYaml:
         caption=caption,
         linelist=linelist,
         caption_linelist=caption_linelist,
-        split=split,
-        options=Columns(key_column, caption_column),
+        split=reader.text("split"),
+        options=CaptionOptions(*map(reader.text, CaptionOptions._fields)),
         errors=reader.errors,
         warnings=reader.warnings,
     )
@@ -189,15 +188,13 @@ def _is_file(path: Path) -> bool:
 
 
 def _is_list_file(path: Path) -> bool:
-    """A list of shards has one TSV path per line, where a shard or a caption file has columns or JSON."""
+    """Whether a composite's file lists the shards, and is not itself the only one."""
     try:
-        with path.open("rb") as file:
-            head = file.read(4096).replace(b"\0", b"")
-    except OSError:
+        first_line = TextFile(path, warn=lambda _: None).head.strip().partition("\n")[0].strip()
+    except InputError:
         return False
-    first_line = next(iter(head.lstrip(b"\xef\xbb\xbf\xff\xfe").strip().splitlines()), b"").strip()
-    return b"\t" not in first_line and (
-        not first_line or first_line.lower().endswith((b".tsv", b".json", b".csv"))
+    return "\t" not in first_line and (
+        not first_line or first_line.lower().endswith((".tsv", ".json", ".csv"))
     )
 
 

@@ -19,6 +19,10 @@ _Out = Annotated[Path, Option(metavar="NAME.yaml", help="The dataset yaml to wri
 _Split = Annotated[str | None, Option(metavar="NAME", help="Use only this split of the caption file.")]
 _KeyColumn = Annotated[str | None, Option(metavar="NAME", help="The column or field that names the media.")]
 _CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="The column or field with the captions.")]
+_Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The captions' encoding, such as cp1250. Unicode and cp1252 need none."),
+]
 _Workers = Annotated[int | None, Option(min=0, help="Decoding threads.", show_default="one per core")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
@@ -46,6 +50,7 @@ def pack(
     seed: Annotated[int, Option(help="Decides what --val-fraction holds out.")] = 0,
     key_column: _KeyColumn = None,
     caption_column: _CaptionColumn = None,
+    encoding: _Encoding = None,
     quality: Annotated[int, Option(help="JPEG quality.")] = 92,
     shard_mb: Annotated[float, Option(help="Start a new shard past this many MiB.")] = 2048,
     workers: _Workers = None,
@@ -71,6 +76,7 @@ def pack(
         seed=seed,
         key_column=key_column,
         caption_column=caption_column,
+        encoding=encoding,
         quality=quality,
         shard_mb=shard_mb,
         workers=workers,
@@ -103,15 +109,16 @@ def yaml(
     split: _Split = None,
     key_column: _KeyColumn = None,
     caption_column: _CaptionColumn = None,
+    encoding: _Encoding = None,
 ) -> None:
     """Write the yaml, linelist and indexes for TSVs that already exist.
 
     Example: metaloom data yaml --img shards/*.tsv --caption captions.json --split train --out train.yaml
     """
-    from metaloom.datasets.captions.records import Columns
+    from metaloom.datasets.captions.records import CaptionOptions
     from metaloom.tools.data.describe import describe_existing
 
-    describe_existing(img, caption or [], out, split, Columns(key_column, caption_column))
+    describe_existing(img, caption or [], out, split, CaptionOptions(key_column, caption_column, encoding))
 
 
 @app.command()

@@ -7,7 +7,7 @@ from pathlib import Path
 from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.captions.reader import read_caption_files
-from metaloom.datasets.captions.records import Columns
+from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.sampling import at_most
@@ -26,7 +26,7 @@ _ROWS_TRIED = 8
 
 
 def describe_existing(
-    img: Sequence[Path], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
+    img: Sequence[Path], caption: Sequence[Path], out: Path, split: str | None, options: CaptionOptions
 ) -> None:
     """Writes `out`, a linelist and any missing index. Captions that are not row-aligned are joined by key."""
     check_yaml_name(out)
@@ -40,7 +40,7 @@ def describe_existing(
         raise InputError(*problems)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        shards, joins = _with_captions(visuals, caption, out, split, columns)
+        shards, joins = _with_captions(visuals, caption, out, split, options)
         census = CaptionCensus()
         counts = [abs(shard.count_captions(census)).tolist() for shard in shards]
         if not any(map(any, counts)):
@@ -96,7 +96,7 @@ def _open_with_both_indexes(path: Path) -> TsvFile:
 
 
 def _with_captions(
-    visuals: list[Storage], caption: Sequence[Path], out: Path, split: str | None, columns: Columns
+    visuals: list[Storage], caption: Sequence[Path], out: Path, split: str | None, options: CaptionOptions
 ) -> tuple[list[Shard], list[JoinReport]]:
     if not caption:
         say("warning: no --caption, so every caption is empty.")
@@ -104,11 +104,12 @@ def _with_captions(
     shards: list[Shard] = []
     joins = []
     for group, sources in pairings(visuals, caption):
-        if len(group) == len(sources) == 1 and not split and (aligned := _if_aligned(sources[0], group[0])):
+        is_plain = len(group) == len(sources) == 1 and not split and not options.encoding
+        if is_plain and (aligned := _if_aligned(sources[0], group[0])):
             shards.append(Shard(group[0], CaptionRows(aligned)))
             continue
         outputs = [out.with_name(f"{out.stem}-{len(shards) + n:05}.joined.tsv") for n in range(len(group))]
-        joins.append(write_joined(group, read_caption_files(sources, columns).only(split), outputs))
+        joins.append(write_joined(group, read_caption_files(sources, options).only(split), outputs))
         shards += [
             Shard(visual, CaptionRows(TsvFile.open(path)))
             for visual, path in zip(group, outputs, strict=True)

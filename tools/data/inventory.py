@@ -10,7 +10,7 @@ from pathlib import Path
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
 from metaloom.datasets.captions.keys import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, KeyParts, join_keys
 from metaloom.datasets.captions.reader import read_caption_files, read_key_list
-from metaloom.datasets.captions.records import CaptionFile, Columns, Entry
+from metaloom.datasets.captions.records import CaptionFile, CaptionOptions, Entry
 from metaloom.datasets.files.folders import by_folder
 from metaloom.datasets.files.text import missing_file, read_text
 from metaloom.datasets.media.readers import in_number_order, is_image_name
@@ -38,7 +38,9 @@ class _Listing:
     """Each could be one clip or a collection of images. The captions decide."""
 
 
-def take_inventory(folder: Path, captions: Path | None, columns: Columns, split: str | None) -> Inventory:
+def take_inventory(
+    folder: Path, captions: Path | None, options: CaptionOptions, split: str | None
+) -> Inventory:
     if not folder.is_dir():
         raise InputError(
             f"{folder} is a file. Name the folder that holds it." if folder.exists() else missing_file(folder)
@@ -49,13 +51,15 @@ def take_inventory(folder: Path, captions: Path | None, columns: Columns, split:
     names = [*listing.files, *listing.image_folders]
     if captions is None:
         stems = {KeyParts.of(name).stem for name in names} | set(names)
-        file = _read_sidecars(folder, [text for text in listing.texts if _owner(text) in stems])
+        file = _read_sidecars(
+            folder, [text for text in listing.texts if _owner(text) in stems], options.encoding
+        )
     elif captions.is_dir():
-        file = _read_sidecars(captions, _list(captions).texts)
+        file = _read_sidecars(captions, _list(captions).texts, options.encoding)
         if not file.entries:
             raise InputError(f"{captions} is a folder with no .txt files. Name the caption file itself.")
     else:
-        file = read_caption_files([captions], columns)
+        file = read_caption_files([captions], options)
     chosen = file.only(split)
     if captions is None and not file.entries:
         return Inventory(
@@ -120,9 +124,9 @@ def _are_numbered(images: list[str]) -> bool:
     return len(images) > 1 and len({re.sub(r"[0-9]+", "0", image) for image in images}) == 1
 
 
-def _read_sidecars(folder: Path, texts: list[str]) -> CaptionFile:
+def _read_sidecars(folder: Path, texts: list[str], encoding: str | None) -> CaptionFile:
     entries = [
-        Entry(_owner(text), Caption(" ".join(read_text(folder / text, _SIDECAR_BYTES).split())))
+        Entry(_owner(text), Caption(" ".join(read_text(folder / text, _SIDECAR_BYTES, encoding).split())))
         for text in texts
     ]
     return CaptionFile(f"the .txt files in {folder}", entries)
@@ -143,9 +147,9 @@ class PlannedRow:
     captions: list[Caption]
 
 
-def listed_media(inventory: Inventory, key_list: Path) -> tuple[set[str], list[str]]:
+def listed_media(inventory: Inventory, key_list: Path, encoding: str | None) -> tuple[set[str], list[str]]:
     """The media that a key list names, by file name or by caption key, and the keys that name none."""
-    keys = read_key_list(key_list)
+    keys = read_key_list(key_list, encoding)
     by_caption_key = {entry.key: [name] for name, entries in inventory.captioned.items() for entry in entries}
     join = join_keys(keys, [*inventory.captioned, *inventory.uncaptioned], by_caption_key)
     names = set(join.matches.values())

@@ -10,7 +10,7 @@ import numpy as np
 import simplejpeg
 
 from metaloom.datasets.captions.caption import Span
-from metaloom.datasets.captions.records import Columns
+from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.loader.processes import map_in_order
 from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
@@ -39,7 +39,7 @@ _FULL_COLOUR_BELOW = 128  # in smaller frames, halved colour resolution visibly 
 
 
 @dataclass(frozen=True)
-class Encoding:
+class RowEncoder:
     frames: int
     size: int
     quality: int
@@ -104,6 +104,7 @@ def pack(
     seed: int = 0,
     key_column: str | None = None,
     caption_column: str | None = None,
+    encoding: str | None = None,
     quality: int = 92,
     shard_mb: float = 2048,
     workers: int | None = None,
@@ -114,26 +115,26 @@ def pack(
     Without `captions`, each media's caption is in a .txt file beside it. After a kill, the same call resumes.
     """
     _check_options(out, frames, size, quality, shard_mb, val_keys, val_fraction)
-    inventory = take_inventory(media, captions, Columns(key_column, caption_column), split)
-    inventory, held_out = _select(inventory, keys, val_keys)
+    inventory = take_inventory(media, captions, CaptionOptions(key_column, caption_column, encoding), split)
+    inventory, held_out = _select(inventory, keys, val_keys, encoding)
     if val_fraction is not None:
         held_out = drawn_media(inventory, val_fraction, seed)
     rows = plan_rows(inventory, held_out)
-    encoding = Encoding(frames, size, quality)
+    encoder = RowEncoder(frames, size, quality)
     try:
-        with Staging(out, _plan_digest(media, rows, encoding, shard_mb), int(shard_mb * 2**20)) as staging:
+        with Staging(out, _plan_digest(media, rows, encoder, shard_mb), int(shard_mb * 2**20)) as staging:
             resumed_rows = len(staging.outcomes)
             staging.refuse_to_replace(_first_files(out, rows))
             if resumed_rows and not quiet:
                 say(f"Resuming after {resumed_rows:,} of {len(rows):,} rows.")
-            _encode(staging, rows, media, encoding, workers, quiet)
+            _encode(staging, rows, media, encoder, workers, quiet)
             left_out = _left_out(inventory, rows, staging)
             if len(left_out["unreadable"]) == len(rows):
                 staging.discard()
                 heading = f"Nothing to pack: none of the media in {media} can be read."
                 raise RunError("\n".join([heading, *left_out["unreadable"][:10]]))
             datasets = _describe(staging, rows, out, inventory.has_captions)
-            record = {"format": DATASET_FORMAT, **asdict(encoding), **left_out}
+            record = {"format": DATASET_FORMAT, **asdict(encoder), **left_out}
             staging.publish(record, [dataset.yaml.name for dataset in reversed(datasets)])
     except OSError as error:
         raise RunError(
@@ -168,19 +169,19 @@ def _check_options(
 
 
 def _select(
-    inventory: Inventory, keys: Path | None, val_keys: Path | None
+    inventory: Inventory, keys: Path | None, val_keys: Path | None, encoding: str | None
 ) -> tuple[Inventory, set[str] | None]:
-    held_out, absent = listed_media(inventory, val_keys) if val_keys else (None, [])
+    held_out, absent = listed_media(inventory, val_keys, encoding) if val_keys else (None, [])
     if keys is None:
         inventory.unmatched = list(dict.fromkeys([*inventory.unmatched, *absent]))
         return inventory, held_out
-    kept, also_absent = listed_media(inventory, keys)
+    kept, also_absent = listed_media(inventory, keys, encoding)
     return only(inventory, kept | (held_out or set()), also_absent + absent), held_out
 
 
-def _plan_digest(media: Path, rows: list[PlannedRow], encoding: Encoding, shard_mb: float) -> str:
+def _plan_digest(media: Path, rows: list[PlannedRow], encoder: RowEncoder, shard_mb: float) -> str:
     """Covers all that decides the visual shards. Captions are written last, so they may change in between."""
-    digest = hashlib.sha256(repr((DATASET_FORMAT, encoding, shard_mb)).encode())
+    digest = hashlib.sha256(repr((DATASET_FORMAT, encoder, shard_mb)).encode())
     for row in rows:
         digest.update(repr((row.key, row.span, row.split)).encode())
         with suppress(OSError):  # encoding will report it
@@ -197,13 +198,13 @@ def _encode(
     staging: Staging,
     rows: list[PlannedRow],
     media: Path,
-    encoding: Encoding,
+    encoder: RowEncoder,
     workers: int | None,
     quiet: bool,
 ) -> None:
     def encode(row: PlannedRow) -> bytes | str:
         try:
-            return encoding.row(row.key, media / row.name, row.span)
+            return encoder.row(row.key, media / row.name, row.span)
         except BadSampleError as error:
             return str(error)
 

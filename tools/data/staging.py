@@ -1,6 +1,5 @@
 """The hidden folder in which a pack is built, resumed after a kill, and from which it is moved into place."""
 
-import fcntl
 import json
 import os
 import re
@@ -11,8 +10,12 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
+
 from metaloom.datasets.files.atomic import open_atomic
 from metaloom.errors import InputError
+
+_OWN_FILES = (".journal", ".lock")
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,17 @@ class Staging:
 
     def __enter__(self) -> "Staging":
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._journal = self._open_files.enter_context((self.folder / ".journal").open("a+b"))
         try:
-            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._open_files.close()
+            self._open_files.enter_context(
+                FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False)
+            )
+        except Timeout:
             raise InputError(
                 f"Another pack is writing {self._out}. Wait for it, or choose another --out."
             ) from None
         except OSError:
             pass  # this file system has no locks
+        self._journal = self._open_files.enter_context((self.folder / ".journal").open("a+b"))
         self._resume()
         return self
 
@@ -127,7 +131,7 @@ class Staging:
         for path in self.folder.iterdir():
             if path.name in ends:
                 os.truncate(path, ends[path.name])
-            elif path.name != ".journal":
+            elif path.name not in _OWN_FILES:
                 path.unlink()
         self._journal.truncate(
             len(header) + 1 + sum(len(line) + 1 for line in lines[: len(kept)]) if kept else 0
@@ -146,7 +150,7 @@ class Staging:
         self.outcomes.append(outcome)
 
     def _staged(self) -> list[Path]:
-        return [path for path in self.folder.iterdir() if path.name != ".journal"]
+        return [path for path in self.folder.iterdir() if path.name not in _OWN_FILES]
 
     def _close_shard(self) -> None:
         if self._shard_file:

@@ -58,7 +58,8 @@ class CaptionRows:
 def caption_rows_for(
     visuals: Sequence[Storage], sources: Sequence[Path], description: DatasetYaml
 ) -> list[CaptionRows]:
-    if len(visuals) > 1 or len(sources) > 1 or not is_row_aligned(sources[0], visuals[0]):
+    is_one_each = len(visuals) == len(sources) == 1
+    if not is_one_each or description.options.encoding or not is_row_aligned(sources[0], visuals[0]):
         joined, report = join_into_cache(visuals, sources, description.split, description.options)
         return [CaptionRows(TsvFile.open(path), report) for path in joined]
     if description.split:

@@ -106,6 +106,20 @@ def test_yaml_leaves_existing_files_and_read_only_folders_alone(tmp_path, data, 
     tsv.parent.chmod(0o755)
 
 
+def test_a_named_encoding_acts_in_pack_in_yaml_and_in_a_dataset_yaml(tmp_path, data):
+    write_images(tmp_path / "media", 1)
+    table, out = tmp_path / "c.csv", tmp_path / "e.yaml"
+    table.write_text("image,caption\nm0,hűvös erdő\n", "cp1250")
+    data(
+        "pack", tmp_path / "media", "--captions", table, "--encoding", "cp1250", "--out", tmp_path / "d.yaml"
+    )
+    tsv = tmp_path / "d-00000.img.tsv"
+    data("yaml", "--img", tsv, "--caption", table, "--encoding", "cp1250", "--out", out)
+    by_hand = write_yaml(tmp_path, img=tsv.name, caption=table.name, encoding="cp1250")
+    for path in (tmp_path / "d.yaml", out, by_hand):
+        assert pairs(TsvDataset(path)) == [("m0", "hűvös erdő")]
+
+
 def test_yaml_refuses_wrong_files(tmp_path, data):
     write_shard(tmp_path)
     status, _, err = data(
