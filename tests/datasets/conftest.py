@@ -1,4 +1,5 @@
 import pytest
+from tests.object_store import s3_server, store  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
