@@ -20,8 +20,9 @@ from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.readers import FrameListReader
 from metaloom.datasets.video_text.source import mask_patches, mask_words
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
+from metaloom.models.tasks.pretrain.objectives.targets.hog import HogImageTarget
 from metaloom.models.vision.frames import normalize
+from metaloom.models.vision.swin import PATCH
 
 SAMPLING, BATCH = ClipSampling(FRAMES, SIZE), 20
 
@@ -64,7 +65,7 @@ def _bare(rows: list[list[bytes]]) -> Iterator[int]:
 
 
 def _ours(source: VideoTextSource, hog: bool = False, hand_over: bool = False) -> Iterator[int]:
-    target = build_target("mvm_hog_image", TargetsConfig())
+    target = HogImageTarget(TargetsConfig(), PATCH)
     for step in MetaLoader({"clips": Entry(source, BATCH)}).steps():
         batch = step.micro_batches[0].data
         if hand_over:

@@ -18,7 +18,7 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.errors import BadSampleError
 
 PATCH = 32
-"""Pixels on a side of the square that one mask entry, and one video token, stands for."""
+"""The side of a patch in pixels, where no encoder says."""
 
 MaskKind = Literal["random", "block", "attended"]
 
@@ -66,6 +66,8 @@ class VideoTextSource:
     form: TextForm = "caption"
     features: FeatureCache | None = None
     """Stands in for the frames."""
+    patch: int = PATCH
+    """Pixels on a side of the square that one mask entry stands for."""
 
     @property
     def fingerprint(self) -> str:
@@ -85,7 +87,7 @@ class VideoTextSource:
         sample = self.dataset.sample(index, rng)
         texts, word_mask = self._text(sample.caption, rng)
         kind = self.mask_kinds[rng.integers(len(self.mask_kinds))]
-        grid = (self.sampling.frames, self.sampling.size // PATCH, self.sampling.size // PATCH)
+        grid = (self.sampling.frames, self.sampling.size // self.patch, self.sampling.size // self.patch)
         patch_mask = (
             mask_patches(kind, grid, self.patch_rate, rng) if self.patch_rate else np.zeros(grid, bool)
         )

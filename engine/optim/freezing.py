@@ -1,5 +1,6 @@
 """Freezing: parameters that do not train, and modules that stay in evaluation mode."""
 
+import logging
 from collections.abc import Collection, Iterable
 from functools import partial
 
@@ -7,6 +8,8 @@ from torch import nn
 
 from metaloom.errors import InputError, did_you_mean
 from metaloom.torch_internals import BatchNorm
+
+logger = logging.getLogger("metaloom")
 
 
 def freeze(module: nn.Module) -> None:
@@ -18,7 +21,7 @@ def freeze_named(model: nn.Module, prefixes: Collection[str]) -> None:
     """The config's `freeze`. BatchNorm statistics stay, and dropout goes on."""
     # A parameter that two tasks share goes by either of its names.
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    refuse_unknown(prefixes, parameters, "freeze: no parameter is named '{}'.")
+    refuse_unknown(prefixes, model, parameters, "freeze: no parameter is named '{}'.")
     for name, parameter in parameters.items():
         if matching(prefixes, name):
             parameter.requires_grad_(False)
@@ -42,9 +45,15 @@ def matching(prefixes: Iterable[str], name: str) -> list[str]:
     return [prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")]
 
 
-def refuse_unknown(prefixes: Iterable[str], names: Iterable[str], message: str) -> None:
+def refuse_unknown(prefixes: Iterable[str], model: nn.Module, names: Iterable[str], message: str) -> None:
+    """Each prefix must cover one of `names`, or lie in a part that the model has left empty."""
     known = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
-    if unknown := sorted(set(prefixes) - known):
+    empty = [name for name, part in model.named_modules() if isinstance(part, nn.ModuleList) and not part]
+    unknown = sorted(set(prefixes) - known)
+    for prefix in [p for p in unknown if any(matching([p], part) or matching([part], p) for part in empty)]:
+        logger.warning("%s No objective needs that part, so it is not built.", message.format(prefix))
+        unknown.remove(prefix)
+    if unknown:
         raise InputError(*(message.format(p) + (did_you_mean(p, known) or " Remove it.") for p in unknown))
 
 

@@ -117,6 +117,8 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig, device: torch.device, fp16: bool) -> None:
         self._clip, self._fp16 = config.clip, fp16
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        unknown = "optimizer.groups.{}: no trainable parameter has this name."
+        refuse_unknown(config.groups, model, self._parameters, unknown)
         self._optimizer = _optimizer(self._parameters, config)
         self._is_fused = config.kind in ("adamw", "adam")
         # torch would create these at a head's first use, and a checkpoint from before would not load.
@@ -186,7 +188,6 @@ def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> 
 
 
 def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> list[dict[str, Any]]:
-    refuse_unknown(config.groups, parameters, "optimizer.groups.{}: no trainable parameter has this name.")
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
         group = max(matching(config.groups, name), key=len, default=None)

@@ -43,3 +43,11 @@ def _random_levels(shape: torch.Size) -> Tensor:
     """Uniform int16 values, four from each draw of the generator."""
     words = torch.empty(-(-shape.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     return words.view(torch.int16)[: shape.numel()].view(shape)
+
+
+def first_true(flags: Tensor, count: int) -> Tensor:
+    """Along the last axis, the places of the true values, then others, up to `count`.
+
+    Unlike `nonzero`, it need not wait for the device to learn the size of its result.
+    """
+    return (~flags).byte().argsort(stable=True)[..., :count]

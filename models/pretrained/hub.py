@@ -48,6 +48,37 @@ def read_config(name_or_dir: str) -> dict[str, Any]:
     return config
 
 
+def is_weights_file(name_or_path: str) -> bool:
+    """Whether a setting names one file of weights, and not a transformers model."""
+    path = Path(name_or_path)
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") and not path.exists():
+        raise InputError(f"{path}: there is no such weights file. Check the path.")
+    return path.is_file()
+
+
+def read_vision_config(name_or_dir: str) -> dict[str, Any]:
+    """A vision model's config; for a model with several towers, such as CLIP, the vision tower's."""
+    config = read_config(name_or_dir)
+    if isinstance(config.get("vision_config"), dict):
+        # A tower's config may leave out what equals the defaults, its own type included.
+        from transformers import CONFIG_MAPPING
+
+        if config["model_type"] in CONFIG_MAPPING:
+            full = CONFIG_MAPPING[config["model_type"]].from_dict(config).vision_config
+            config = json.loads(full.to_json_string(use_diff=False))
+    # Class names can outweigh everything else, and the encoder has no classifier.
+    config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
+    if config["model_type"] == "vit_mae":
+        raise InputError(
+            f"{name_or_dir} drops and shuffles patches as it runs. Use its weights saved as a plain ViT."
+        )
+    return config
+
+
+def is_video_model(config: dict[str, Any]) -> bool:
+    return "num_frames" in config or "frames_per_clip" in config
+
+
 def read_pixel_statistics(name_or_dir: str) -> tuple[Colour, Colour]:
     """The mean and deviation by which a vision model wants pixels from 0 to 1 to be normalised."""
     for file in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):

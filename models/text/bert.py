@@ -4,46 +4,90 @@ from typing import Any, Literal, Self
 
 import torch
 from einops import rearrange
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from metaloom.datasets.video_text.batch import Texts
-from metaloom.engine.config.settings import Settings
+from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import Block, keeping_only_inputs
 from metaloom.models.nn.functional import attend
+from metaloom.models.pretrained.hub import load_pretrained_tensors, read_config
+from metaloom.models.text.bert_weights import from_masked_lm
+from metaloom.models.text.encoder import TextConfig, TextEncoder, TextShape
+
+_POSITIONS_FOLLOW_PADDING = {"bert": False, "roberta": True, "xlm-roberta": True}
 
 
-class TextShape(Settings):
-    vocabulary: PositiveInt
-    width: PositiveInt
-    heads: PositiveInt
-    mlp_width: PositiveInt
-    encoder_layers: NonNegativeInt
-    fusion_layers: PositiveInt
+class BertShape(TextShape):
+    kind: Literal["bert"] = "bert"
     positions: PositiveInt = 512
     first_position: NonNegativeInt = 0
     """RoBERTa counts from just past its padding id."""
     token_types: PositiveInt = 2
-    activation: Literal["gelu", "gelu_new", "relu"] = "gelu"
-    eps: float = 1e-12
-    dropout: float = 0.1
-    attention_dropout: float = 0.1
 
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("the heads must divide the width")
-        return self
+    @classmethod
+    def from_config(cls, config: TextConfig, tokenizer: Tokenizer) -> Self:
+        values = (
+            _pretrained_shape(config, config.pretrained)
+            if config.pretrained
+            else _new_shape(config, tokenizer)
+        )
+        return cls(
+            **values | config.model_dump(include={"encoder_layers", "fusion_layers"}, exclude_none=True)
+        )
+
+    def build(self) -> "BertEncoder":
+        return BertEncoder(self)
+
+    def starting_tensors(self, pretrained: str) -> dict[str, Tensor]:
+        tensors = load_pretrained_tensors(pretrained, "AutoModelForMaskedLM")
+        return from_masked_lm(tensors, self.encoder_layers, self.fusion_layers)
 
     def check_length(self, max_tokens: int) -> None:
         if max_tokens > (room := self.positions - self.first_position):
             raise InputError(f"the text model has {room} positions. Lower `max_tokens` to that.")
 
-    def build_activation(self) -> nn.Module:
-        if self.activation == "relu":
-            return nn.ReLU()
-        return nn.GELU("tanh" if self.activation == "gelu_new" else "none")
+
+def _new_shape(text: TextConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    width = text.width or 768
+    heads = text.heads or max(1, width // 64)
+    if width % heads:
+        raise InputError(f"a width of {width} cannot be split into {heads} heads. Change `heads`.")
+    sizes = {"width": width, "heads": heads, "mlp_width": 4 * width}
+    return {"vocabulary": len(tokenizer), **sizes, "fusion_layers": 12}
+
+
+def _pretrained_shape(text: TextConfig, name: str) -> dict[str, Any]:
+    if text.width or text.heads:
+        raise InputError("`pretrained` decides `width` and `heads`. Remove them.")
+    config = read_config(name)
+    kind, activation = config.get("model_type"), config.get("hidden_act", "gelu")
+    if kind not in _POSITIONS_FOLLOW_PADDING:
+        raise InputError(f"{name} is a {kind} model. Choose a BERT or RoBERTa one.")
+    if config.get("position_embedding_type", "absolute") != "absolute" or activation not in (
+        "gelu",
+        "gelu_new",
+        "relu",
+    ):
+        raise InputError(f"{name} needs absolute positions, and GELU or ReLU. Choose another model.")
+    layers = config["num_hidden_layers"]
+    if max(text.encoder_layers, text.fusion_layers or 0) > layers:
+        raise InputError(f"{name} has {layers} layers. Lower `encoder_layers` or `fusion_layers` to that.")
+    return {
+        "vocabulary": config["vocab_size"],
+        "width": config["hidden_size"],
+        "heads": config["num_attention_heads"],
+        "mlp_width": config["intermediate_size"],
+        "fusion_layers": layers,
+        "positions": config["max_position_embeddings"],
+        "first_position": config.get("pad_token_id", 1) + 1 if _POSITIONS_FOLLOW_PADDING[kind] else 0,
+        "token_types": config.get("type_vocab_size", 2),
+        "activation": activation,
+        "eps": config.get("layer_norm_eps", 1e-12),
+        "dropout": config.get("hidden_dropout_prob", 0.1),
+        "attention_dropout": config.get("attention_probs_dropout_prob", 0.1),
+    }
 
 
 def take(sequences: Tensor, positions: Tensor) -> Tensor:
@@ -120,10 +164,10 @@ def unpack(tokens: Tensor, slots: Tensor, count: int, length: int) -> Tensor:
     )
 
 
-class TextEncoder(nn.Module):
+class BertEncoder(TextEncoder):
     """The embedding layer, then any layers that see the text alone. Padding is never computed."""
 
-    def __init__(self, shape: TextShape) -> None:
+    def __init__(self, shape: BertShape) -> None:
         super().__init__()
         self._first_position = shape.first_position
         self.words = nn.Embedding(shape.vocabulary, shape.width)
@@ -134,10 +178,23 @@ class TextEncoder(nn.Module):
         self.layers = nn.ModuleList(BertLayer(shape) for _ in range(shape.encoder_layers))
 
     def forward(self, texts: Texts) -> Tensor:
-        """-> [N, L, D]"""
         count, length = texts.ids.shape
         tokens = self.words(texts.ids.flatten()[texts.slots]) + self.token_types.weight[0]
         tokens = self.dropout(self.norm(tokens + self.positions(texts.slots % length + self._first_position)))
         for layer in self.layers:
             tokens = layer(tokens, texts.present[:, None, None], slots=texts.slots)
         return unpack(tokens, texts.slots, count, length) * texts.present[..., None]
+
+    def initialise(self) -> None:
+        self.apply(initialise)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)
+
+
+def initialise(module: nn.Module) -> None:
+    """Linear weights keep torch's scaling by width, which is BERT's 0.02 at a width of 768."""
+    if isinstance(module, nn.Embedding):
+        nn.init.normal_(module.weight, std=0.02)
+    if isinstance(module, nn.Linear):
+        nn.init.zeros_(module.bias)

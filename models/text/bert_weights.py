@@ -6,8 +6,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from metaloom.models.text.bert import TextShape
-
 _EMBEDDINGS = {
     "word_embeddings": "words",
     "position_embeddings": "positions",
@@ -70,14 +68,16 @@ def word_head(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return renamed(head, _WORD_HEAD, "heads.words.")
 
 
-def from_masked_lm(tensors: Mapping[str, Tensor], shape: TextShape) -> dict[str, Tensor]:
+def from_masked_lm(
+    tensors: Mapping[str, Tensor], encoder_layers: int, fusion_layers: int
+) -> dict[str, Tensor]:
     """The text encoder takes the first layers, and fusion the last."""
     body = {re.sub(r"^(bert|roberta)\.", "", name): value for name, value in tensors.items()}
     stack = under(body, "encoder.layer.")
     depth = layer_count(stack)
     ours = embeddings(under(body, "embeddings."))
-    ours |= layers(stack, range(shape.encoder_layers), "text.layers.")
-    ours |= layers(stack, range(depth - shape.fusion_layers, depth), "fusion.layers.")
+    ours |= layers(stack, range(encoder_layers), "text.layers.")
+    ours |= layers(stack, range(depth - fusion_layers, depth), "fusion.layers.")
     ours |= word_head(under(body, "cls.predictions.") | under(body, "lm_head."))
     if "text.words.weight" in ours:
         ours.setdefault("heads.words.decoder.weight", ours["text.words.weight"])

@@ -1,25 +1,82 @@
-"""What the rest of the model needs from a vision encoder."""
+"""The seam for vision encoders: the `model.vision` section, the shape that it leads to, and the module."""
 
 from abc import ABC, abstractmethod
+from typing import Annotated, Literal, Self
 
-from torch import Tensor, nn
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from metaloom.engine.config.settings import AnyCase, NameOrPath, Rate, Settings
+from metaloom.errors import InputError
+from metaloom.models.nn.encoder import Encoder
+from metaloom.models.pretrained.weights import LoadReport
+
+PerStage = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+FrameSize = Annotated[int, Field(gt=0, le=4096)]
 
 
-class VisionEncoder(nn.Module, ABC):
-    """Turns frames into one token per 32 px patch, behind one token that sums up the frame."""
+class VisionConfig(Settings):
+    """A Video Swin, or, with `pretrained`, a transformers image model run on each frame."""
+
+    swin: Annotated[Literal["tiny", "small", "base", "large"], AnyCase] = "base"
+    width: PositiveInt | None = None
+    """Replaces the size's own first-stage width."""
+    depths: PerStage | None = None
+    heads: PerStage | None = None
+    drop_path: Rate = 0.2
+    """How often a sample skips a branch of the last block. The rate rises from 0 in the first."""
+    weights: NameOrPath | None = None
+    """The Swin's starting weights: a Kinetics Video Swin file, or an image Swin to inflate."""
+    pretrained: NameOrPath | None = None
+    """A transformers image model to use in place of the Swin."""
+    subdivide: PositiveInt | None = None
+    """How many of that model's patches span a side of one 32 px patch. By default, its native scale."""
+    freeze: bool = False
+
+
+class VisionShape(Settings, ABC):
+    """All that rebuilds an encoder offline. A saved model stores it, and `kind` finds its class again."""
+
+    kind: str
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: VisionConfig) -> Self | None:
+        """None if the config asks for another kind. Reads a few small files and builds nothing."""
+
+    @property
+    @abstractmethod
+    def patch(self) -> int:
+        """Pixels on a side of the square that one token, and one mask entry, stands for."""
+
+    @abstractmethod
+    def build(self) -> "VisionEncoder":
+        """With random weights."""
+
+
+class VisionEncoder(Encoder, ABC):
+    """Turns frames into one token per patch, behind one token that sums up the frame.
+
+    Frames come normalised as `frames.normalize` does it. An encoder that wants others converts them.
+    """
 
     width: int
     has_summary: bool
     """Whether token 0 of each frame means anything. Without a summary it is all zeros."""
+    share_computed = 1.0
+    """How much of an evaluation pass's work a training pass does, for the utilisation in the log."""
 
     @abstractmethod
     def forward(self, frames: Tensor) -> Tensor:
-        """Normalised [B, T, 3, H, W] -> [B, T, 1 + h*w, width]: the summary, then the patches row by row."""
+        """[B, T, 3, H, W] -> [B, T, 1 + h*w, width]: the summary, then the patches row by row."""
 
-    @abstractmethod
-    def blocks(self) -> list[nn.Module]:
-        """The repeated blocks. Each is entered only through `__call__`, so it can be sharded on its own."""
+    def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
+        """Takes the weights that the config names, if it names any."""
+        return None
 
-    @abstractmethod
-    def set_activation_checkpointing(self, on: bool) -> None:
-        """Recompute each block's activations in the backward pass instead of keeping them."""
+
+def check_size(size: int, patch: int) -> None:
+    if size <= 0 or size % patch:
+        raise InputError(
+            f"size must be a multiple of {patch}, the side of the encoder's patches, not {size}."
+        )

@@ -20,9 +20,8 @@ from metaloom.datasets.video_text import feature_cache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
 from metaloom.engine.config.settings import Cadence
 from metaloom.engine.evaluation.evaluator import Evaluator
-from metaloom.models.vision.config import VisionShape
-from metaloom.models.vision.encoder import VisionEncoder
-from metaloom.models.vision.frames import PATCH, normalize
+from metaloom.models.vision.encoder import VisionEncoder, VisionShape
+from metaloom.models.vision.frames import normalize
 
 logger = logging.getLogger("metaloom")
 
@@ -69,7 +68,12 @@ class FeatureStore:
 
     def _fill(self, folder: Path, name: str, source: GallerySource, clip_ids: np.ndarray) -> None:
         sampling, ranks = source.sampling, self._evaluator.ranks
-        shape = (len(clip_ids), sampling.frames, 1 + (sampling.size // PATCH) ** 2, self._vision.width)
+        shape = (
+            len(clip_ids),
+            sampling.frames,
+            1 + (sampling.size // self._shape.patch) ** 2,
+            self._vision.width,
+        )
         row_bytes = 2 * math.prod(shape[1:])
         logger.info(
             "Encoding %d clips of %s once, into %s (%.2f GB).",

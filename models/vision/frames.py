@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from einops import repeat
 from torch import Tensor
+from torch.nn import functional as F
 
-from metaloom.datasets.video_text.source import PATCH as PATCH
 from metaloom.errors import InputError
 
 MEAN = (0.485, 0.456, 0.406)
@@ -30,20 +30,21 @@ def denormalize(frames: Tensor) -> Tensor:
 def hide_patches(frames: Tensor, patch_mask: Tensor) -> Tensor:
     """Normalised frames [B, T, 3, H, W] with zeros in the patches that bool [B, T, h, w] marks."""
     # Only the columns are spelled out: the mask broadcasts over channels and over a patch's rows.
-    hidden = repeat(patch_mask, "b t h w -> b t 1 h 1 (w x)", x=PATCH)
-    rows: Tensor = frames.unflatten(-2, (-1, PATCH))
+    patch = frames.shape[-1] // patch_mask.shape[-1]
+    hidden = repeat(patch_mask, "b t h w -> b t 1 h 1 (w x)", x=patch)
+    rows: Tensor = frames.unflatten(-2, (-1, patch))
     return rows.masked_fill(hidden, 0).flatten(-3, -2)
 
 
-def patch_grid(frames: Tensor) -> tuple[int, int]:
+def patch_grid(frames: Tensor, patch: int) -> tuple[int, int]:
     """How many rows and columns of patches frames [..., H, W] have."""
     height, width = frames.shape[-2:]
-    if height % PATCH or width % PATCH or not height or not width:
-        raise InputError(f"Frames are {width}x{height} px. Use a size that is a multiple of {PATCH}.")
-    return height // PATCH, width // PATCH
+    if height % patch or width % patch or not height or not width:
+        raise InputError(f"Frames are {width}x{height} px. Use a size that is a multiple of {patch}.")
+    return height // patch, width // patch
 
 
-def patches_at(frames: Tensor, where: Tensor, *, side: int = PATCH, margin: int = 0) -> Tensor:
+def patches_at(frames: Tensor, where: Tensor, side: int, margin: int = 0) -> Tensor:
     """Cut [N, C, side + 2 margin, side + 2 margin] out of [B, T, C, H, W].
 
     `where` is [N, 4]: sample, frame, row, column. Beyond the frame's edge, the margin is a mirror image.
@@ -62,6 +63,13 @@ def patches_at(frames: Tensor, where: Tensor, *, side: int = PATCH, margin: int 
     lines = planes[:, :, None] * height + mirrored(row, height)[:, None]
     places = lines[..., None] * width + mirrored(column, width)[:, None, None]
     return frames.flatten().index_select(0, places.flatten()).view(places.shape)
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """float32 [N, C, H, W] -> [N, C, *size]."""
+    if images.shape[-2:] == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 @cache

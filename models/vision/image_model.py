@@ -1,23 +1,28 @@
-"""Any transformers image model as a vision encoder, run frame by frame and pooled to the 32 px grid."""
+"""Any transformers image model as a vision encoder, run frame by frame and pooled to a grid of patches."""
 
 import inspect
-import logging
 import math
-from functools import partial
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from einops import rearrange, reduce
+from pydantic import PositiveInt
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import Colour, build_from_config
-from metaloom.models.pretrained.weights import idle_parameters
-from metaloom.models.vision.config import PretrainedShape, token_stride
-from metaloom.models.vision.encoder import VisionEncoder
-from metaloom.models.vision.frames import MEAN, PATCH, STD, patch_grid
+from metaloom.models.pretrained.hub import (
+    Colour,
+    build_from_config,
+    is_video_model,
+    load_pretrained_tensors,
+    read_pixel_statistics,
+    read_vision_config,
+)
+from metaloom.models.pretrained.weights import LoadReport, idle_parameters, take_weights
+from metaloom.models.vision.encoder import VisionConfig, VisionEncoder, VisionShape
+from metaloom.models.vision.frames import MEAN, STD, patch_grid, resize
+
+_PATCH = 32
 
 
 class Preparation(nn.Module):
@@ -35,24 +40,56 @@ class Preparation(nn.Module):
         return torch.addcmul(self.offset, resize(images.float(), size), self.gain).to(images.dtype)
 
 
-def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """float32 [N, C, H, W] -> [N, C, *size]."""
-    if images.shape[-2:] == size:
-        return images
-    return F.interpolate(images, size, mode="bilinear", antialias=True)
+class ImageModelShape(VisionShape):
+    kind: Literal["transformers"] = "transformers"
+    config: dict[str, Any]
+    mean: Colour
+    std: Colour
+    subdivide: PositiveInt
+    """How many of the model's own patches span a side of one of ours."""
+
+    @classmethod
+    def from_config(cls, config: VisionConfig) -> Self | None:
+        if config.pretrained is None:
+            return None
+        # Compared by value, because a resolved config spells out every default.
+        swin_keys = ("swin", "width", "depths", "heads", "drop_path", "weights")
+        if changed := [key for key in swin_keys if getattr(config, key) != getattr(VisionConfig(), key)]:
+            raise InputError(
+                f"model.vision: pretrained replaces the Video Swin, so {', '.join(changed)} would have no "
+                "effect. Remove one or the other."
+            )
+        return cls.read(config.pretrained, config.subdivide)
+
+    @classmethod
+    def read(cls, name_or_dir: str, subdivide: int | None, patch: int = _PATCH) -> Self:
+        config = read_vision_config(name_or_dir)
+        stride = token_stride(config)
+        if stride is None or is_video_model(config):
+            raise InputError(
+                f"{name_or_dir} is a '{config['model_type']}' model, which does not turn an image into a "
+                "grid of patch features. Choose one such as facebook/dinov2-small."
+            )
+        mean, std = read_pixel_statistics(name_or_dir)
+        return cls(config=config, mean=mean, std=std, subdivide=subdivide or max(1, round(patch / stride)))
+
+    @property
+    def patch(self) -> int:
+        return _PATCH
+
+    def build(self) -> "ImageModel":
+        return ImageModel(self, self.patch)
 
 
-log = logging.getLogger("metaloom")
-
-
-class PretrainedEncoder(VisionEncoder):
+class ImageModel(VisionEncoder):
     has_summary = True
     idle: list[str]
     """The parameters of `model` that no output depends on, such as a mask token. They are not trained."""
 
-    def __init__(self, shape: PretrainedShape, model: nn.Module | None = None) -> None:
-        """Wrap `model`, or a new one with random weights."""
+    def __init__(self, shape: ImageModelShape, patch: int, model: nn.Module | None = None) -> None:
+        """Wraps `model`, or a new one with random weights."""
         super().__init__()
+        self.patch = patch
         stride = token_stride(shape.config)
         assert stride is not None, "the shape was checked when it was read"
         self.stride, self.subdivide = stride, shape.subdivide
@@ -68,7 +105,7 @@ class PretrainedEncoder(VisionEncoder):
         self._probe(shape.config["model_type"])
 
     def forward(self, frames: Tensor) -> Tensor:
-        rows, columns = patch_grid(frames)
+        rows, columns = patch_grid(frames, self.patch)
         subdivide = max(self.subdivide, math.ceil(self.smallest_grid / min(rows, columns)))
         side = subdivide * self.stride
         pixels = self.prepare(frames.flatten(0, 1), (rows * side, columns * side))
@@ -86,6 +123,14 @@ class PretrainedEncoder(VisionEncoder):
         tokens: Tensor = torch.cat([summary.flatten(1)[:, None], patches], 1).unflatten(0, frames.shape[:2])
         return tokens
 
+    def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
+        if (name := config.pretrained) is None:
+            return None
+        tensors = load_pretrained_tensors(name, config=read_vision_config(name))
+        return take_weights(
+            self.model, tensors, source=name, new=self.idle, unused=["pooler."], allow_mismatch=allow_mismatch
+        )
+
     def blocks(self) -> list[nn.Module]:
         def holds_a_list(module: nn.Module) -> bool:
             return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
@@ -93,22 +138,13 @@ class PretrainedEncoder(VisionEncoder):
         lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
         return [block for blocks in lists for block in blocks if not holds_a_list(block)]
 
-    def set_activation_checkpointing(self, on: bool) -> None:
-        if on and any(isinstance(module, nn.BatchNorm2d) for module in self.modules()):
-            log.warning("The vision encoder keeps its activations: a second pass would skew its BatchNorm.")
-            return
-        for block in self.blocks():
-            vars(block).pop("forward", None)
-            if on:
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
     def _probe(self, model_type: str) -> None:
         """Configs do not name the output's width, or the parameters in use, in any one way. One pass does."""
         was_training = self.model.training
         self.model.eval()
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             try:
-                tokens = self(torch.zeros(1, 1, 3, 2 * PATCH, 2 * PATCH))
+                tokens = self(torch.zeros(1, 1, 3, 2 * self.patch, 2 * self.patch))
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 reason = str(error).strip().partition("\n")[0]
                 raise InputError(
@@ -120,3 +156,14 @@ class PretrainedEncoder(VisionEncoder):
         self.idle = idle_parameters(self.model, tokens)
         for name in self.idle:
             self.model.get_parameter(name).requires_grad_(False)
+
+
+def token_stride(config: dict[str, Any]) -> int | None:
+    """How many pixels apart a transformers model's output tokens are, if its config says."""
+    patch = config.get("patch_size")
+    if config["model_type"] == "resnet":
+        patch = 8 if config.get("downsample_in_first_stage") else 4
+    if not isinstance(patch, int):
+        return None
+    # Each stage of a hierarchical model after the first halves the grid.
+    return patch << (len(config.get("depths") or [1]) - 1)

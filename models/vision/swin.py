@@ -3,25 +3,100 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Literal, Self
 
 import torch
 from einops import rearrange
+from pydantic import PositiveInt, ValidationError, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from metaloom.engine.config.settings import Rate
+from metaloom.errors import InputError
 from metaloom.models.nn.blocks import Block, keeping_only_inputs
-from metaloom.models.vision.config import SwinShape
-from metaloom.models.vision.encoder import VisionEncoder
+from metaloom.models.pretrained.hub import is_weights_file, read_config
+from metaloom.models.pretrained.weights import LoadReport, take_weights
+from metaloom.models.vision.encoder import PerStage, VisionConfig, VisionEncoder, VisionShape
 from metaloom.models.vision.frames import patch_grid
+from metaloom.models.vision.swin_weights import read_swin
 from metaloom.models.vision.swin_windows import OFFSETS, windows_of
+
+PATCH = 32
+"""Cells of 4 px, merged three times."""
+
+_SIZES: dict[str, tuple[int, PerStage, PerStage]] = {
+    "tiny": (96, (2, 2, 6, 2), (3, 6, 12, 24)),
+    "small": (96, (2, 2, 18, 2), (3, 6, 12, 24)),
+    "base": (128, (2, 2, 18, 2), (4, 8, 16, 32)),
+    "large": (192, (2, 2, 18, 2), (6, 12, 24, 48)),
+}
+
+
+class SwinShape(VisionShape):
+    kind: Literal["swin"] = "swin"
+    width: PositiveInt
+    """The first stage's width. It doubles with each of the three that follow."""
+    depths: PerStage
+    heads: PerStage
+    drop_path: Rate = 0.2
+
+    @model_validator(mode="after")
+    def _heads_divide_widths(self) -> Self:
+        for stage, heads in enumerate(self.heads):
+            if (width := self.width * 2**stage) % heads:
+                raise ValueError(
+                    f"stage {stage + 1} is {width} wide, which {heads} heads do not divide. "
+                    "Change width or heads."
+                )
+        return self
+
+    @classmethod
+    def from_config(cls, config: VisionConfig) -> Self:
+        if config.subdivide is not None:
+            raise InputError("model.vision.subdivide applies only with model.vision.pretrained. Remove it.")
+        if config.weights is not None and not is_weights_file(config.weights):
+            kind = read_config(config.weights)["model_type"]
+            if kind != "swin":
+                raise InputError(
+                    f"model.vision.weights: {config.weights} is a '{kind}' model, not an image Swin. "
+                    "To use it as the encoder, name it in model.vision.pretrained."
+                )
+        width, depths, heads = _SIZES[config.swin]
+        try:
+            return cls(
+                width=config.width or width,
+                depths=config.depths or depths,
+                heads=config.heads or heads,
+                drop_path=config.drop_path,
+            )
+        except ValidationError as error:
+            raise InputError(f"model.vision: {error.errors()[0]['ctx']['error']}") from error
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], source: str) -> Self:
+        tables = {name: table for name, table in tensors.items() if name.endswith("bias_table")}
+        stages = [[tables[name] for name in tables if name.startswith(f"layers.{n}.")] for n in range(4)]
+        try:
+            depths, heads = [len(stage) for stage in stages], [stage[0].shape[1] for stage in stages]
+            width = len(tensors["patch_embed.proj.weight"])
+            return cls.model_validate({"width": width, "depths": depths, "heads": heads})
+        except (IndexError, KeyError, ValueError) as error:
+            raise InputError(f"{source} does not hold a Swin of four stages. Give a complete one.") from error
+
+    @property
+    def patch(self) -> int:
+        return PATCH
+
+    def build(self) -> "VideoSwin":
+        return VideoSwin(self)
 
 
 class VideoSwin(VisionEncoder):
-    has_summary = False
+    has_summary, patch = False, PATCH
 
     def __init__(self, shape: SwinShape) -> None:
         super().__init__()
-        self.width = shape.width * 8
+        self.width, self.share_computed = shape.width * 8, 1 - shape.drop_path / 2
         self.patch_embed = PatchEmbedding(shape.width)
         self.layers = nn.ModuleList()
         total = sum(shape.depths)
@@ -35,19 +110,21 @@ class VideoSwin(VisionEncoder):
         self.apply(_initialize)
 
     def forward(self, frames: Tensor) -> Tensor:
-        patch_grid(frames)
+        patch_grid(frames, PATCH)
         tokens = self.patch_embed(frames)
         for stage in self.layers:
             tokens = stage(tokens)
         return F.pad(self.norm(tokens).flatten(2, 3), (0, 0, 1, 0))
 
+    def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
+        if config.weights is None:
+            return None
+        return take_weights(
+            self, read_swin(config.weights), source=config.weights, allow_mismatch=allow_mismatch
+        )
+
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, SwinBlock)]
-
-    def set_activation_checkpointing(self, on: bool) -> None:
-        for module in self.modules():
-            if isinstance(module, SwinBlock):
-                module.recompute = on
 
 
 class PatchEmbedding(nn.Module):

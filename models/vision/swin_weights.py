@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_pretrained_tensors
+from metaloom.models.pretrained.hub import is_weights_file, load_pretrained_tensors
 from metaloom.models.pretrained.weights import read_tensors
-from metaloom.models.vision.config import SwinShape, is_weights_file
 from metaloom.models.vision.swin_windows import OFFSETS
 
 _FIRST = "patch_embed.proj.weight"
@@ -57,19 +56,6 @@ def read_swin(name_or_path: str) -> dict[str, Tensor]:
         if name.startswith(prefix) and not _NOT_WEIGHTS.search(name)
     }
     return _inflate(swin) if swin[_FIRST].dim() == 4 else swin
-
-
-def infer_swin_shape(tensors: dict[str, Tensor], source: str) -> SwinShape:
-    """The architecture of the Swin whose tensors these are."""
-    tables = [
-        [table for name, table in tensors.items() if name.startswith(f"layers.{stage}.") and _TABLE in name]
-        for stage in range(4)
-    ]
-    try:
-        depths, heads = [len(stage) for stage in tables], [stage[0].shape[1] for stage in tables]
-        return SwinShape.model_validate({"width": len(tensors[_FIRST]), "depths": depths, "heads": heads})
-    except (IndexError, KeyError, ValueError) as error:
-        raise InputError(f"{source} does not hold a Swin of four stages. Give a complete one.") from error
 
 
 def _from_transformers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_pretrained, read_pixel_statistics
-from metaloom.models.vision.config import read_vision_config
+from metaloom.models.pretrained.hub import load_pretrained, read_pixel_statistics, read_vision_config
 from metaloom.models.vision.frames import patch_grid
 from metaloom.models.vision.image_model import Preparation
 
@@ -19,9 +18,9 @@ from metaloom.models.vision.image_model import Preparation
 class VideoTeacher(nn.Module):
     """Shows each clip at the size and length that the model was trained on, then pools to our grid."""
 
-    def __init__(self, name_or_dir: str) -> None:
+    def __init__(self, name_or_dir: str, patch: int) -> None:
         super().__init__()
-        self.name = name_or_dir
+        self.name, self.patch = name_or_dir, patch
         self.model = load_pretrained(name_or_dir, config=read_vision_config(name_or_dir))
         self.prepare = Preparation(*read_pixel_statistics(name_or_dir))
         config: Any = self.model.config
@@ -49,5 +48,5 @@ class VideoTeacher(nn.Module):
                 "Choose a teacher such as VideoMAE, TimeSformer, ViViT or V-JEPA 2."
             )
         volume = rearrange(tokens[:, -count:].float(), f"b ({self.order}) c -> b c t h w", **self.grid)
-        pooled = F.adaptive_avg_pool3d(volume, (length, *patch_grid(frames)))
+        pooled = F.adaptive_avg_pool3d(volume, (length, *patch_grid(frames, self.patch)))
         return F.pad(rearrange(pooled, "b c t h w -> b t (h w) c"), (0, 0, 1, 0))

@@ -15,7 +15,7 @@ from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.source import ConfigSource
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 
 _IMAGE_SETS = {"coco", "sbu", "vg", "cc3m", "cc12m"}
 _TASKS = {"mtm": "mlm", "mlm": "mlm", "smtm": "causal_mlm", "vtm": "vtm", "mvm": "mvm"}

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.models.vision.config import SwinShape
+from metaloom.models.vision.swin import SwinShape
 
 Grid = tuple[int, ...]
 

@@ -6,17 +6,13 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
-from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, FrameSize, TokenCount, ValEntry
+from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, TokenCount, ValEntry
 from metaloom.models.tasks.pretrain.model.saved import Crop
-from metaloom.models.tasks.pretrain.objectives.registry import (
-    MaskConfig,
-    MatchingConfig,
-    Objective,
-    Objectives,
-)
+from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.registry import ObjectiveName, ObjectiveNames
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
-from metaloom.models.text.config import TextConfig
-from metaloom.models.vision.config import VisionConfig
+from metaloom.models.text.encoder import TextConfig
+from metaloom.models.vision.encoder import FrameSize, VisionConfig
 
 
 class ModelConfig(Settings):
@@ -25,7 +21,7 @@ class ModelConfig(Settings):
     allow_mismatch: bool = False
     """Take the starting weights that fit, instead of refusing those that do not."""
     size: FrameSize | None = None
-    """The side of a frame in pixels, a multiple of 32. By default 224."""
+    """The side of a frame in pixels, a multiple of the encoder's patch. By default 224."""
     max_tokens: TokenCount | None = None
     """The longest text, with [CLS] and [SEP]. By default 32."""
     embedding_width: PositiveInt | None = None
@@ -39,7 +35,7 @@ class PretrainEntry(TrainEntry):
     """The dataset yaml."""
     frames: FrameCount | None = None
     """Frames per sample. By default 1 for images and 4 for videos."""
-    objectives: Objectives = ("mlm", "vtm")
+    objectives: ObjectiveNames = ("mlm", "vtm")
     """What the model learns from this entry."""
     captions: Annotated[Literal["all", "first", "random"], AnyCase] = "all"
     """A sample per caption; or per image or video, with its first caption or one drawn at each visit."""
@@ -58,7 +54,7 @@ class PretrainConfig(RunConfig[PretrainEntry, ValEntry]):
     masks: MaskConfig = MaskConfig()
     matching: MatchingConfig = MatchingConfig()
     targets: TargetsConfig = TargetsConfig()
-    loss_weights: dict[Objective, NonNegativeFloat] = Field(default_factory=dict)
+    loss_weights: dict[ObjectiveName, NonNegativeFloat] = Field(default_factory=dict)
     """Multiplies each objective's loss. By default 1."""
     cache_dir: ConfigPath | None = None
     """Where cached encoder outputs go, shared by all ranks. By default in the user's cache folder."""

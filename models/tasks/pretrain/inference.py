@@ -20,10 +20,9 @@ from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationS
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import load_model
-from metaloom.models.tasks.pretrain.objectives.registry import visual_objectives
+from metaloom.models.tasks.pretrain.objectives.registry import load_teachers, objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target, target_problems
-from metaloom.models.vision.frames import PATCH
+from metaloom.models.vision.encoder import check_size
 
 Media = MediaSource | str | os.PathLike[str]
 """An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3]."""
@@ -49,11 +48,13 @@ class TrainedModel(Trained):
         validation = ValidationSet(
             str(data), dataset, settings, preprocessing, self._tokenizer, heads, targets
         )
-        for name in visual_objectives(validation.usage.objectives):
-            if problems := target_problems(name, preprocessing.targets):
-                fix = "To do without it, name the others in `objectives=`."
-                raise InputError(*(f"{problem} {fix}" for problem in problems))
-            targets[name] = build_target(name, preprocessing.targets)
+        names, fix = validation.usage.objectives, "To do without it, name the others in `objectives=`."
+        problems = [
+            text for each in objectives_named(names) for text in each.teacher_problems(preprocessing.targets)
+        ]
+        if problems:
+            raise InputError(*(f"{problem} {fix}" for problem in problems))
+        targets |= load_teachers(names, preprocessing.targets, preprocessing.patch)
         return validation
 
     def predictions(self, inputs: Sequence[Path], settings: Settings) -> Iterator[Prediction]:
@@ -99,16 +100,16 @@ class TrainedModel(Trained):
             raise InputError(f"top must be 1 or more, not {top}.")
         answers = any("answer" in usage.objectives for usage in self._preprocessing.usages)
         video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
-        video = video.flatten(1, 2)
         tokens = self._tokenizer.encode_blanks(text, self._preprocessing.max_tokens, prompt)
         if tokens.is_cut:
             raise InputError(
                 f"The text goes on past the model's {self._preprocessing.max_tokens} tokens. Shorten it."
             )
         texts = self._batch([tokens])
-        blanks = Pairing(read=video.shape[1] + (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1])
-        fused = self.module.fusion(video, self.module.text(texts), texts.present, {"blanks": blanks})
-        probabilities = self.module.heads["words"](fused["blanks"][0]).softmax(-1)
+        places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
+        inputs = self.module.fusion.inputs(video, self.module.text(texts), texts.present)
+        fused = self.module.fusion(inputs, Pairing(read=video.shape[1] * video.shape[2] + places))
+        probabilities = self.module.heads["words"](fused[0]).softmax(-1)
         best = probabilities.topk(min(top, probabilities.shape[1]))
         return [
             list(zip(map(self._tokenizer.word, ids), values, strict=True))
@@ -119,8 +120,8 @@ class TrainedModel(Trained):
         self, media: Media, frames: int | None, size: int | None, form: str = "caption"
     ) -> tuple[Tensor, str]:
         """Video tokens [1, T, 1 + h*w, D], and the prompt that goes with this kind of media."""
-        if size is not None and (size <= 0 or size % PATCH):
-            raise InputError(f"size must be a positive multiple of {PATCH}, not {size}.")
+        if size is not None:
+            check_size(size, self._preprocessing.patch)
         source = Path(media) if isinstance(media, str | os.PathLike) else media
         try:
             usage = self._preprocessing.usage_for(is_image(source), form)

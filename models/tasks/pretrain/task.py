@@ -14,7 +14,7 @@ from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.datasets.video_text.source import lacking, some_captions
+from metaloom.datasets.video_text.source import PATCH, lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import all_gather_rows
@@ -31,13 +31,12 @@ from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import (
-    HEAD_OF,
-    objective_problems,
-    text_form,
-    visual_objectives,
+    OBJECTIVES,
+    load_teachers,
+    needs_of,
+    objectives_named,
 )
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target, target_problems
 from metaloom.models.vision.feature_store import FeatureStore
 
 logger = logging.getLogger("metaloom")
@@ -59,8 +58,8 @@ class PretrainTask(Task[VideoLanguageModel]):
         self.starts_from_weights = builder.has_starting_weights
         objectives = dict.fromkeys(name for entry in config.train.values() for name in entry.objectives)
         self.loss_weights = {name: config.loss_weights.get(name, 1.0) for name in objectives}
-        self._head_names = builder.inherited_heads.names() | {HEAD_OF.get(name, name) for name in objectives}
-        self._targets: dict[str, VisualTarget] = {}
+        self._head_names = builder.inherited_heads.names() | {OBJECTIVES[name].head for name in objectives}
+        self._teachers: dict[str, VisualTarget] = {}
         self._passes: dict[str, ForwardPass] = {}
         self._caches: list[tuple[FeatureCache, Path, ClipSampling, bool]] = []
 
@@ -70,6 +69,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             size=builder.size,
             max_tokens=builder.max_tokens,
             usages=tuple(usages.values()),
+            patch=builder.vision.patch if builder.is_complete else PATCH,
             masks=config.masks,
             matching=config.matching,
             targets=config.targets,
@@ -86,9 +86,9 @@ class PretrainTask(Task[VideoLanguageModel]):
             for name, dataset in val.items():
                 with problems.at("val", name):
                     self._add_validation(name, dataset)
-        for name in self._visual_objectives():
-            problems.add(target_problems(name, config.targets), "targets")
-        if config.matching.hard and "vtc" not in objectives:
+        for objective in objectives_named(self._all_objectives()):
+            problems.add(objective.teacher_problems(config.targets), "targets")
+        if config.matching.hard and not any(needs.negatives == "pool" for needs in needs_of(objectives)):
             problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
 
     def _open(self, section: str, problems: Problems) -> dict[str, MediaDataset]:
@@ -99,40 +99,39 @@ class PretrainTask(Task[VideoLanguageModel]):
         return datasets
 
     def _entry_problems(self, entry: PretrainEntry, usage: Usage) -> list[str]:
-        problems = objective_problems(usage.objectives, usage.frames, self.config.masks)
-        if entry.cache and (entry.crop == "random" or visual_objectives(usage.objectives)):
+        objectives = objectives_named(usage.objectives)
+        problems = [text for each in objectives for text in each.problems(usage.frames, self.config.masks)]
+        if entry.cache and (entry.crop == "random" or any(each.needs.masked_patches for each in objectives)):
             problems.append(
                 "`cache` needs frames that never vary: `crop: center` or `pad`, and no `mvm_` objective."
             )
-        if entry.batch == 1 and {"vtm", "vtc"} & set(usage.objectives):
-            problems.append("`vtm` and `vtc` take their negatives from the batch. Raise `batch` above 1.")
+        if entry.batch == 1 and (names := [f"`{each.name}`" for each in objectives if each.needs.negatives]):
+            problems.append(
+                f"the negatives of {' and '.join(names)} come from the batch. Raise `batch` above 1."
+            )
         return problems
 
     def _add_entry(self, name: str, dataset: MediaDataset, usage: Usage) -> None:
-        entry, preprocessing, tokenizer = (
-            self.config.train[name],
-            self._preprocessing,
-            self._builder.tokenizer,
-        )
+        entry, preprocessing = self.config.train[name], self._preprocessing
+        tokenizer = self._builder.tokenizer
         tokenizer.encode("", preprocessing.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
         _check_annotations(dataset, usage, tokenizer)
         features = FeatureCache() if entry.cache else None
         self._plan_cache(features, entry.data, preprocessing.sampling(usage), whole_media=False)
         source = preprocessing.source(dataset, tokenizer, usage, features)
-        self._passes[name] = ForwardPass.for_source(
-            source, usage.objectives, self._targets, preprocessing.matching
-        )
+        self._passes[name] = preprocessing.forward_pass(source, usage, self._teachers)
+        negatives = {needs.negatives for needs in needs_of(usage.objectives)}
         self.entries[name] = entry.for_source(
             source,
-            group=source.group if "vtm" in usage.objectives else 1,
-            pool=(entry.contrastive_pool or entry.batch) if "vtc" in usage.objectives else None,
+            group=source.group if "group" in negatives else 1,
+            pool=(entry.contrastive_pool or entry.batch) if "pool" in negatives else None,
         )
 
     def _add_validation(self, name: str, dataset: MediaDataset) -> None:
         entry, tokenizer = self.config.val[name], self._builder.tokenizer
         features = FeatureCache() if entry.cache else None
         validation = ValidationSet(
-            name, dataset, entry, self._preprocessing, tokenizer, self._head_names, self._targets, features
+            name, dataset, entry, self._preprocessing, tokenizer, self._head_names, self._teachers, features
         )
         self._builder.text.check_length(validation.preprocessing.max_tokens)
         self._plan_cache(
@@ -150,9 +149,9 @@ class PretrainTask(Task[VideoLanguageModel]):
         if features:
             self._caches.append((features, data, sampling, whole_media))
 
-    def _visual_objectives(self) -> list[str]:
+    def _all_objectives(self) -> list[str]:
         evaluated = [name for validation in self.validations.values() for name in validation.usage.objectives]
-        return visual_objectives(dict.fromkeys([*self.loss_weights, *evaluated]))
+        return list(dict.fromkeys([*self.loss_weights, *evaluated]))
 
     def check_files(self) -> list[str]:
         train, val = self.config.train.values(), self.config.val.values()
@@ -162,18 +161,20 @@ class PretrainTask(Task[VideoLanguageModel]):
         return {"model": self._builder.identity()}
 
     def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
-        self._targets |= {name: build_target(name, self.config.targets) for name in self._visual_objectives()}
-        if checkpoint and "mvm_vq" in self._targets:
-            _check_same_codebook(checkpoint, self.config.targets.vq.codebook)
-        heads = {name: target.head for name, target in self._targets.items()}
+        names, targets = self._all_objectives(), self.config.targets
+        self._teachers |= load_teachers(names, targets, self._preprocessing.patch)
+        if checkpoint and any(teacher.head.kind == "codes" for teacher in self._teachers.values()):
+            _check_same_codebook(checkpoint, targets.vq.codebook)
         frames = max(usage.frames for usage in self._preprocessing.usages)
-        model = self._builder.build(self._head_names, heads, frames, checkpoint)
-        model.set_activation_checkpointing(self.config.activation_checkpointing)
+        model = self._builder.build(objectives_named(names), self._teachers, frames, checkpoint)
+        self.new_parts = self._builder.new_parts
+        if self.config.activation_checkpointing:
+            model.checkpoint_activations()
         self._saved_config = SavedConfig(model.architecture, self._preprocessing, self._builder.tokenizer)
         return model
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
-        for target in self._targets.values():
+        for target in self._teachers.values():
             target.to(evaluator.machine.device)
         if self._caches:
             store = FeatureStore(model.vision, model.architecture.vision, self.config.cache_dir, evaluator)
@@ -192,7 +193,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         }
 
     def compile(self, model: VideoLanguageModel) -> None:
-        compile_blocks([*model.blocks(), model.fusion.layers[0]])
+        compile_blocks([*model.blocks(), *model.fusion.blocks()[:1]])
         for name, forward in self._passes.items():
             self._passes[name] = replace(forward, bucketed_to=self._preprocessing.max_tokens)
 
@@ -204,21 +205,15 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         forward, data = self._passes[batch.dataset], batch.data
-        flops = language_flops(self._model, data, forward.objectives, forward.matching.negatives)
+        flops = language_flops(self._model, data, forward)
         flops += len(data.visual) * self._vision_flops[batch.dataset]
         return forward.counts(data) | {"stretched": data.counts.stretched, "flops": round(flops)}
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
-        rank_slice = batch.rank_slice
-        pool = Pool(
-            partial(all_gather_rows, rank_slice=rank_slice),
-            rank_slice.offset,
-            self.entries[batch.dataset].pool,
-        )
-        return {
-            name: output.sums()
-            for name, output in self._passes[batch.dataset](model, batch.data, pool).items()
-        }
+        gather = partial(all_gather_rows, rank_slice=batch.rank_slice)
+        pool = Pool(gather, batch.rank_slice.offset, self.entries[batch.dataset].pool)
+        outputs = self._passes[batch.dataset](model, batch.data, pool)
+        return {name: output.sums() for name, output in outputs.items()}
 
     def describe(self, folder: Path) -> None:
         self._saved_config.write(folder)
@@ -226,19 +221,12 @@ class PretrainTask(Task[VideoLanguageModel]):
 
 def _check_annotations(dataset: MediaDataset, usage: Usage, tokenizer: Tokenizer) -> None:
     """Without its kind of text an objective has no targets, and would train on nothing in silence."""
-    captions, form = some_captions(dataset), text_form(usage.objectives)
-    for name in (name for name in usage.objectives if name in HEAD_OF):
-        if problems := lacking(dataset, captions, "text" if form == "caption" else form, name):
+    captions = some_captions(dataset)
+    for objective in objectives_named(usage.objectives):
+        field = "text" if objective.needs.text == "caption" else objective.needs.text
+        if field and (problems := lacking(dataset, captions, field, objective.name)):
             raise InputError(*problems)
-    if form == "answer" and (lost := sum(tokenizer.single_token(c.answer or "") is None for c in captions)):
-        finding = (
-            f"{lost} of {len(captions)} sampled answers in {dataset.path} are not one token of the vocabulary"
-        )
-        if lost == len(captions):
-            raise InputError(
-                f"{finding}, so there is nothing to learn. Use single words, or another tokenizer."
-            )
-        logger.warning("%s, and teach nothing.", finding)
+        objective.check_captions(captions, tokenizer, dataset.path)
 
 
 def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:

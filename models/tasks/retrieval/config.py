@@ -6,8 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Fraction, Settings
-from metaloom.models.tasks.pretrain.evaluation.config import FrameSize
-from metaloom.models.vision.config import VisionConfig
+from metaloom.models.vision.encoder import FrameSize, VisionConfig
 
 Objective = Literal["image_text", "parallel"]
 Similarity = Literal["cosine", "scan_t2i", "scan_i2t"]

@@ -14,15 +14,14 @@ from metaloom.errors import InputError
 from metaloom.models.nn.functional import full_precision
 from metaloom.models.tasks.retrieval.config import ModelSettings, Similarity
 from metaloom.models.tasks.retrieval.sentences import SentenceEncoder, Vocabulary
-from metaloom.models.vision.build import build_encoder
-from metaloom.models.vision.config import VisionShape
 from metaloom.models.vision.frames import normalize
+from metaloom.models.vision.registry import AnyVisionShape
 
 _ATTENTION_SCALE = 9.0
 
 
 class Architecture(ModelSettings):
-    vision: VisionShape | None = None
+    vision: AnyVisionShape | None = None
     region_width: PositiveInt | None = None
     """A model takes either pictures, through `vision`, or region features of this width."""
 
@@ -54,7 +53,7 @@ class RetrievalModel(nn.Module):
     def __init__(self, architecture: Architecture, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.architecture = architecture
-        self.vision = build_encoder(architecture.vision) if architecture.vision else None
+        self.vision = architecture.vision.build() if architecture.vision else None
         region_width = self.vision.width if self.vision else architecture.region_width
         assert region_width is not None
         self.regions = nn.Linear(region_width, architecture.width)

@@ -44,9 +44,9 @@ from metaloom.models.tasks.retrieval.model import (
 )
 from metaloom.models.tasks.retrieval.sentences import Vocabulary, frequent_tokens
 from metaloom.models.tasks.retrieval.sources import ImagePairs, Pairs, TranslationPairs
-from metaloom.models.vision.build import load_start_weights
-from metaloom.models.vision.config import VisionConfig
+from metaloom.models.vision.encoder import VisionConfig, check_size
 from metaloom.models.vision.feature_store import FeatureStore
+from metaloom.models.vision.registry import vision_shape
 
 
 class RetrievalTask(Task[RetrievalModel]):
@@ -122,7 +122,9 @@ class RetrievalTask(Task[RetrievalModel]):
         settings = {name: getattr(model, name) for name in ModelSettings.model_fields}
         first = next(iter(self._images.values()), None)
         if first is None or first.region_width is None:
-            return Architecture(**settings, vision=model.vision.shape())
+            vision = vision_shape(model.vision)
+            check_size(model.size, vision.patch)
+            return Architecture(**settings, vision=vision)
         if model.vision != VisionConfig():
             raise InputError(f"{first.path} has region features, which need no vision encoder. Remove it.")
         return Architecture(**settings, region_width=first.region_width)
@@ -142,14 +144,14 @@ class RetrievalTask(Task[RetrievalModel]):
         self._vocabulary = read_model_description(earlier)[1] if earlier else self._counted_vocabulary()
         model = RetrievalModel(self._architecture, self._vocabulary)
         if model.vision and not checkpoint:
-            load_start_weights(model.vision, config.vision, config.allow_mismatch)
+            model.vision.load_start_weights(config.vision, config.allow_mismatch)
         if self._init and not checkpoint:
             tensors = read_weights(self._init)
             take_weights(model, tensors, source=str(self._init), allow_mismatch=config.allow_mismatch)
         if model.vision and config.vision.freeze:
             freeze(model.vision)
-        elif model.vision:
-            model.vision.set_activation_checkpointing(self.config.activation_checkpointing)
+        elif model.vision and self.config.activation_checkpointing:
+            model.vision.checkpoint_activations()
         return model
 
     def _counted_vocabulary(self) -> Vocabulary:

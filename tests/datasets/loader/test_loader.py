@@ -102,7 +102,7 @@ def test_wrong_arguments_are_refused(arguments, words):
 
 
 def test_the_public_names_feed_a_plain_loop(tiny_data):
-    from metaloom.models.text.config import TextConfig
+    from metaloom.models.text.encoder import TextConfig
 
     tokenizer = TextConfig(tokenizer=str(tiny_data / "data" / "vocab.txt")).load_tokenizer()
 

@@ -8,13 +8,13 @@ import transformers
 from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens, small_vocabulary
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.text import bert_weights
-from metaloom.models.text.config import TextConfig, load_tokenizer
-from metaloom.models.vision.config import SwinShape
+from metaloom.models.text.encoder import TextConfig
+from metaloom.models.text.registry import text_shape
+from metaloom.models.text.tokenizers import load_tokenizer
+from metaloom.models.vision.swin import SwinShape
 
 TOKENIZER = Tokenizer.from_vocabulary(small_vocabulary([]))
 
@@ -31,12 +31,12 @@ def saved_model(kind, folder):
 
 
 def our_model(folder, **layers):
-    shape = TextConfig(pretrained=str(folder), **layers).shape(TOKENIZER)
+    shape = text_shape(TextConfig(pretrained=str(folder), **layers), TOKENIZER)
     swin = SwinShape(width=2, depths=(1, 1, 1, 1), heads=(1, 1, 1, 1))
     model = VideoLanguageModel(
         Architecture(vision=swin, text=shape, heads=Heads(words=True), grid=1, frames=1)
     )
-    tensors = bert_weights.from_masked_lm(load_pretrained_tensors(str(folder), "AutoModelForMaskedLM"), shape)
+    tensors = shape.starting_tensors(str(folder))
     take_weights(model, tensors, source="test", new=("vision.", "video_tokens."))
     return model.eval()
 
@@ -49,7 +49,9 @@ def test_text_alone_gives_transformers_logits_however_the_layers_are_split(kind,
     rng = np.random.default_rng(0)
     tokens = [Tokens(rng.integers(5, 60, length), np.ones(length, bool)) for length in (7, 3, 5)]
     texts = pad_texts(tokens, theirs.config.pad_token_id)
-    fused = ours.fusion(torch.zeros(3, 0, 16), ours.text(texts), texts.present, {"own": Pairing()})["own"]
+    fused = ours.fusion(
+        ours.fusion.inputs(torch.zeros(3, 0, 0, 16), ours.text(texts), texts.present), Pairing()
+    )
     expected = theirs(input_ids=texts.ids, attention_mask=texts.present).logits
     torch.testing.assert_close(ours.heads["words"](fused)[texts.present], expected[texts.present])
 

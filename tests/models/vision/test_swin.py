@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import read_tensors, take_weights
-from metaloom.models.vision.build import build_encoder
-from metaloom.models.vision.config import SwinShape, VisionConfig
+from metaloom.models.vision.encoder import VisionConfig
 from metaloom.models.vision.frames import hide_patches, normalize
-from metaloom.models.vision.swin import SwinBlock, WindowAttention
-from metaloom.models.vision.swin_weights import infer_swin_shape, read_swin
+from metaloom.models.vision.registry import vision_shape
+from metaloom.models.vision.swin import SwinBlock, SwinShape, WindowAttention
+from metaloom.models.vision.swin_weights import read_swin
 
 TINY = SwinShape(width=8, depths=(2, 1, 1, 1), heads=(1, 2, 2, 4), drop_path=0.5)
 
@@ -29,7 +29,7 @@ def test_reproduces_the_original_video_tokens(shared, case):
     path = shared / "reference/ckpt_violet_tiny.pt"
     reference = np.load(shared / f"reference/{case}.npz")
     tensors = read_swin(str(path))
-    swin = build_encoder(infer_swin_shape(tensors, "reference")).eval()
+    swin = SwinShape.from_tensors(tensors, "reference").build().eval()
     take_weights(swin, tensors, source="reference")
     rest = {name.removeprefix("enc_img."): tensor for name, tensor in read_tensors(path).items()}
 
@@ -53,7 +53,7 @@ def test_base_has_the_released_names_and_shapes(shared):
         if name.startswith("enc_img.swin.") and not name.endswith("_index")
     }
     with torch.device("meta"):
-        swin = build_encoder(VisionConfig().shape())
+        swin = vision_shape(VisionConfig()).build()
     assert {name: tuple(tensor.shape) for name, tensor in swin.state_dict().items()} == released
     rates = [block.drop_rate for block in swin.blocks()]
     np.testing.assert_allclose(rates, np.linspace(0, 0.2, 24))
@@ -96,7 +96,7 @@ def test_windows_equal_dense_attention_in_value_and_gradient(grid, shifted):
 
 
 def test_attention_is_in_a_form_that_a_fused_kernel_takes():
-    swin, frames = build_encoder(TINY).eval(), torch.randn(2, 2, 3, 64, 32)
+    swin, frames = TINY.build().eval(), torch.randn(2, 2, 3, 64, 32)
     with torch.no_grad():
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             fused = swin(frames)
@@ -131,9 +131,9 @@ def test_a_block_that_every_sample_skips_still_gets_gradients():
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_activation_checkpointing_changes_no_gradient(bf16):
-    plain, frames = build_encoder(TINY), torch.randn(4, 2, 3, 32, 64)
+    plain, frames = TINY.build(), torch.randn(4, 2, 3, 32, 64)
     recomputing = copy.deepcopy(plain)
-    recomputing.set_activation_checkpointing(True)
+    recomputing.checkpoint_activations()
     passes = []
     recomputing.blocks()[0].norm1.register_forward_hook(lambda *_: passes.append(1))
     for swin in (plain, recomputing):
@@ -147,7 +147,7 @@ def test_activation_checkpointing_changes_no_gradient(bf16):
 
 
 def test_trains_at_a_size_first_seen_in_inference_mode():
-    swin, frames = build_encoder(TINY), torch.randn(1, 3, 3, 32, 160)
+    swin, frames = TINY.build(), torch.randn(1, 3, 3, 32, 160)
     with torch.inference_mode():
         swin(frames)
     tokens = swin(frames)
@@ -158,4 +158,4 @@ def test_trains_at_a_size_first_seen_in_inference_mode():
 
 def test_refuses_frames_that_are_not_whole_patches():
     with pytest.raises(InputError, match=r"48x64 px.*multiple of 32"):
-        build_encoder(TINY)(torch.zeros(1, 1, 3, 64, 48))
+        TINY.build()(torch.zeros(1, 1, 3, 64, 48))

@@ -3,16 +3,16 @@ import torch
 import transformers as hf
 
 from metaloom.errors import InputError
-from metaloom.models.vision.build import build_encoder, load_start_weights
-from metaloom.models.vision.config import VisionConfig
+from metaloom.models.vision.encoder import VisionConfig
+from metaloom.models.vision.registry import vision_shape
 
 SIZE = {"width": 4, "depths": (2, 2, 2, 1), "heads": (1, 2, 2, 4)}
 
 
 def start(weights, allow_mismatch=False, **changes):
     config = VisionConfig(**SIZE | changes, weights=weights)
-    encoder = build_encoder(config.shape()).eval()
-    return encoder, load_start_weights(encoder, config, allow_mismatch)
+    encoder = vision_shape(config).build().eval()
+    return encoder, encoder.load_start_weights(config, allow_mismatch)
 
 
 def image_swin(folder, window):
@@ -44,7 +44,7 @@ def test_the_bias_of_a_larger_window_is_resized_about_its_centre(tmp_path):
 
 @pytest.fixture
 def kinetics(tmp_path):
-    weights = build_encoder(VisionConfig(**SIZE).shape()).state_dict()
+    weights = vision_shape(VisionConfig(**SIZE)).build().state_dict()
     stored = {f"backbone.{name}": tensor for name, tensor in weights.items()} | {
         "backbone.layers.0.blocks.0.attn.relative_position_index": torch.zeros(392, 392, dtype=torch.long),
         "cls_head.fc_cls.weight": torch.zeros(400, 32),

@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Settings
-from metaloom.models.tasks.pretrain.objectives.registry import Objectives
-from metaloom.models.vision.frames import PATCH
+from metaloom.models.tasks.pretrain.objectives.registry import ObjectiveNames
+from metaloom.models.vision.encoder import FrameSize
 
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
-FrameSize = Annotated[int, Field(gt=0, le=4096, multiple_of=PATCH)]
 TokenCount = Annotated[int, Field(ge=4)]
 _OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
@@ -18,7 +17,7 @@ Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
 class EvaluationSettings(Settings):
     evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), CommaList] | None = None
     """Any of `objectives`, `retrieval`, `classification`, `choice`, `answer`. By default what suits."""
-    objectives: Objectives | None = None
+    objectives: ObjectiveNames | None = None
     """By default those that the model was trained with on this kind of media."""
     frames: FrameCount | None = None
     """By default 1 for images, and for videos as in training."""

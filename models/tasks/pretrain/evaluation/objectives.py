@@ -10,7 +10,8 @@ from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Output, Pool
+from metaloom.models.tasks.pretrain.objectives.base import Objective, Output
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
 
 _Example = dict[str, Any]
 
@@ -27,8 +28,8 @@ def evaluate_objectives(
     def per_example(loaded: Loaded) -> tuple[list[_Example], int]:
         outputs = forward(model, loaded.data, Pool())
         examples: list[_Example] = [{"index": index} for index in loaded.indices]
-        for objective, output in outputs.items():
-            _add_sums(examples, objective, output)
+        for objective in forward.objectives:
+            _add_sums(examples, objective, outputs[objective.name])
         return examples, loaded.data.counts.stretched
 
     # Neighbours in a dataset are captions of one video, which cannot be each other's negatives.
@@ -41,29 +42,32 @@ def evaluate_objectives(
     scores = _measure(examples, forward, source)
     scores.values["samples"] = len(examples)
     scores.unreadable = unreadable
-    scores.protocol |= {"objectives": list(forward.objectives), "stretched": sum(n for _, n in batches)}
+    scores.protocol |= {
+        "objectives": [objective.name for objective in forward.objectives],
+        "stretched": sum(n for _, n in batches),
+    }
     if source.form == "answer":
         scores.protocol["answers_outside_vocabulary"] = sum("answer" not in example for example in examples)
     scores.predictions = [_prediction(example, source) for example in examples]
     return scores
 
 
-def _add_sums(examples: list[_Example], objective: str, output: Output) -> None:
+def _add_sums(examples: list[_Example], objective: Objective, output: Output) -> None:
     prediction, target, sample = (tensor.cpu() for tensor in output[:3])
     output = Output(prediction, target, sample, output.compare)
     # A sample with nothing to be contrasted with would count as right for free.
-    counted = (prediction != -np.inf).sum(1) > 1 if objective in ("vtm", "vtc") else sample >= 0
+    counted = (prediction != -np.inf).sum(1) > 1 if objective.needs.negatives else sample >= 0
     for number in sample[counted].unique().tolist():
         rows = counted & (sample == number)
         sums = {figure: value.item() for figure, value in output.sums(rows).items()}
-        examples[number][objective] = sums | {"count": int(rows.sum())}
-        if objective in ("choice", "answer"):
+        examples[number][objective.name] = sums | {"count": int(rows.sum())}
+        if objective.needs.text not in (None, "caption"):
             examples[number]["prediction"] = int(prediction[rows][0].argmax())
 
 
 def _measure(examples: list[_Example], forward: ForwardPass, source: VideoTextSource) -> Scores:
     columns = {}
-    for objective in forward.objectives:
+    for objective in (each.name for each in forward.objectives):
         sums = [example.get(objective, {}) for example in examples]
         counts = np.array([own.get("count", 0) for own in sums])
         for figure in dict.fromkeys(figure for own in sums for figure in own if figure != "count"):

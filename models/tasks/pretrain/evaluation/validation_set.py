@@ -21,18 +21,17 @@ from metaloom.engine.evaluation.evaluator import (
     nothing_to_evaluate,
 )
 from metaloom.errors import InputError
-from metaloom.models.metrics.retrieval import RANK_METRICS, RECALLS
+from metaloom.models.metrics.retrieval import RANK_METRICS, RECALLS, retrieval_examples
 from metaloom.models.tasks.pretrain.evaluation import zero_shot
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
-from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples, retrieval_examples
+from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples
 from metaloom.models.tasks.pretrain.evaluation.objectives import evaluate_objectives
 from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
-from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass
-from metaloom.models.tasks.pretrain.objectives.registry import HEAD_OF, objective_problems, visual_objectives
+from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES, needs_of, objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
-from metaloom.models.tasks.pretrain.objectives.targets.registry import TARGETS
+from metaloom.models.vision.encoder import check_size
 
 _FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
 
@@ -46,18 +45,19 @@ class ValidationSet(Validation):
         preprocessing: PreprocessingConfig,
         tokenizer: Tokenizer,
         heads: Collection[str],
-        targets: Mapping[str, VisualTarget],
+        teachers: Mapping[str, VisualTarget],
         features: FeatureCache | None = None,
     ) -> None:
         """Settles what the settings leave open. Raises InputError if the model or the data cannot do it.
 
-        `targets` may be filled in later, before the first evaluation.
+        `teachers` may be filled in later, before the first evaluation.
         """
         self.name, self.dataset, self.features = name, dataset, features
-        self._settings, self._tokenizer, self._targets = settings, tokenizer, targets
+        self._settings, self._tokenizer, self._teachers = settings, tokenizer, teachers
         self.preprocessing = preprocessing.model_copy(
             update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
         )
+        check_size(self.preprocessing.size, preprocessing.patch)
         captions = some_captions(dataset)
         self._kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
         form = next((kind for kind in ("choice", "answer") if kind in self._kinds), "caption")
@@ -65,7 +65,7 @@ class ValidationSet(Validation):
         usage = usage.model_copy(
             update=settings.model_dump(include={"frames", "crop", "prompt"}, exclude_none=True)
         )
-        fitting = [o for o in usage.objectives if o not in TARGETS or TARGETS[o].span <= usage.frames]
+        fitting = [name for name in usage.objectives if OBJECTIVES[name].needs.frames <= usage.frames]
         objectives = settings.objectives or tuple(fitting) if "objectives" in self._kinds else ()
         self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
         self._classes = ClassNames.read(settings.classes) if settings.classes else None
@@ -90,14 +90,14 @@ class ValidationSet(Validation):
             yield "every template needs `{}` where the class name goes."
         if self.features and settings.clips > 1:
             yield "`cache` holds one clip of each video; turn it off to use `clips`."
-        for name in objectives:
-            if HEAD_OF.get(name, name) not in heads:
-                yield f"the model has no head for `{name}`. Leave it out, or train with it."
-        yield from objective_problems(objectives, self.usage.frames, self.preprocessing.masks)
+        for objective in objectives_named(objectives):
+            if objective.head not in heads:
+                yield f"the model has no head for `{objective.name}`. Leave it out, or train with it."
+            yield from objective.problems(self.usage.frames, self.preprocessing.masks)
 
     def metric_names(self) -> list[str]:
-        names = ["score", *(f"{objective}_loss" for objective in self.usage.objectives)]
-        names += [f"{name}_accuracy" for name in self.usage.objectives if name in HEAD_OF or name == "mvm_vq"]
+        objectives = objectives_named(self.usage.objectives)
+        names = ["score", *(f"{each.name}_{figure}" for each in objectives for figure in each.figures)]
         names += RANK_METRICS if "retrieval" in self._kinds else []
         return [*names, *(zero_shot.METRICS if "classification" in self._kinds else ())]
 
@@ -113,12 +113,13 @@ class ValidationSet(Validation):
         )
         if usage.objectives:
             # The cache holds unmasked frames, and for paragraphs whole videos instead of each caption's span.
-            uses_cache = not (visual_objectives(usage.objectives) or self._settings.paragraphs)
+            masks_patches = any(needs.masked_patches for needs in needs_of(usage.objectives))
+            uses_cache = not (masks_patches or self._settings.paragraphs)
             features = self.features if uses_cache else None
             source = preprocessing.source(self.dataset, self._tokenizer, usage, features)
-            for name in visual_objectives(usage.objectives):
-                self._targets[name].to(evaluator.machine.device)
-            forward = ForwardPass.for_source(source, usage.objectives, self._targets, preprocessing.matching)
+            for teacher in self._teachers.values():
+                teacher.to(evaluator.machine.device)
+            forward = preprocessing.forward_pass(source, usage, self._teachers)
             scores.add(
                 evaluate_objectives(
                     self.name, model, forward, source, indices, self._settings.batch, evaluator
@@ -137,9 +138,7 @@ class ValidationSet(Validation):
         self, model: VideoLanguageModel, evaluator: Evaluator, scores: Scores
     ) -> list[ReportExample]:
         source = self.preprocessing.source(self.dataset, self._tokenizer, self.usage, features=None)
-        forward = ForwardPass.for_source(
-            source, self.usage.objectives, self._targets, self.preprocessing.matching
-        )
+        forward = self.preprocessing.forward_pass(source, self.usage, self._teachers)
         unreadable = {bad.index for bad in scores.unreadable}
         indices = [index for index in self._indices() if index not in unreadable]
         masked = masked_examples(self.name, model, forward, source, indices, evaluator)

@@ -1,6 +1,6 @@
 """From the `model` section of a config to a model with its starting weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,17 +13,17 @@ from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_pretrained_tensors
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel, resampled
 from metaloom.models.tasks.pretrain.model.saved import SavedConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
-from metaloom.models.text import bert_weights
-from metaloom.models.text.bert import TextShape
-from metaloom.models.vision.build import load_start_weights
-from metaloom.models.vision.config import VisionShape
-from metaloom.models.vision.frames import PATCH
+from metaloom.models.tasks.pretrain.objectives.base import Objective
+from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.text.bert_weights import under
+from metaloom.models.text.encoder import TextShape
+from metaloom.models.text.registry import text_shape
+from metaloom.models.vision.encoder import VisionShape, check_size
+from metaloom.models.vision.registry import vision_shape
 
 Shape = TypeVar("Shape", bound=Settings)
 
@@ -49,19 +49,22 @@ class ModelBuilder:
         with problems.at("model", "text") as text:
             self.tokenizer, self.text = self._text_side()
         self.is_complete = not (vision.failed or text.failed)
+        if not vision.failed:
+            with problems.at("model", "size"):
+                check_size(self.size, self.vision.patch)
 
     def _vision_shape(self) -> VisionShape:
         vision = self._config.vision
         changes = vision.model_dump(exclude_defaults=True, exclude={"freeze"})
         if not self._init or changes.keys() & {"swin", "pretrained"}:
-            return vision.shape()
+            return vision_shape(vision)
         return _changed(self._init.architecture.vision, changes)
 
     def _text_side(self) -> tuple[Tokenizer, TextShape]:
         text = self._config.text
         if not self._init or text.pretrained:
             tokenizer = text.load_tokenizer()
-            shape = text.shape(tokenizer)
+            shape = text_shape(text, tokenizer)
         else:
             tokenizer = text.load_tokenizer() if text.tokenizer else self._init.tokenizer
             shape = _changed(
@@ -83,66 +86,106 @@ class ModelBuilder:
         return {
             "vision": self.vision.model_dump(mode="json", exclude={"drop_path"})
             | {"freeze": self._config.vision.freeze},
-            "text": self.text.model_dump(exclude={"dropout", "attention_dropout"})
+            "text": self.text.model_dump(exclude={"kind", "dropout", "attention_dropout"})
             | {"tokenizer": self.tokenizer.fingerprint},
             "embedding_width": self.embedding_width,
         }
 
     def build(
-        self, head_names: set[str], visual: Mapping[str, HeadShape], frames: int, checkpoint: Path | None
+        self,
+        objectives: Sequence[Objective],
+        teachers: Mapping[str, VisualTarget],
+        frames: int,
+        checkpoint: Path | None,
     ) -> VideoLanguageModel:
-        """A resumed run keeps its tables' sizes, and the heads of datasets that it has dropped."""
-        wanted = Heads(
-            words="words" in head_names,
-            match="match" in head_names,
-            contrast=self.embedding_width if "contrast" in head_names else None,
-            visual=dict(visual),
-        )
-        architecture = Architecture(
-            vision=self.vision, text=self.text, heads=wanted, grid=self.size // PATCH, frames=frames
-        )
-        if earlier := SavedConfig.read(checkpoint) if checkpoint else self._init:
-            heads = earlier.architecture.heads.joined_with(wanted)
-            frames = max(0 if checkpoint else frames, earlier.architecture.frames)
-            architecture = earlier.architecture.model_copy(
-                update={"vision": self.vision, "text": self.text, "heads": heads, "frames": frames}
-            )
-            if checkpoint:
-                _check_same_heads(earlier.architecture.heads, heads, checkpoint)
+        """With the parts that `objectives` need, and those that the checkpoint or `init` has."""
+        earlier = SavedConfig.read(checkpoint) if checkpoint else self._init
+        architecture = self._architecture(objectives, teachers, frames)
+        if earlier:
+            architecture = _grown(earlier.architecture, architecture, checkpoint)
         model = VideoLanguageModel(architecture)
+        if earlier and "fusion" in _new_parts(earlier.architecture, architecture):
+            self._load_fusion(model)
         if checkpoint is None:
             self._load_starting_weights(model)
+        self.new_parts = _new_parts(earlier.architecture, architecture) if earlier else []
         if self._config.vision.freeze:
             freeze(model.vision)
         return model
 
+    def _architecture(
+        self, objectives: Sequence[Objective], teachers: Mapping[str, VisualTarget], frames: int
+    ) -> Architecture:
+        shared = {objective.shared_head for objective in objectives}
+        own = {each.name: each.head_shape(teachers.get(each.name)) for each in objectives}
+        heads = Heads(
+            words="words" in shared,
+            match="match" in shared,
+            contrast=self.embedding_width if "contrast" in shared else None,
+            visual={name: shape for name, shape in own.items() if shape},
+        )
+        return Architecture(
+            vision=self.vision,
+            text=self.text,
+            heads=heads,
+            grid=self.size // self.vision.patch,
+            frames=frames,
+            fusion=any(objective.needs.fusion for objective in objectives),
+            fusion_source=self._config.text.pretrained,
+        )
+
+    def _load_fusion(self, model: VideoLanguageModel) -> None:
+        if source := model.architecture.fusion_source:
+            take_weights(model.fusion, under(self.text.starting_tensors(source), "fusion."), source=source)
+
     def _load_starting_weights(self, model: VideoLanguageModel) -> None:
         config = self._config
-        load_start_weights(model.vision, config.vision, config.allow_mismatch)
+        model.vision.load_start_weights(config.vision, config.allow_mismatch)
         if config.text.pretrained:
-            tensors = load_pretrained_tensors(config.text.pretrained, "AutoModelForMaskedLM")
+            tensors = self.text.starting_tensors(config.text.pretrained)
+            # Only BERT's kind of model has layers to give to fusion.
+            optional = () if under(tensors, "fusion.") and model.architecture.fusion else ("fusion.",)
             take_weights(
                 nn.ModuleDict({"text": model.text, "fusion": model.fusion, "heads": model.heads}),
-                bert_weights.from_masked_lm(tensors, self.text),
+                tensors,
                 source=config.text.pretrained,
-                new=("heads.",),
-                unused=("heads.words.",),
+                new=("heads.", *optional),
+                unused=("heads.words.", *optional),
                 allow_mismatch=config.allow_mismatch,
             )
         if self._init:
             tensors = read_weights(self._init_folder)
             # Each frame needs a row of its own to learn order with, which a model of images lacks.
-            tensors["video_tokens.times"] = resampled(
-                tensors["video_tokens.times"], model.architecture.frames
-            )
-            added = model.architecture.heads.names() - self.inherited_heads.names()
+            times = resampled(tensors["video_tokens.times"], model.architecture.frames)
             take_weights(
                 model,
-                tensors,
+                tensors | {"video_tokens.times": times},
                 source=str(self._init_folder),
-                new=[f"heads.{name}." for name in added],
+                new=[f"{part}." for part in _new_parts(self._init.architecture, model.architecture)],
                 allow_mismatch=config.allow_mismatch,
             )
+
+
+def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None) -> Architecture:
+    """A resumed run keeps its tables' sizes, and the heads of datasets that it has dropped."""
+    heads = earlier.heads.joined_with(wanted.heads)
+    if checkpoint:
+        _check_same_heads(earlier.heads, heads, checkpoint)
+    return earlier.model_copy(
+        update={
+            "vision": wanted.vision,
+            "text": wanted.text,
+            "heads": heads,
+            "frames": earlier.frames if checkpoint else max(earlier.frames, wanted.frames),
+            "fusion": earlier.fusion or wanted.fusion,
+            "fusion_source": wanted.fusion_source or earlier.fusion_source,
+        }
+    )
+
+
+def _new_parts(earlier: Architecture, now: Architecture) -> list[str]:
+    heads = [f"heads.{name}" for name in sorted(now.heads.names() - earlier.heads.names())]
+    return heads + ["fusion"] * (now.fusion and not earlier.fusion)
 
 
 def _changed(shape: Shape, changes: dict[str, Any]) -> Shape:

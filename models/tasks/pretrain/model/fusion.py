@@ -1,13 +1,14 @@
 """The encoder that sees [video tokens; text tokens], for several pairings of one batch at once."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from metaloom.models.text.bert import BertLayer, TextShape
+from metaloom.models.nn.encoder import Encoder
+from metaloom.models.text.bert import BertLayer
+from metaloom.models.text.encoder import TextShape
 
 
 @dataclass(frozen=True)
@@ -28,37 +29,53 @@ class Pairing:
         return torch.cat([_rows(video, self.videos), _rows(text, self.texts)], dim=1)
 
 
-class FusionEncoder(nn.Module):
-    def __init__(self, shape: TextShape) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(BertLayer(shape) for _ in range(shape.fusion_layers))
+def summary_pairing(video: Tensor, videos: Tensor, texts: Tensor) -> Pairing:
+    """Pairs of which only the text's [CLS] token, just behind the video [B, T, S, D], is read."""
+    return Pairing(videos, texts, read=torch.full_like(videos, video.shape[1] * video.shape[2])[:, None])
 
-    def forward(
-        self, video: Tensor, text: Tensor, attention_mask: Tensor, pairings: Mapping[str, Pairing]
-    ) -> dict[str, Tensor]:
-        """video [B, V, D], text [N, L, D] and present [N, L] -> [P, Q, D] for each pairing."""
-        if not pairings:
-            return {}
-        # The first layer's projections do not depend on the partner, so all pairs share them.
+
+class FusionInputs(NamedTuple):
+    """Each pair is of the videos [B, V, D] and the texts [N, L, D]."""
+
+    tokens: tuple[Tensor, Tensor]
+    queries: tuple[Tensor, Tensor]
+    keys_values: tuple[Tensor, Tensor]
+    attention_mask: Tensor
+
+
+class FusionEncoder(Encoder):
+    def __init__(self, shape: TextShape, is_needed: bool = True) -> None:
+        super().__init__()
+        layers = (BertLayer(shape) for _ in range(shape.fusion_layers))
+        # Layers that are not kept still draw their weights, so that a seed gives the other parts the same.
+        self.layers = nn.ModuleList(layer for layer in layers if is_needed)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)
+
+    def inputs(self, video: Tensor, text: Tensor, attention_mask: Tensor) -> FusionInputs:
+        """The first layer's projections do not depend on the partner, so all pairings share them."""
         first: Any = self.layers[0]
+        video = video.flatten(1, 2)
         queries = first.query(video), first.query(text)
         keys_values = first.key_value(video), first.key_value(text)
-        fused = {}
-        for name, pairing in pairings.items():
-            tokens = pairing.join(video, text)
-            visible = _visible(video.shape[1], _rows(attention_mask, pairing.texts), pairing.causal)
-            for layer in self.layers:
-                tokens = layer(
-                    tokens,
-                    visible,
-                    projected=(pairing.join(*queries), pairing.join(*keys_values))
-                    if layer is first
-                    else None,
-                    read=pairing.read if layer is self.layers[-1] else None,
-                    attention_maps=pairing.attention_maps,
-                )
-            fused[name] = tokens
-        return fused
+        return FusionInputs((video, text), queries, keys_values, attention_mask)
+
+    def forward(self, inputs: FusionInputs, pairing: Pairing) -> Tensor:
+        """[P, Q, D]"""
+        tokens, first, last = pairing.join(*inputs.tokens), self.layers[0], self.layers[-1]
+        attention_mask = _rows(inputs.attention_mask, pairing.texts)
+        visible = _visible(inputs.tokens[0].shape[1], attention_mask, pairing.causal)
+        projected = pairing.join(*inputs.queries), pairing.join(*inputs.keys_values)
+        for layer in self.layers:
+            tokens = layer(
+                tokens,
+                visible,
+                projected=projected if layer is first else None,
+                read=pairing.read if layer is last else None,
+                attention_maps=pairing.attention_maps,
+            )
+        return tokens
 
 
 def _rows(values: Tensor, rows: Tensor | None) -> Tensor:

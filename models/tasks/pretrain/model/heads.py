@@ -1,13 +1,18 @@
-"""The heads that read words, matches and embeddings off the encoders."""
+"""The heads: those for words, matches and embeddings, which objectives share, and objectives' own."""
 
 import math
+from collections import OrderedDict
+from typing import Literal
 
 import torch
+from einops.layers.torch import Rearrange
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from metaloom.engine.config.settings import Settings
 from metaloom.models.nn.functional import full_precision
-from metaloom.models.text.bert import TextShape
+from metaloom.models.text.encoder import TextShape
 
 _FIRST_TEMPERATURE, _LOWEST_TEMPERATURE = 0.07, 0.01
 
@@ -61,3 +66,36 @@ class ContrastHead(nn.Module):
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
         with full_precision(queries):
             return queries @ candidates.T * self.log_scale.clamp(max=-math.log(_LOWEST_TEMPERATURE)).exp()
+
+
+class HeadShape(Settings):
+    """All that is needed to rebuild an objective's own head without its teacher."""
+
+    kind: Literal["linear", "mlp", "codes"]
+    """`linear` and `mlp` predict [N, outputs]; `codes` predicts logits [N, cells, outputs]."""
+    outputs: PositiveInt
+    span: PositiveInt = 1
+    """How many adjacent frames' tokens are concatenated as the input."""
+    cells: PositiveInt = 16
+
+
+def build_head(shape: HeadShape, width: int) -> nn.Module:
+    """A head that takes tokens [N, span*width]."""
+    inputs = shape.span * width
+    if shape.kind == "linear":
+        return nn.Linear(inputs, shape.outputs)
+    if shape.kind == "mlp":
+        return _mlp(inputs, 2 * width, shape.outputs)
+    cell_width = -(-2 * width // shape.cells)
+    return nn.Sequential(
+        OrderedDict(
+            widen=nn.Linear(inputs, cell_width * shape.cells),
+            shuffle=Rearrange("n (c cell) -> n cell c", c=cell_width, cell=shape.cells),
+            # A narrow model's cells have only a few channels, too few to tell hundreds of codes apart.
+            classify=_mlp(cell_width, max(2 * cell_width, 64), shape.outputs),
+        )
+    )
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

@@ -1,4 +1,4 @@
-"""The video-language model: a vision encoder, a text encoder, fusion, and the heads that a run needs."""
+"""The video-language model: a vision encoder, a text encoder, and the fusion and heads that a run needs."""
 
 import math
 from typing import cast
@@ -10,13 +10,113 @@ from torch.nn import functional as F
 
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.optim.freezing import is_frozen
-from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, Pairing
-from metaloom.models.tasks.pretrain.model.heads import ContrastHead, MatchHead, WordHead
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, build_head
-from metaloom.models.text.bert import BertLayer, TextEncoder, TextShape
-from metaloom.models.vision.build import build_encoder
-from metaloom.models.vision.config import VisionShape
+from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, summary_pairing
+from metaloom.models.tasks.pretrain.model.heads import (
+    ContrastHead,
+    HeadShape,
+    MatchHead,
+    WordHead,
+    build_head,
+)
+from metaloom.models.text.bert import initialise
+from metaloom.models.text.registry import AnyTextShape
 from metaloom.models.vision.frames import hide_patches, normalize
+from metaloom.models.vision.registry import AnyVisionShape
+
+
+class Heads(Settings):
+    words: bool = False
+    match: bool = False
+    contrast: PositiveInt | None = None
+    """The width of its embeddings."""
+    visual: dict[str, HeadShape] = Field(default_factory=dict)
+    """The heads that are one objective's own, by its name."""
+
+    def names(self) -> set[str]:
+        return {name for name in ("words", "match", "contrast") if getattr(self, name)} | set(self.visual)
+
+    def joined_with(self, other: "Heads") -> "Heads":
+        return Heads(
+            words=self.words or other.words,
+            match=self.match or other.match,
+            contrast=other.contrast or self.contrast,
+            visual=self.visual | other.visual,
+        )
+
+
+class Architecture(Settings):
+    vision: AnyVisionShape
+    text: AnyTextShape
+    heads: Heads
+    grid: PositiveInt
+    """Patches on a side of the frames that the position table was made for."""
+    frames: PositiveInt
+    """Rows of the time table."""
+    spare_positions: NonNegativeInt = 0
+    """Rows of the position table beyond that grid, as VIOLETv2 weights have."""
+    fusion: bool = True
+    """Whether it has the fusion layers of `text`."""
+    fusion_source: str | None = None
+    """The pretrained model that they start from, if a later run needs them."""
+
+
+class VideoLanguageModel(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        shape, heads = architecture.text, architecture.heads
+        self.vision = architecture.vision.build()
+        self.video_tokens = VideoTokens(
+            self.vision.width,
+            shape.width,
+            architecture.grid,
+            architecture.frames,
+            architecture.spare_positions,
+        )
+        self.text = shape.build()
+        self.fusion = FusionEncoder(shape, architecture.fusion)
+        self.heads = nn.ModuleDict()
+        if heads.words:
+            self.heads["words"] = WordHead(shape)
+        if heads.match:
+            self.heads["match"] = MatchHead(shape)
+        if heads.contrast:
+            self.heads["contrast"] = ContrastHead(shape, heads.contrast)
+        self.text.initialise()
+        self.fusion.apply(initialise)
+        self.heads.apply(initialise)
+        self.heads.update(
+            {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
+        )
+
+    @property
+    def contrast(self) -> ContrastHead:
+        return cast(ContrastHead, self.heads["contrast"])
+
+    def checkpoint_activations(self) -> None:
+        for encoder in (self.vision, self.text, self.fusion):
+            if not is_frozen(encoder):
+                encoder.checkpoint_activations()
+
+    def blocks(self) -> list[nn.Module]:
+        # The first fusion layer's projections are used outside its own forward call.
+        return [*self.vision.blocks(), *self.text.blocks(), *self.fusion.blocks()[1:]]
+
+    def encode_video(self, visual: Tensor, patch_mask: Tensor | None = None) -> Tensor:
+        """uint8 frames [B, T, H, W, 3], or the vision encoder's cached output -> [B, T, 1 + h*w, D]."""
+        if visual.dtype == torch.uint8:
+            frames = normalize(visual)
+            visual = self.vision(frames if patch_mask is None else hide_patches(frames, patch_mask))
+        return self.video_tokens(visual.float(), self.vision.has_summary)  # type: ignore[no-any-return]
+
+    def match(
+        self, video: Tensor, text: Tensor, attention_mask: Tensor, videos: Tensor, texts: Tensor
+    ) -> Tensor:
+        """The matching head's raw output [P] for pairs of a row of `video` and a row of `text`."""
+        fused = self.fusion(
+            self.fusion.inputs(video, text, attention_mask), summary_pairing(video, videos, texts)
+        )
+        return self.heads["match"](fused[:, 0])  # type: ignore[no-any-return]
 
 
 class VideoTokens(nn.Module):
@@ -53,105 +153,3 @@ def resampled(table: Tensor, rows: int) -> Tensor:
     identity = torch.eye(len(table), device=table.device)
     weights = F.interpolate(identity[None], size=rows, mode="linear")[0]
     return torch.einsum("ij,i...->j...", weights, table)
-
-
-class Heads(Settings):
-    words: bool = False
-    match: bool = False
-    contrast: PositiveInt | None = None
-    """The width of its embeddings."""
-    visual: dict[str, HeadShape] = Field(default_factory=dict)
-
-    def names(self) -> set[str]:
-        return {name for name in ("words", "match", "contrast") if getattr(self, name)} | set(self.visual)
-
-    def joined_with(self, other: "Heads") -> "Heads":
-        return Heads(
-            words=self.words or other.words,
-            match=self.match or other.match,
-            contrast=other.contrast or self.contrast,
-            visual=self.visual | other.visual,
-        )
-
-
-class Architecture(Settings):
-    vision: VisionShape
-    text: TextShape
-    heads: Heads
-    grid: PositiveInt
-    """Patches on a side of the frames that the position table was made for."""
-    frames: PositiveInt
-    """Rows of the time table."""
-    spare_positions: NonNegativeInt = 0
-    """Rows of the position table beyond that grid, as VIOLETv2 weights have."""
-
-
-class VideoLanguageModel(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
-        shape, heads = architecture.text, architecture.heads
-        self.vision = build_encoder(architecture.vision)
-        self.video_tokens = VideoTokens(
-            self.vision.width,
-            shape.width,
-            architecture.grid,
-            architecture.frames,
-            architecture.spare_positions,
-        )
-        self.text = TextEncoder(shape)
-        self.fusion = FusionEncoder(shape)
-        self.heads = nn.ModuleDict()
-        if heads.words:
-            self.heads["words"] = WordHead(shape)
-        if heads.match:
-            self.heads["match"] = MatchHead(shape)
-        if heads.contrast:
-            self.heads["contrast"] = ContrastHead(shape, heads.contrast)
-        for part in (self.text, self.fusion, self.heads):
-            part.apply(_initialise)
-        self.heads.update(
-            {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
-        )
-
-    @property
-    def contrast(self) -> ContrastHead:
-        return cast(ContrastHead, self.heads["contrast"])
-
-    def set_activation_checkpointing(self, on: bool) -> None:
-        self.vision.set_activation_checkpointing(on and not is_frozen(self.vision))
-        for module in self.modules():
-            if isinstance(module, BertLayer):
-                module.recompute = on
-
-    def blocks(self) -> list[nn.Module]:
-        # The first fusion layer's projections are used outside its own forward call.
-        return [*self.vision.blocks(), *self.text.layers, *list(self.fusion.layers)[1:]]
-
-    def encode_video(self, visual: Tensor, patch_mask: Tensor | None = None) -> Tensor:
-        """uint8 frames [B, T, H, W, 3], or the vision encoder's cached output -> [B, T, 1 + h*w, D]."""
-        if visual.dtype == torch.uint8:
-            frames = normalize(visual)
-            visual = self.vision(frames if patch_mask is None else hide_patches(frames, patch_mask))
-        return self.video_tokens(visual.float(), self.vision.has_summary)  # type: ignore[no-any-return]
-
-    def match(
-        self, video: Tensor, text: Tensor, attention_mask: Tensor, videos: Tensor, texts: Tensor
-    ) -> Tensor:
-        """The matching head's raw output [P] for pairs of a row of `video` and a row of `text`."""
-        video = video.flatten(1, 2)
-        fused = self.fusion(video, text, attention_mask, {"pairs": summary_pairing(video, videos, texts)})
-        return self.heads["match"](fused["pairs"][:, 0])  # type: ignore[no-any-return]
-
-
-def summary_pairing(video: Tensor, videos: Tensor, texts: Tensor) -> Pairing:
-    """Pairs of which only the text's [CLS] token, just behind the video [B, V, D], is read."""
-    return Pairing(videos, texts, read=torch.full_like(videos, video.shape[1])[:, None])
-
-
-def _initialise(module: nn.Module) -> None:
-    """Linear weights keep torch's scaling by width, which is BERT's 0.02 at a width of 768."""
-    if isinstance(module, nn.Embedding):
-        nn.init.normal_(module.weight, std=0.02)
-    if isinstance(module, nn.Linear):
-        nn.init.zeros_(module.bias)

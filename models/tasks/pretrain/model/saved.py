@@ -1,6 +1,7 @@
 """model.json and its companions: all that a saved model needs, beside its weights, to be used offline."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,19 +12,16 @@ from metaloom.datasets.files.text import read_text
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.datasets.video_text.source import VideoTextSource
+from metaloom.datasets.video_text.source import PATCH, VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.checkpoint.exports import find_model, reading_description, write_description
 from metaloom.engine.config.settings import Settings
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.pretrain.model.model import Architecture, VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.registry import (
-    MaskConfig,
-    MatchingConfig,
-    text_form,
-    visual_objectives,
-)
-from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
+from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass
+from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named, text_form
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 
 _TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
 
@@ -49,6 +47,7 @@ class PreprocessingConfig(Settings):
     size: PositiveInt
     max_tokens: PositiveInt
     usages: tuple[Usage, ...]
+    patch: PositiveInt = PATCH
     masks: MaskConfig = MaskConfig()
     matching: MatchingConfig = MatchingConfig()
     targets: TargetsConfig = TargetsConfig()
@@ -74,19 +73,29 @@ class PreprocessingConfig(Settings):
         self, dataset: MediaDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None
     ) -> VideoTextSource:
         """Words and patches are masked only where an objective predicts them."""
+        needs = needs_of(usage.objectives)
         return VideoTextSource(
             dataset,
             tokenizer,
             self.sampling(usage),
             self.max_tokens,
             usage.prompt,
-            word_rate=self.masks.word_rate if {"mlm", "causal_mlm"} & set(usage.objectives) else 0,
-            patch_rate=self.masks.patch_rate if visual_objectives(usage.objectives) else 0,
+            word_rate=self.masks.word_rate if any(each.masked_words for each in needs) else 0,
+            patch_rate=self.masks.patch_rate if any(each.masked_patches for each in needs) else 0,
             mask_kinds=self.masks.kinds,
             group=self.matching.negative_group,
             form=text_form(usage.objectives),
             features=features,
+            patch=self.patch,
         )
+
+    def forward_pass(
+        self, source: VideoTextSource, usage: Usage, teachers: Mapping[str, VisualTarget]
+    ) -> ForwardPass:
+        has_masks = source.form == "caption" and (source.word_rate > 0 or source.patch_rate > 0)
+        attended = has_masks and "attended" in source.mask_kinds
+        objectives = objectives_named(usage.objectives)
+        return ForwardPass(objectives, teachers, self.matching, source.tokenizer.mask_id, attended)
 
 
 @dataclass(frozen=True)
@@ -97,9 +106,8 @@ class SavedConfig:
 
     def write(self, folder: Path) -> None:
         preprocessing = self.preprocessing.model_dump(mode="json")
-        if (
-            codebook := self.preprocessing.targets.vq.codebook
-        ) and "mvm_vq" in self.architecture.heads.visual:
+        has_codes = any(head.kind == "codes" for head in self.architecture.heads.visual.values())
+        if (codebook := self.preprocessing.targets.vq.codebook) and has_codes:
             shutil.copyfile(codebook, folder / _CODEBOOK)
             preprocessing["targets"]["vq"]["codebook"] = _CODEBOOK
         self.tokenizer.save(folder / _TOKENIZER)

@@ -11,15 +11,15 @@ from torch import Tensor
 from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import read_tensors, take_weights
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
-from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape
+from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 from metaloom.models.text import bert_weights
 from metaloom.models.text.bert_weights import under
-from metaloom.models.text.config import TextConfig
-from metaloom.models.vision.frames import PATCH
-from metaloom.models.vision.swin_weights import infer_swin_shape
+from metaloom.models.text.encoder import TextConfig
+from metaloom.models.text.registry import text_shape
+from metaloom.models.vision.swin import PATCH, SwinShape
 
 _LINEAR_HEADS = {"decoder_pixel.0.": "mvm_pixel", "decoder_hog.0.": "mvm_hog_image"}
 _NOT_NEEDED = (
@@ -42,7 +42,7 @@ def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Save
     tensors = _renamed(stored)
     text = TextConfig(pretrained=text_model)
     tokenizer = text.load_tokenizer()
-    shape = text.shape(tokenizer)
+    shape = text_shape(text, tokenizer)
     if (size := list(tensors["text.words.weight"].shape)) != [shape.vocabulary, shape.width]:
         raise InputError(
             f"{checkpoint} has {size[0]} words of width {size[1]}, but {text_model} has {shape.vocabulary} "
@@ -65,7 +65,7 @@ def convert(checkpoint: Path, text_model: str) -> tuple[VideoLanguageModel, Save
     patches = len(tensors["video_tokens.positions"]) - 1
     grid = min(preprocessing.size // PATCH, math.isqrt(patches))
     architecture = Architecture(
-        vision=infer_swin_shape(under(tensors, "vision."), str(checkpoint)),
+        vision=SwinShape.from_tensors(under(tensors, "vision."), str(checkpoint)),
         text=shape.model_copy(update=layers),
         heads=heads,
         grid=grid,

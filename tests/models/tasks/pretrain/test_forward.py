@@ -5,24 +5,20 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from tests.models.tasks.pretrain.targets.teachers import build_target
 from torch.nn import functional as F
 
 from metaloom.datasets.video_text.batch import Example, collate, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.forward import (
-    ForwardPass,
-    Pool,
-    attention_received,
-    cross_entropy,
-    moved_to_attention,
-)
-from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.attended_masks import attention_received, moved_to_attention
+from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig, cross_entropy
+from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
+from metaloom.models.tasks.pretrain.objectives.registry import objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
-from metaloom.models.text.bert import TextShape
-from metaloom.models.vision.config import SwinShape
+from metaloom.models.text.bert import BertShape
 from metaloom.models.vision.frames import normalize
+from metaloom.models.vision.swin import SwinShape
 
 MASK = 4
 TARGETS = {name: build_target(name, TargetsConfig()) for name in ("mvm_pixel", "mvm_flow")}
@@ -31,7 +27,7 @@ TARGETS = {name: build_target(name, TargetsConfig()) for name in ("mvm_pixel", "
 @pytest.fixture(params=[1, 2], ids=["one layer", "two layers"])
 def model(request):
     torch.manual_seed(0)
-    text = TextShape(
+    text = BertShape(
         vocabulary=30, width=16, heads=2, mlp_width=24, encoder_layers=1, fusion_layers=request.param
     )
     heads = Heads(words=True, match=True, contrast=8, visual={name: t.head for name, t in TARGETS.items()})
@@ -136,7 +132,7 @@ def test_losses_counts_and_gradients_equal_the_plain_pass(model, both_ways):
     batch = examples([(0, 0), (0, 1), (1, 2), (2, 2), (3, 3), (4, 4), (5, 5), (6, 0), (7, 7)])
     plain = plain_losses(model, batch, pool=8, both_ways=both_ways)
     forward, collated = (
-        ForwardPass(list(plain), TARGETS, MatchingConfig(both_ways=both_ways), MASK),
+        ForwardPass(objectives_named(plain), TARGETS, MatchingConfig(both_ways=both_ways), MASK),
         collate(batch, 0),
     )
     lean = {name: output.sums()["loss"] for name, output in forward(model, collated, Pool(size=8)).items()}
@@ -154,7 +150,9 @@ def test_losses_counts_and_gradients_equal_the_plain_pass(model, both_ways):
 def test_a_batch_without_targets_still_reaches_every_head(model):
     [example] = examples([(0, 0)])
     example.word_mask[:], example.patch_mask[:] = False, False
-    forward = ForwardPass(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS], TARGETS, MatchingConfig(), MASK)
+    forward = ForwardPass(
+        objectives_named(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS]), TARGETS, MatchingConfig(), MASK
+    )
     total = sum(output.sums()["loss"] for output in forward(model, collate([example], 0), Pool()).values())
     assert total == 0
     assert all(not gradient.any() for gradient in torch.autograd.grad(total, model.parameters()))
@@ -163,7 +161,9 @@ def test_a_batch_without_targets_still_reaches_every_head(model):
 @torch.no_grad()
 def test_options_are_scored_by_the_matching_head(model):
     batch = examples([(0, 0), (1, 1), (2, 2)], options=3)
-    output = ForwardPass(["choice"], {}, MatchingConfig(), MASK)(model, collate(batch, 0), Pool())["choice"]
+    output = ForwardPass(objectives_named(["choice"]), {}, MatchingConfig(), MASK)(
+        model, collate(batch, 0), Pool()
+    )["choice"]
     for example, logits, target in zip(batch, output.prediction, output.target, strict=True):
         video = plain_video(model, example, masked=False)
         summaries = [plain_fusion(model, video, plain_text(model, text))[1][0] for text in example.texts]
@@ -178,7 +178,7 @@ def test_options_are_scored_by_the_matching_head(model):
 @torch.no_grad()
 def test_negatives_are_drawn_evenly_or_by_their_contrastive_likelihood(model, hard):
     batch, rng = collate(examples([(n, n) for n in range(4)]), 0), np.random.default_rng(0)
-    forward = ForwardPass(["vtm", "vtc"], {}, MatchingConfig(negatives=1, hard=hard), MASK)
+    forward = ForwardPass(objectives_named(["vtm", "vtc"]), {}, MatchingConfig(negatives=1, hard=hard), MASK)
     batch = batch._replace(visual=model.vision(normalize(batch.visual)))
     drawn = torch.zeros(4, 4)
     for _ in range(300):

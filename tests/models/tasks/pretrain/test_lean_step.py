@@ -50,7 +50,11 @@ def under_our_names(tensors, shape):
     own = {name: value for name, value in tensors.items() if name.startswith(("vision.", "video_tokens."))}
     heads = {"match.1": "match.widen", "match.3": "match.score", "hog": "mvm_hog_image"}
     rest = {name: value for name, value in tensors.items() if name.startswith(("match.", "hog."))}
-    return own | bert_weights.renamed(rest, heads, "heads.") | bert_weights.from_masked_lm(tensors, shape)
+    return (
+        own
+        | bert_weights.renamed(rest, heads, "heads.")
+        | bert_weights.from_masked_lm(tensors, shape.encoder_layers, shape.fusion_layers)
+    )
 
 
 def test_losses_and_gradients_equal_the_baselines(tiny_data, monkeypatch):
@@ -99,7 +103,7 @@ def test_the_logged_flops_are_those_that_torch_counts_and_no_value_is_read(tiny_
     sizes = ("model.text.width=96", "model.text.encoder_layers=1", "model.vision.width=32")
     task, model, _ = prepared(tiny_data, *sizes, "matching.hard=true", "masks.kinds=random,block")
     on_meta = copy.deepcopy(model).to("meta")
-    for target in task._targets.values():
+    for target in task._teachers.values():
         target.to("meta")
     for batch in batches(task, 2):
         data = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), batch.data)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tests.models.tasks.pretrain.targets.teachers import build_target
 
 from metaloom.datasets.video_text.batch import Example, Texts, collate
 from metaloom.datasets.video_text.tokenizer import Tokens
@@ -15,10 +16,10 @@ from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.saved import load_model
 from metaloom.models.tasks.pretrain.model.violet import convert
+from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
-from metaloom.models.tasks.pretrain.objectives.registry import MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.registry import objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 
 
 def metaloom(*arguments):
@@ -67,7 +68,7 @@ def test_tokens_logits_and_scores(imported, expected):
 
     # The reference has values at padding too, which training never computes: embed it as if it were text.
     text, _ = all_pairs(model, video, expected["masked_token_ids"], torch.ones_like(present))
-    fused = model.fusion(video.flatten(1, 2), text, present, {"own": Pairing()})["own"]
+    fused = model.fusion(model.fusion.inputs(video, text, present), Pairing())
     assert_agrees(fused, expected["fused"])
     assert_agrees(model.heads["words"](fused[:, -present.shape[1] :]), expected["mlm_logits"])
 
@@ -92,7 +93,7 @@ def test_losses_of_the_training_path(imported, expected):
         "mvm_pixel": "pixel",
     }
     targets = {name: build_target(name, TargetsConfig()) for name in ("mvm_hog_image", "mvm_pixel")}
-    forward = ForwardPass(list(names), targets, MatchingConfig(), description.tokenizer.mask_id)
+    forward = ForwardPass(objectives_named(names), targets, MatchingConfig(), description.tokenizer.mask_id)
     for name, output in forward(model, batch, Pool()).items():
         loss = output.sums()["loss"] / forward.counts(batch)[name]
         assert_agrees(loss / 3 if name == "mvm_pixel" else loss, expected[f"loss_{names[name]}"])

@@ -1,18 +1,16 @@
 """What every masked-visual-modelling target is: a frozen maker of answers, and the shape of its head."""
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import ClassVar, Literal, Self
+from typing import ClassVar
 
 import torch
-from einops.layers.torch import Rearrange
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
-from metaloom.models.vision.frames import PATCH
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 
 
 class VqConfig(Settings):
@@ -47,57 +45,23 @@ class TargetsConfig(Settings):
 CELL = 8
 """Pixels on a side of the square that one histogram or one code stands for."""
 
-CELLS = PATCH // CELL
-"""Cells on a side of a patch."""
-
-
-class HeadShape(Settings):
-    """All that is needed to rebuild a target's trainable head without its teacher."""
-
-    kind: Literal["linear", "mlp", "codes"]
-    """`linear` and `mlp` predict [N, outputs]; `codes` predicts logits [N, 16, outputs], one row per cell."""
-    outputs: PositiveInt
-    span: PositiveInt = 1
-    """How many adjacent frames' tokens are concatenated as the input."""
-
-
-def build_head(shape: HeadShape, width: int) -> nn.Module:
-    """A head that takes fused patch tokens [N, span*width]."""
-    inputs = shape.span * width
-    if shape.kind == "linear":
-        return nn.Linear(inputs, shape.outputs)
-    if shape.kind == "mlp":
-        return _mlp(inputs, 2 * width, shape.outputs)
-    cell_width = -(-2 * width // CELLS**2)
-    return nn.Sequential(
-        OrderedDict(
-            widen=nn.Linear(inputs, cell_width * CELLS**2),
-            shuffle=Rearrange("n (c cell) -> n cell c", c=cell_width, cell=CELLS**2),
-            # A narrow model's cells have only a few channels, too few to tell hundreds of codes apart.
-            classify=_mlp(cell_width, max(2 * cell_width, 64), shape.outputs),
-        )
-    )
-
-
-def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
-
 
 class VisualTarget(nn.Module, ABC):
     """Makes what a head should predict at masked patches. It is never trained or saved."""
 
     span: ClassVar[int] = 1
+    figures: ClassVar[tuple[str, ...]] = ("loss",)
+    """What `compare` gives."""
     head: HeadShape
 
-    def __init__(self, config: TargetsConfig) -> None:
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        """`patch` is a multiple of CELL."""
         super().__init__()
+        self.patch, self.cells = patch, patch // CELL
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
         """Raise `InputError` for a missing setting, file or package, without loading any model."""
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
 
     @abstractmethod
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
@@ -111,15 +75,15 @@ class VisualTarget(nn.Module, ABC):
         return {"loss": F.l1_loss(prediction.float(), target, reduction="none").mean(1).sum()}
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Both as patches to look at, [2, N, 32, 32, 3] from 0 to 1. By default, in one colour each."""
+        """Both as patches to look at, [2, N, side, side, 3] from 0 to 1. By default, in one colour each."""
         generator = torch.Generator().manual_seed(0)
         directions = torch.randn(target.shape[1], 3, generator=generator).to(target)
         colours = (torch.stack([prediction, target]) @ directions).float()
-        return as_pictures(colours[:, :, None, None].expand(-1, -1, PATCH, PATCH, -1))
+        return as_pictures(colours[:, :, None, None].expand(-1, -1, self.patch, self.patch, -1))
 
 
 def as_pictures(values: Tensor) -> Tensor:
-    """Predicted and true [2, N, 32, 32, 1 or 3], stretched so that the true ones span 0 to 1."""
+    """Predicted and true [2, N, side, side, 1 or 3], stretched so that the true ones span 0 to 1."""
     low, high = values[1].nan_to_num().aminmax()
     return ((values - low) / (high - low).clamp(min=1e-6)).clamp(0, 1).expand(-1, -1, -1, -1, 3)
 

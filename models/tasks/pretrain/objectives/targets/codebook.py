@@ -45,9 +45,9 @@ class Codebook(nn.Module):
     def codes(self) -> int:
         return len(self.pictures)
 
-    def forward(self, frames: Tensor, where: Tensor) -> Tensor:
-        """The codes [N, 16] of the cells, row by row, of the patches at `where` in normalised frames."""
-        pixels = (denormalize(patches_at(frames, where)) * 255).round()
+    def forward(self, frames: Tensor, where: Tensor, patch: int) -> Tensor:
+        """The codes [N, cells] of the cells, row by row, of the patches at `where` in normalised frames."""
+        pixels = (denormalize(patches_at(frames, where, patch)) * 255).round()
         cells = rearrange(pixels, "n c (h y) (w x) -> n (h w) (y x c)", y=CELL, x=CELL)
         return _nearest(_centred(cells), _centred(self.pictures.flatten(1)))
 

@@ -8,33 +8,34 @@ from torch import Tensor
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import load_with_gaps, read_config, read_pixel_statistics, refuse_gaps
 from metaloom.models.pretrained.weights import idle_parameters
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
-    HeadShape,
     TargetsConfig,
     VisualTarget,
     as_pictures,
     on_needed_clips,
 )
-from metaloom.models.vision.frames import PATCH, patch_grid, patches_at
-from metaloom.models.vision.image_model import Preparation, resize
+from metaloom.models.vision.frames import patch_grid, patches_at, resize
+from metaloom.models.vision.image_model import Preparation
 
 
 class DepthTarget(VisualTarget):
     """One value per pixel, in the teacher's own units, under L1."""
 
-    head = HeadShape(kind="linear", outputs=PATCH * PATCH)
-
-    def __init__(self, config: TargetsConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.head = HeadShape(kind="linear", outputs=patch**2)
         assert config.depth.teacher is not None
         self.name, self.size = config.depth.teacher, config.depth.size
         self.teacher, missing = load_with_gaps(self.name, "AutoModelForDepthEstimation")
         self.prepare = Preparation(*read_pixel_statistics(self.name))
         settings: Any = self.teacher.config
-        self.stride: int = getattr(settings, "patch_size", None) or PATCH
+        self.stride: int = getattr(settings, "patch_size", None) or self.patch
         # A file may leave out layers that the model builds and never runs, as DPT has.
         with torch.enable_grad():
-            idle = idle_parameters(self.teacher, self._depth(torch.zeros(1, 1, 3, 2 * PATCH, 2 * PATCH)))
+            idle = idle_parameters(
+                self.teacher, self._depth(torch.zeros(1, 1, 3, 2 * self.patch, 2 * self.patch))
+            )
         refuse_gaps(self.name, missing - set(idle))
 
     @classmethod
@@ -46,16 +47,18 @@ class DepthTarget(VisualTarget):
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
             return frames.new_zeros(0, self.head.outputs).float()
-        return patches_at(*on_needed_clips(self._depth, frames, where, per_frame=True)).flatten(1)
+        return patches_at(*on_needed_clips(self._depth, frames, where, per_frame=True), self.patch).flatten(1)
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return as_pictures(torch.stack([prediction, target]).view(2, -1, PATCH, PATCH, 1))
+        return as_pictures(torch.stack([prediction, target]).view(2, -1, self.patch, self.patch, 1))
 
     def _depth(self, frames: Tensor) -> Tensor:
         """[B, T, 3, H, W] -> [B, T, 1, H, W]."""
-        rows, columns = patch_grid(frames)
+        rows, columns = patch_grid(frames, self.patch)
         # Some teachers take only squares, of an even number of their own patches.
-        side = self.size or 2 * self.stride * max(1, round(max(rows, columns) * PATCH / (2 * self.stride)))
+        side = self.size or 2 * self.stride * max(
+            1, round(max(rows, columns) * self.patch / (2 * self.stride))
+        )
         pixels = self.prepare(frames.flatten(0, 1), (side, side))
         try:
             depth = self.teacher(pixel_values=pixels).predicted_depth
@@ -63,5 +66,5 @@ class DepthTarget(VisualTarget):
             raise InputError(
                 f"{self.name} refuses frames of {side} px ({error}). Set targets.depth.size to one it takes."
             ) from error
-        depth = resize(depth[:, None].float(), (rows * PATCH, columns * PATCH))
+        depth = resize(depth[:, None].float(), (rows * self.patch, columns * self.patch))
         return depth.view(*frames.shape[:2], *depth.shape[1:])

@@ -14,7 +14,7 @@ from metaloom.datasets.files.pickles import unpickle
 from metaloom.errors import InputError
 from metaloom.models.nn.functional import full_precision
 from metaloom.models.pretrained.weights import read_tensors, take_weights, unreadable
-from metaloom.models.tasks.pretrain.objectives.targets.base import CELLS, on_needed_clips
+from metaloom.models.tasks.pretrain.objectives.targets.base import CELL, on_needed_clips
 from metaloom.models.vision.frames import denormalize, patches_at
 
 _GROUPS = 4
@@ -62,10 +62,10 @@ class DvaeEncoder(nn.Module):
         take_weights(encoder, renamed, source=source, fix="Download the file again.")
         return encoder
 
-    def forward(self, frames: Tensor, where: Tensor) -> Tensor:
-        """The codes [N, 16] of the cells, row by row, of the patches at `where` in normalised frames."""
+    def forward(self, frames: Tensor, where: Tensor, patch: int) -> Tensor:
+        """The codes [N, cells] of the cells, row by row, of the patches at `where` in normalised frames."""
         features, where = on_needed_clips(self._features, frames, where, per_frame=True)
-        cells = rearrange(patches_at(features, where, side=CELLS), "n c h w -> n (h w) c")
+        cells = rearrange(patches_at(features, where, patch // CELL), "n c h w -> n (h w) c")
         # The published encoder keeps this layer in float32 too: near ties decide the code.
         with full_precision(cells):
             logits: Tensor = self.classify(cells.float().relu())

@@ -3,29 +3,34 @@
 from torch import Tensor
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_with_gaps, refuse_gaps
+from metaloom.models.pretrained.hub import (
+    is_video_model,
+    is_weights_file,
+    load_with_gaps,
+    read_vision_config,
+    refuse_gaps,
+)
 from metaloom.models.pretrained.weights import take_weights
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     FeatureConfig,
-    HeadShape,
     TargetsConfig,
     VisualTarget,
     on_needed_clips,
 )
-from metaloom.models.vision.config import PretrainedShape, is_video_model, is_weights_file, read_vision_config
-from metaloom.models.vision.frames import patch_grid
-from metaloom.models.vision.image_model import PretrainedEncoder
-from metaloom.models.vision.swin import VideoSwin
-from metaloom.models.vision.swin_weights import infer_swin_shape, read_swin
+from metaloom.models.vision.frames import patch_grid, resize
+from metaloom.models.vision.image_model import ImageModel, ImageModelShape
+from metaloom.models.vision.swin import SwinShape, VideoSwin
+from metaloom.models.vision.swin_weights import read_swin
 from metaloom.models.vision.video_model import VideoTeacher
 
 
 class FeatureTarget(VisualTarget):
     """Features [N, the teacher's width] from an image model, a video model or a Video Swin, under L1."""
 
-    def __init__(self, config: TargetsConfig) -> None:
-        super().__init__(config)
-        self.teacher = _load_teacher(config.feature)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.teacher = _load_teacher(config.feature, patch)
         self.head = HeadShape(kind="mlp", outputs=self.teacher.width)
 
     @classmethod
@@ -34,7 +39,7 @@ class FeatureTarget(VisualTarget):
         if teacher is None:
             raise InputError("it has no teacher. Set targets.feature.teacher, say to facebook/dinov2-small.")
         if not is_weights_file(teacher) and not is_video_model(read_vision_config(teacher)):
-            PretrainedShape.read(teacher, subdivide)
+            ImageModelShape.read(teacher, subdivide)
         elif subdivide is not None:
             raise InputError(
                 "targets.feature.subdivide applies only to a transformers image model. Remove it."
@@ -43,25 +48,27 @@ class FeatureTarget(VisualTarget):
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
             return frames.new_zeros(0, self.head.outputs).float()
-        _, columns = patch_grid(frames)
-        per_frame = isinstance(self.teacher, PretrainedEncoder)
+        rows, columns = patch_grid(frames, self.patch)
+        side = self.teacher.patch
+        frames = resize(frames.flatten(0, 1), (rows * side, columns * side)).unflatten(0, frames.shape[:2])
+        per_frame = isinstance(self.teacher, ImageModel)
         tokens, where = on_needed_clips(self.teacher, frames, where, per_frame=per_frame)
         sample, frame, row, column = where.unbind(1)
         return tokens[sample, frame, 1 + row * columns + column].float()
 
 
-def _load_teacher(config: FeatureConfig) -> VideoSwin | PretrainedEncoder | VideoTeacher:
+def _load_teacher(config: FeatureConfig, patch: int) -> VideoSwin | ImageModel | VideoTeacher:
     name = config.teacher
     assert name is not None
     if is_weights_file(name):
         tensors = read_swin(name)
-        swin = VideoSwin(infer_swin_shape(tensors, name))
+        swin = VideoSwin(SwinShape.from_tensors(tensors, name))
         take_weights(swin, tensors, source=name, fix="A teacher must be a Swin with a window of 8x7x7.")
         return swin
     if is_video_model(read_vision_config(name)):
-        return VideoTeacher(name)
-    shape = PretrainedShape.read(name, config.subdivide)
+        return VideoTeacher(name, patch)
+    shape = ImageModelShape.read(name, config.subdivide, patch)
     model, missing = load_with_gaps(name, config=shape.config)
-    encoder = PretrainedEncoder(shape, model)
+    encoder = ImageModel(shape, patch, model)
     refuse_gaps(name, (missing & set(model.state_dict())) - set(encoder.idle))
     return encoder

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from metaloom.errors import require_extra
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
-    HeadShape,
     TargetsConfig,
     VisualTarget,
     as_pictures,
 )
-from metaloom.models.vision.frames import PATCH, denormalize, patches_at
+from metaloom.models.vision.frames import denormalize, patches_at
 
 MAX_MOTION = 50
 """A pair in which anything moves this many pixels is left out: it is likely a cut, or a failed estimate."""
@@ -24,7 +24,10 @@ class FlowTarget(VisualTarget):
     """Each pixel's motion to the next frame, across then down, in pixels. NaN in a pair left out."""
 
     span = 2
-    head = HeadShape(kind="linear", outputs=2 * PATCH * PATCH, span=span)
+
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.head = HeadShape(kind="linear", outputs=2 * patch**2, span=self.span)
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
@@ -41,7 +44,8 @@ class FlowTarget(VisualTarget):
             [_flow(pixels[sample, frame], pixels[sample, frame + 1]) for sample, frame in pairs.tolist()]
         )
         where = torch.stack([pair, torch.zeros_like(pair), where[:, 2], where[:, 3]], 1)
-        return patches_at(torch.from_numpy(flows).movedim(-1, 1)[:, None], where).flatten(1).to(frames.device)
+        fields = torch.from_numpy(flows).movedim(-1, 1)[:, None]
+        return patches_at(fields, where, self.patch).flatten(1).to(frames.device)
 
     def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         errors = (prediction.float() - target.nan_to_num()).abs().mean(1)
@@ -49,7 +53,7 @@ class FlowTarget(VisualTarget):
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Motion across is red, and motion down is green."""
-        motion = torch.stack([prediction, target]).view(2, -1, 2, PATCH, PATCH).movedim(2, -1)
+        motion = torch.stack([prediction, target]).view(2, -1, 2, self.patch, self.patch).movedim(2, -1)
         return as_pictures(torch.nn.functional.pad(motion, (0, 1)))
 
 

@@ -8,15 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.models.nn.functional import full_precision
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     CELL,
-    CELLS,
-    HeadShape,
     TargetsConfig,
     VisualTarget,
     as_pictures,
 )
-from metaloom.models.vision.frames import PATCH, patches_at
+from metaloom.models.vision.frames import patches_at
 
 ORIENTATIONS = 9
 _EPSILON = 1e-5
@@ -25,10 +24,12 @@ _EPSILON = 1e-5
 class HogTarget(VisualTarget):
     """As in MaskFeat (Wei et al., 2022): a unit-length histogram per colour and cell, under squared error."""
 
-    head = HeadShape(kind="linear", outputs=3 * CELLS * CELLS * ORIENTATIONS)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.head = HeadShape(kind="linear", outputs=3 * self.cells**2 * ORIENTATIONS)
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
-        histograms = _histograms(*_gradients(patches_at(frames, where, margin=1)))
+        histograms = _histograms(*_gradients(patches_at(frames, where, self.patch, margin=1)))
         length = (histograms.square().sum(-1, keepdim=True) + _EPSILON**2).sqrt()
         return (histograms / length).flatten(1)
 
@@ -36,7 +37,7 @@ class HogTarget(VisualTarget):
         return {"loss": (prediction.float() - target).square().mean(1).sum()}
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
-        histograms = torch.stack([prediction, target]).view(2, -1, 3, CELLS, CELLS, ORIENTATIONS)
+        histograms = torch.stack([prediction, target]).view(2, -1, 3, self.cells, self.cells, ORIENTATIONS)
         stars = (histograms.clamp(min=0) @ _strokes().to(target)).float().clamp(max=1)
         return rearrange(stars, "two n c h w (y x) -> two n (h y) (w x) c", y=CELL)
 
@@ -44,18 +45,18 @@ class HogTarget(VisualTarget):
 class HogImageTarget(VisualTarget):
     """As in VIOLETv2: the picture that shows each cell's histogram as a star of strokes."""
 
-    head = HeadShape(kind="linear", outputs=PATCH * PATCH)
     strokes: Tensor
 
-    def __init__(self, config: TargetsConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.head = HeadShape(kind="linear", outputs=patch**2)
         self.register_buffer("strokes", _strokes(), persistent=False)
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
-        return _draw(patches_at(frames, where, margin=1), self.strokes).flatten(1)
+        return _draw(patches_at(frames, where, self.patch, margin=1), self.strokes).flatten(1)
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return as_pictures(torch.stack([prediction, target]).view(2, -1, PATCH, PATCH, 1)).sqrt()
+        return as_pictures(torch.stack([prediction, target]).view(2, -1, self.patch, self.patch, 1)).sqrt()
 
 
 def hog_picture(frames: Tensor) -> Tensor:

@@ -3,17 +3,22 @@
 import torch
 from torch import Tensor
 
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, VisualTarget
-from metaloom.models.vision.frames import PATCH, denormalize, patches_at
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
+from metaloom.models.vision.frames import denormalize, patches_at
 
 
 class PixelTarget(VisualTarget):
     """Normalised pixels in (channel, row, column) order."""
 
-    head = HeadShape(kind="linear", outputs=3 * PATCH * PATCH)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
+        self.head = HeadShape(kind="linear", outputs=3 * patch**2)
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
-        return patches_at(frames, where).flatten(1).float()
+        return patches_at(frames, where, self.patch).flatten(1).float()
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return denormalize(torch.stack([prediction, target]).unflatten(-1, (3, PATCH, PATCH))).movedim(-3, -1)
+        return denormalize(
+            torch.stack([prediction, target]).unflatten(-1, (3, self.patch, self.patch))
+        ).movedim(-3, -1)

@@ -6,10 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     CELL,
-    CELLS,
-    HeadShape,
     TargetsConfig,
     VisualTarget,
 )
@@ -18,18 +17,19 @@ from metaloom.models.tasks.pretrain.objectives.targets.dvae import DvaeEncoder, 
 
 
 class VqTarget(VisualTarget):
-    """Codes [N, 16] from a codebook fitted to the data, or from DALL-E's discrete VAE."""
+    """Codes [N, cells] from a codebook fitted to the data, or from DALL-E's discrete VAE."""
 
+    figures = ("loss", "accuracy")
     quantizer: Codebook | DvaeEncoder
 
-    def __init__(self, config: TargetsConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: TargetsConfig, patch: int) -> None:
+        super().__init__(config, patch)
         if config.vq.codebook is not None:
             self.quantizer = Codebook.load(config.vq.codebook)
         else:
             assert config.vq.dvae is not None
             self.quantizer = DvaeEncoder.from_tensors(read_dvae(config.vq.dvae), str(config.vq.dvae))
-        self.head = HeadShape(kind="codes", outputs=self.quantizer.codes)
+        self.head = HeadShape(kind="codes", outputs=self.quantizer.codes, cells=self.cells**2)
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
@@ -47,14 +47,16 @@ class VqTarget(VisualTarget):
             raise InputError(f"{dvae}: there is no such file. Set targets.vq.dvae to DALL-E's encoder.pkl.")
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
-        codes: Tensor = self.quantizer(frames, where) if len(where) else where.new_zeros(0, CELLS**2)
+        codes: Tensor = (
+            self.quantizer(frames, where, self.patch) if len(where) else where.new_zeros(0, self.cells**2)
+        )
         return codes.to(frames.device)
 
     def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         logits, codes = prediction.flatten(0, 1).float(), target.flatten()
         return {
-            "loss": F.cross_entropy(logits, codes, reduction="sum") / CELLS**2,
-            "accuracy": (logits.detach().max(1).indices == codes).sum() / CELLS**2,
+            "loss": F.cross_entropy(logits, codes, reduction="sum") / self.cells**2,
+            "accuracy": (logits.detach().max(1).indices == codes).sum() / self.cells**2,
         }
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
@@ -64,4 +66,4 @@ class VqTarget(VisualTarget):
         else:  # The dVAE's decoder is not at hand, so each code gets a colour.
             colours = torch.rand(self.head.outputs, 1, 1, 3, generator=torch.Generator().manual_seed(0))
             cells = colours.expand(-1, CELL, CELL, -1)[codes.cpu()]
-        return rearrange(cells, "two n (h w) y x c -> two n (h y) (w x) c", h=CELLS)
+        return rearrange(cells, "two n (h w) y x c -> two n (h y) (w x) c", h=self.cells)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from einops import rearrange
 from safetensors.torch import save_file
+from tests.models.tasks.pretrain.targets.teachers import build_target
 
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 from metaloom.models.vision.frames import normalize
 
 PICKLERS = {

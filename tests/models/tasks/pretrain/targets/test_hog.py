@@ -3,10 +3,10 @@ import pytest
 import torch
 from einops import rearrange
 from skimage.feature import hog
+from tests.models.tasks.pretrain.targets.teachers import build_target
 
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.hog import hog_picture
-from metaloom.models.tasks.pretrain.objectives.targets.registry import build_target
 from metaloom.models.vision.frames import normalize
 
 

@@ -8,15 +8,15 @@ import torch
 import transformers as hf
 from einops import rearrange, repeat
 from scipy.ndimage import gaussian_filter
+from tests.models.tasks.pretrain.targets.teachers import build_target
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES
 from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, TargetsConfig, build_head
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
-from metaloom.models.tasks.pretrain.objectives.targets.registry import TARGETS, build_target, target_problems
-from metaloom.models.vision.build import build_encoder
-from metaloom.models.vision.config import SwinShape
 from metaloom.models.vision.frames import hide_patches, normalize
+from metaloom.models.vision.swin import SwinShape
 
 LAYERS = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 2, 64, 96, 3), dtype=np.uint8)
@@ -63,7 +63,9 @@ def config(tmp_path_factory):
     )
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(
+    scope="module", params=[name for name, each in OBJECTIVES.items() if each.needs.masked_patches]
+)
 def target(request, config):
     return build_target(request.param, config)
 
@@ -141,7 +143,7 @@ def test_a_teacher_with_missing_layers_is_refused(tmp_path):
 
 
 def test_a_video_swin_file_is_a_teacher(tmp_path):
-    swin = build_encoder(SwinShape(width=4, depths=(2, 1, 3, 1), heads=(1, 2, 2, 4))).eval()
+    swin = SwinShape(width=4, depths=(2, 1, 3, 1), heads=(1, 2, 2, 4)).build().eval()
     torch.save({"state_dict": swin.state_dict(prefix="backbone.")}, tmp_path / "k600.pth")
     target = build_target("mvm_feature", TargetsConfig(feature={"teacher": tmp_path / "k600.pth"}))
     torch.testing.assert_close(
@@ -228,7 +230,6 @@ def test_a_pair_that_moves_too_far_adds_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("mvm_hogg", {}, "Did you mean 'mvm_hog'"),
         ("mvm_vq", {}, "set targets.vq.codebook"),
         ("mvm_vq", {"vq": {"codebook": "a", "dvae": "b"}}, "Keep one"),
         ("mvm_vq", {"vq": {"codebook": "gone"}}, "no such codebook"),
@@ -242,7 +243,7 @@ def test_a_pair_that_moves_too_far_adds_nothing(monkeypatch):
 )
 def test_problems_come_with_their_fix(monkeypatch, name, settings, message):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    (problem,) = target_problems(name, TargetsConfig(**settings))
+    (problem,) = OBJECTIVES[name].teacher_problems(TargetsConfig(**settings))
     assert message in problem
     with pytest.raises(InputError):
         build_target(name, TargetsConfig(**settings))

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.vision.build import build_encoder, load_start_weights
-from metaloom.models.vision.config import VisionConfig, VisionShape
+from metaloom.models.vision.encoder import VisionConfig
 from metaloom.models.vision.frames import normalize
+from metaloom.models.vision.registry import AnyVisionShape, vision_shape
 
 LAYERS = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 STAGES = {"hidden_sizes": [4, 4, 8, 8], "depths": [1, 1, 1, 1]}
@@ -35,8 +35,8 @@ def save(model, folder):
 
 
 def start(config):
-    encoder = build_encoder(TypeAdapter(VisionShape).validate_json(config.shape().model_dump_json()))
-    load_start_weights(encoder, config, allow_mismatch=False)
+    encoder = TypeAdapter(AnyVisionShape).validate_json(vision_shape(config).model_dump_json()).build()
+    encoder.load_start_weights(config, allow_mismatch=False)
     return encoder
 
 
@@ -90,7 +90,7 @@ def test_gives_the_models_own_features_pooled_to_patches(tmp_path, kind, side, l
 def test_activation_checkpointing_changes_no_gradient_or_statistic(tmp_path, kind, passes):
     plain, frames = start(save(MODELS[kind](), tmp_path)), torch.randn(2, 1, 3, 64, 64)
     recomputing = copy.deepcopy(plain)
-    recomputing.set_activation_checkpointing(True)
+    recomputing.checkpoint_activations()
     calls = []
     first = next(module for module in recomputing.blocks()[0].modules() if hasattr(module, "weight"))
     first.register_forward_hook(lambda *_: calls.append(1))
@@ -141,4 +141,4 @@ def test_wrong_settings_are_explained(tmp_path, monkeypatch, settings, message):
     for config in (hf.BertConfig(), hf.VideoMAEConfig(), hf.ViTMAEConfig()):
         config.save_pretrained(config.model_type)
     with pytest.raises(InputError, match=message):
-        VisionConfig(**settings).shape()
+        vision_shape(VisionConfig(**settings))
