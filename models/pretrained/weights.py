@@ -1,17 +1,15 @@
 """Reading weight files without running their code, and loading them with nothing left out silently."""
 
 import logging
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from metaloom.datasets.files.pickles import refused_name
+from metaloom.datasets.files.pickles import refused_name, unpickle
 from metaloom.engine.checkpoint.exports import read_weights
 from metaloom.errors import InputError, some_of
 
@@ -46,8 +44,7 @@ def _read(path: Path) -> Any:
     try:
         if start[8:] == b"{":  # safetensors: the header's length in eight bytes, then the header as JSON
             return load_file(path)
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+        return unpickle(path)
     except Exception as error:  # A damaged file fails with almost any type of error.
         raise unreadable(path, error) from error
 

@@ -12,8 +12,9 @@ from tests.models.tasks.pretrain.targets.teachers import build_target
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.model.heads import HeadShape, build_head
 from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES
-from metaloom.models.tasks.pretrain.objectives.targets.base import HeadShape, TargetsConfig, build_head
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
 from metaloom.models.vision.frames import hide_patches, normalize
 from metaloom.models.vision.swin import SwinShape
