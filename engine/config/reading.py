@@ -28,7 +28,9 @@ class Attempt:
 
 
 class Problems:
-    def __init__(self, source: ConfigSource) -> None:
+    def __init__(self, source: ConfigSource, part: str = "") -> None:
+        self.part = part
+        """The name of this config within a larger one, and of its folder in that run's checkpoints."""
         self._source, self.merged = source, Merged(source.name)
         self.warnings: list[str] = []
         self._errors: list[str] = []
@@ -40,15 +42,16 @@ class Problems:
         source.add_overrides(overrides)
         return cls(source)
 
-    def about(self, source: ConfigSource) -> "Problems":
+    def about(self, source: ConfigSource, part: str) -> "Problems":
         """For a config within this one, whose problems go on the same lists."""
-        inner = Problems(source)
+        inner = Problems(source, part)
         inner._errors, inner.warnings = self._errors, self.warnings
         return inner
 
     def validate(self, config_class: type[Config]) -> Config:
         """The config. Wrong settings are noted and then left out, so that the files get checked too."""
         self.merged = self._source.merged(config_class)
+        self.warnings += self.merged.warnings
         values = self.merged.values
         tried: set[str] = set()
         while True:
@@ -94,6 +97,10 @@ class Problems:
             attempt.failed = True
             self.add(error.problems, *keys)
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._errors)
+
     def raise_if_any(self) -> None:
         """Ends the checking. If nothing is wrong, it shows the warnings."""
         if self._errors:
@@ -102,8 +109,15 @@ class Problems:
             logger.warning("%s", warning)
 
     def _placed(self, texts: Iterable[str], keys: KeyPath) -> list[str]:
-        place, own_name = self.merged.place(*keys), ".".join(keys) + ": "
-        return [": ".join(filter(None, [place, text.removeprefix(own_name)])) for text in texts]
+        place, own_name = self.merged.place(*keys), ".".join(keys)
+        # A text may start with the setting's name already, or with that of one inside it.
+        starts = (f"{own_name}: ", f"{own_name}.") if keys else ()
+        return [
+            place + text.removeprefix(own_name)
+            if text.startswith(starts)
+            else f"{place}: {text}".removeprefix(": ")
+            for text in texts
+        ]
 
     def _note_unused(self, value: Any, keys: KeyPath) -> None:
         if isinstance(value, Settings):
@@ -173,6 +187,8 @@ def _explain(details: ErrorDetails, known: list[str]) -> str:
         return f"expected `key: value` settings here, not {given!r}."
     if kind == "string_pattern_mismatch":
         return "a name cannot hold spaces or slashes, or start with a dot. Rename it."
+    if kind == "less_than_equal" and (limit := details["ctx"]["le"]) > 1:
+        return f"the limit is {limit:,.0f}. Lower it."
     message = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected").rstrip(".")
     if message.endswith("?"):
         return message

@@ -3,19 +3,30 @@
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
+from metaloom.datasets.files.remote import check_url, is_url
 from metaloom.datasets.loader.metaloader import Entry
 from metaloom.datasets.loader.plan import Order, StepPlan
 from metaloom.datasets.loader.source import Source
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Period, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    BatchSize,
+    CommaList,
+    ConfigPath,
+    Count,
+    CountOrZero,
+    Factor,
+    FactorOrZero,
+    Fraction,
+    Period,
+    Settings,
+)
 from metaloom.engine.machine import MachineConfig
 from metaloom.engine.monitoring.profiling import ProfileConfig
 from metaloom.engine.monitoring.reporters import WandbConfig
@@ -28,23 +39,26 @@ def _starts_at_zero(value: Any) -> Any:
     return value
 
 
+def _plain_address(address: str) -> str:
+    """Here, because the config is written to the run folder, where no password may end up."""
+    if is_url(address):
+        check_url(address)
+    return address
+
+
 SetName = Annotated[str, BeforeValidator(str), Field(pattern=r"^[^/\s.][^/\s]*$")]
-_Weight = Annotated[
-    NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat], BeforeValidator(_starts_at_zero)
-]
-_Temperature = Annotated[
-    PositiveFloat | dict[NonNegativeInt, PositiveFloat], BeforeValidator(_starts_at_zero)
-]
+_Weight = Annotated[FactorOrZero | dict[CountOrZero, FactorOrZero], BeforeValidator(_starts_at_zero)]
+_Temperature = Annotated[Factor | dict[CountOrZero, Factor], BeforeValidator(_starts_at_zero)]
 
 
 class TrainEntry(Settings):
-    batch: PositiveInt
+    batch: BatchSize
     """Samples per step, over all ranks."""
     weight: _Weight | None = None
     """Its share of the steps, or a map from steps to weights. By default, its steps per epoch."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: BatchSize | None = None
     """The most samples that a rank takes at once. By default its whole share of the batch."""
-    partitions: PositiveInt = 1
+    partitions: BatchSize = 1
     """Cuts the dataset and each batch into this many parts, so that a node keeps to its own shards."""
     every_step: bool = False
     """Add a batch to every step, beside the one that the mix draws. It does not count towards an epoch."""
@@ -62,9 +76,9 @@ Val = TypeVar("Val", bound=Settings)
 class BadSampleBudget(Settings):
     """A dataset stops the run when its unreadable samples are past both limits."""
 
-    count: NonNegativeInt = 100
+    count: CountOrZero = 100
     """Failed reads, over the whole run."""
-    fraction: Annotated[float, Field(ge=0, le=1)] = 0.05
+    fraction: Fraction = 0.05
     """Failed reads for each sample drawn."""
 
 
@@ -75,9 +89,9 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """The run folder."""
     seed: NonNegativeInt = 88
     """Decides the starting weights, the order of samples, and every crop, mask and negative."""
-    steps: NonNegativeInt | None = None
+    steps: CountOrZero | None = None
     """The length of the run in optimiser steps. With 0 it only evaluates."""
-    epochs: NonNegativeFloat | None = None
+    epochs: FactorOrZero | None = None
     """The length of the run, as the steps that this many passes over every dataset take."""
 
     train: Annotated[dict[SetName, Train], Field(min_length=1)]
@@ -96,7 +110,7 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """Evaluate before the first step. By default only when starting from weights."""
     best_metric: str = "score"
     """Picks the best checkpoint: `SET/METRIC`, or `METRIC` averaged over the sets that have it."""
-    patience: PositiveInt | None = None
+    patience: Count | None = None
     """End the run after this many evaluations without a new best."""
     on_eval_error: Annotated[Literal["stop", "continue"], AnyCase] = "stop"
     """With `continue`, a validation set that fails is logged and training goes on."""
@@ -105,11 +119,11 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """How often to report training figures."""
     save_every: Period = "30min"
     """How often to save. A run also saves at its end, at a new best, and when stopped."""
-    keep: PositiveInt = 2
+    keep: Count = 2
     """How many of the latest checkpoints to keep, beside the best."""
     async_save: bool = True
     """Write checkpoints while training goes on, from a copy in host memory."""
-    mirror: str | None = None
+    mirror: Annotated[str, AfterValidator(_plain_address)] | None = None
     """A bucket address such as `s3://bucket/runs/one`. Checkpoints are copied there, and resumed from it."""
     stop_after: Period = 0
     """Save and exit after this much of one invocation, for queues with a time limit."""
@@ -131,7 +145,7 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     compile: bool = False
     """Run the model's blocks through `torch.compile`. The first step of each shape takes minutes."""
     profile: ProfileConfig | None = None
-    max_skipped: PositiveInt = 10
+    max_skipped: Count = 10
     """This many non-finite steps in a row stop the run."""
 
     @model_validator(mode="after")

@@ -118,13 +118,15 @@ CommaList = BeforeValidator(
 
 
 def _checked_period(value: Any) -> int | str:
-    if isinstance(value, str) and value.isdecimal():
-        return int(value)
-    if isinstance(value, str) and _WITH_UNIT.fullmatch(value.strip().lower()):
-        return value.strip().lower()
-    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0 and value % 1 == 0:
-        return int(value)
-    raise ValueError("write a number of steps, or a period such as 1ep, 0.5ep, 90s, 30min or 2h")
+    text = value.strip().lower() if isinstance(value, str) else ""
+    match = _WITH_UNIT.fullmatch(text)
+    amount = float(match[1]) if match else int(text) if text.isdecimal() else value
+    is_number = isinstance(amount, int | float) and not isinstance(amount, bool)
+    if not (is_number and amount >= 0 and (match or amount % 1 == 0)):
+        raise ValueError("write a number of steps, or a period such as 1ep, 0.5ep, 90s, 30min or 2h")
+    if amount > MAX_COUNT:
+        raise ValueError(f"the limit is {MAX_COUNT:,}. Lower it, or write 0 for never")
+    return text if match else int(amount)
 
 
 Period = Annotated[int | str, BeforeValidator(_checked_period)]

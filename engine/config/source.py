@@ -1,14 +1,14 @@
 """A config as it was written, in files and overrides, and how those merge into one set of values."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from metaloom.datasets.files.text import read_text
 from metaloom.datasets.files.yaml import parse_yaml_value, read_yaml
-from metaloom.engine.config.annotations import annotation_at, is_text, section_of
+from metaloom.engine.config.annotations import annotation_at, is_schedule, is_text, map_of, section_of
 from metaloom.engine.config.resolved import chosen_defaults, is_default
 from metaloom.engine.config.settings import TextFromFile
 from metaloom.errors import InputError
@@ -74,7 +74,7 @@ class ConfigSource:
             keys = dotted.strip().split(".")
             if not equals or not all(keys):
                 raise InputError(f"'{override}' is not a setting. Write key=value, as in optimizer.lr=1e-4.")
-            if keys[:2] == ["optimizer", "groups"] and len(keys) > 4:  # A group's name may hold dots.
+            if dotted.lower().startswith("optimizer.groups.") and len(keys) > 4:  # Their names hold dots.
                 keys[2:-1] = [".".join(keys[2:-1])]
             written = Written(text, _COMMAND_LINE, argument=text)
             for key in reversed(keys):
@@ -97,6 +97,7 @@ class Merged:
 
     name: str
     settings: Layer = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class Merged:
         for key, other in _ALTERNATIVES.items():
             if (given := layer.get(spelling(key, layer))) and given.read_as(Any).value is not None:
                 self.settings.pop(other, None)
-        self._merge(self.settings, layer, config_class)
+        self._merge(self.settings, layer, config_class, ())
 
     def place(self, *keys: str) -> str:
         """The start of a message about a setting: where it was written, and its dotted name."""
@@ -128,28 +129,60 @@ class Merged:
             found.append(inside[spelling(key, inside)])
         return found
 
-    def _merge(self, base: Layer, changes: Layer, annotation: Any) -> None:
+    def _merge(self, base: Layer, changes: Layer, annotation: Any, keys: KeyPath) -> None:
         """Maps merge key by key, null takes a key back to its default, and anything else replaces."""
         section = section_of(annotation)
         fields = section.model_fields if section else {}
         for name, written in changes.items():
-            key = name.lower() if section else spelling(name, base)
+            # Names that one file tells apart by their letter case stay apart.
+            key = (
+                name.lower()
+                if section
+                else spelling(name, [k for k in base if k == name or k not in changes])
+            )
             new, old = written.read_as(inner := annotation_at(annotation, key)), base.get(key)
+            if doubt := _doubt(name, key, new, old, changes, annotation):
+                self.warnings.append(f"{new.place}: {'.'.join([*keys, name])}: {doubt}")
             if isinstance(new.value, dict):
-                if not (old and isinstance(old.value, dict)):
+                if not (old and isinstance(old.value, dict)) or _is_whole_schedule(new, inner):
                     old = Written({}, new.place)
                 # An override changes a key of a section, which is still the file's.
                 base[key] = old if new.place == _COMMAND_LINE else replace(old, place=new.place)
-                self._merge(old.value, new.value, inner)
+                self._merge(old.value, new.value, inner, (*keys, key))
             elif new.value is None or (new.is_spelled_out and is_default(fields.get(key), new.value)):
                 base.pop(key, None)
             else:
                 base[key] = new
 
 
-def spelling(key: str, known: Iterable[str]) -> str:
-    """`key` as it is spelled among those known."""
-    return next((each for each in known if each.lower() == key.lower()), key)
+def _is_whole_schedule(new: Written, annotation: Any) -> bool:
+    """It has a step 0, and is no override of that one step, as in `weight.0=2`."""
+    return is_schedule(annotation) and "0" in new.value and new.value["0"].argument is None
+
+
+def _doubt(
+    name: str, key: str, new: Written, old: Written | None, siblings: Layer, parent: Any
+) -> str | None:
+    """Why merging this may not do what its writer meant."""
+    section, own = section_of(parent), annotation_at(parent, key)
+    is_entry = bool(map_of(parent) and (section_of(own) or map_of(own)))
+    if new.value is None and not old and (is_entry or (section and key not in section.model_fields)):
+        return "there is no such key to remove. Check its spelling."
+    if section and old and (first := next(each for each in siblings if each.lower() == key)) != name:
+        return f"this is the same key as `{first}`, and overrides it. Keep one of them."
+    if is_entry and key != name:
+        return f"this changes `{key}`. Spell it the same, or give a new entry a name of its own."
+    if is_schedule(own) and old and isinstance(old.value, dict) and isinstance(new.value, dict):
+        is_partial = "0" not in new.value and all(step.argument is None for step in new.value.values())
+        if is_partial and new.value:
+            return f"it has no step 0, so its steps are added to those from {old.place}. Write it whole."
+    return None
+
+
+def spelling(key: str, known: Collection[str]) -> str:
+    """`key` as it is spelled among those known, unless that could be either of two."""
+    alike = [each for each in known if each.lower() == key.lower()]
+    return alike[0] if len(alike) == 1 else key
 
 
 def _plain(layer: Layer) -> dict[str, Any]:
