@@ -1,11 +1,11 @@
 """The seams between the engine and what it trains: a task, and a saved model of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,9 +15,14 @@ from metaloom.datasets.loader.workers import Workers
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.config.settings import Settings
-from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
-from metaloom.errors import InputError, did_you_mean, require_extra
+from metaloom.errors import InputError, RunError
+
+Input = TypeVar("Input")
+Model = TypeVar("Model", bound=nn.Module)
+
+Sums = dict[str, dict[str, Tensor]]
+"""For each objective, its "loss" and other figures such as "accuracy", each summed over its targets."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,19 @@ class Prediction:
     """Printed, as JSON or as text."""
     files: dict[str, bytes] = field(default_factory=dict)
     """Written to the output folder, by file name."""
+    error: str | None = None
+    """Why an input could not be used. `predict` goes on, and lists these at the end."""
+
+
+def going_on(
+    inputs: Iterable[Input], predict: Callable[[Input], Iterable[Prediction]]
+) -> Iterator[Prediction]:
+    """The predictions for each input, with an `error` in place of one that fails."""
+    for each in inputs:
+        try:
+            yield from predict(each)
+        except (InputError, RunError) as error:
+            yield Prediction({}, error=str(error))
 
 
 class Trained(ABC):
@@ -47,12 +65,6 @@ class Trained(ABC):
 
     def predictions(self, inputs: Sequence[Path], settings: Any) -> Iterator[Prediction]:
         raise InputError("This model's task has no `predict`. Use `metaloom eval`, or `metaloom.load`.")
-
-
-Model = TypeVar("Model", bound=nn.Module)
-
-Sums = dict[str, dict[str, Tensor]]
-"""For each objective, its "loss" and other figures such as "accuracy", each summed over its targets."""
 
 
 class Task(ABC, Generic[Model]):
@@ -90,38 +102,6 @@ class Task(ABC, Generic[Model]):
     def __init__(self, config: Any, problems: Problems) -> None:
         """Opens the data and notes all that is wrong, building no model. Used only if nothing is."""
 
-    @classmethod
-    def from_source(cls, source: ConfigSource, ranks: int | None) -> Self:
-        """The task, or one InputError that lists every problem. `ranks` is None when it is not known yet."""
-        problems = Problems(source)
-        config = problems.validate(cls.config_class)
-        task = cls(config, problems)
-        for name, entry in task.entries.items():
-            problems.add(entry.problems(ranks or entry.batch), "train", name)
-        if all(entry.every_step for entry in config.train.values()):
-            problems.add(["`every_step` adds a batch beside the mix. Leave one entry without it."], "train")
-        named = {("optimizer", "groups", prefix): prefix for prefix in config.optimizer.groups}
-        for keys, prefix in [*named.items(), *((("freeze",), prefix) for prefix in config.freeze)]:
-            if (part := prefix.partition(".")[0]) not in task.parts:
-                hint = did_you_mean(part, task.parts) or f" Its parts are {', '.join(task.parts)}."
-                problems.add([f"the model has no '{part}'.{hint}"], *keys)
-        sets = task.validations.items()
-        known = [key for name, each in sets for m in each.metric_names() for key in (m, f"{name}/{m}")]
-        if known and len(sets) == len(config.val) and config.best_metric not in known:
-            hint = (
-                did_you_mean(config.best_metric, known)
-                or f" Choose from {', '.join(dict.fromkeys(known[::2]))}."
-            )
-            problems.add([f"no validation set reports '{config.best_metric}'.{hint}"], "best_metric")
-        if config.patience and not config.val:
-            problems.add(["it counts evaluations, so it needs a `val` set."], "patience")
-        if config.tensorboard:
-            with problems.at("tensorboard"):
-                require_extra("tensorboard", "tensorboard")
-        problems.raise_if_any()
-        task.warnings = problems.warnings
-        return task
-
     def loader(
         self, origin: Origin, rank: int = 0, world_size: int = 1, workers: Workers | int = 0
     ) -> MetaLoader:
@@ -148,6 +128,13 @@ class Task(ABC, Generic[Model]):
     @abstractmethod
     def build_model(self, checkpoint: Path | None) -> Model:
         """With its starting weights; or, when resuming, shaped to take those of `checkpoint`."""
+
+    def bare_model(self) -> Model | None:
+        """The model as a new run has it, without reading any weights. It is built on the meta device.
+
+        With it, `plan` and the start of `train` check the names in `freeze` and in the optimiser's groups.
+        """
+        return None
 
     def prepare(self, model: Model, evaluator: Evaluator) -> None:
         """Runs on every rank before the first step, with the whole model on its device."""

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from metaloom.engine.config.settings import AnyCase, CommaList, Fraction, Rate, Settings
+from metaloom.engine.config.settings import AnyCase, CommaList, Factor, FactorOrZero, Fraction, Rate, Settings
 from metaloom.engine.optim.freezing import matching, refuse_unknown
 
 logger = logging.getLogger("metaloom")
@@ -23,47 +23,54 @@ _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
 
 
+class Rule(NamedTuple):
+    lr_scale: float
+    weight_decay: float
+    keys: set[tuple[str, ...]]
+    """The settings that decided these two."""
+
+
 class GroupConfig(Settings):
-    lr_scale: NonNegativeFloat = 1.0
+    lr_scale: FactorOrZero = 1.0
     """Multiplies the learning rate."""
-    weight_decay: NonNegativeFloat | None = None
+    weight_decay: FactorOrZero | None = None
     """Replaces the optimiser's. For a bias or a norm, only if the group is that one parameter."""
-    bias_lr_scale: NonNegativeFloat | None = None
+    bias_lr_scale: FactorOrZero | None = None
     """Replaces the optimiser's."""
-    bias_weight_decay: NonNegativeFloat | None = None
+    bias_weight_decay: FactorOrZero | None = None
     """Replaces the optimiser's."""
 
 
 class OptimizerConfig(Settings):
     kind: Annotated[Literal["adamw", "adam", "adamax", "sgd"], AnyCase] = "adamw"
     """All but `adamw` add the weight decay to the gradient."""
-    lr: PositiveFloat = 5e-5
+    lr: Factor = 5e-5
     """The peak learning rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.98)
     """Decay rates of the two moments."""
-    eps: PositiveFloat = 1e-8
+    eps: Factor = 1e-8
     """Added to the denominator."""
     momentum: Rate = 0.9
     """For `sgd`."""
-    weight_decay: NonNegativeFloat = 1e-3
+    weight_decay: FactorOrZero = 1e-3
     """For all but biases and norms."""
-    bias_weight_decay: NonNegativeFloat = 0.0
+    bias_weight_decay: FactorOrZero = 0.0
     """For biases."""
-    norm_weight_decay: NonNegativeFloat = 0.0
+    norm_weight_decay: FactorOrZero = 0.0
     """For the other vectors, which are mostly the norms' scales."""
-    bias_lr_scale: NonNegativeFloat = 1.0
+    bias_lr_scale: FactorOrZero = 1.0
     """Multiplies the biases' learning rate."""
-    clip: NonNegativeFloat = 1.0
+    clip: FactorOrZero = 1.0
     """The largest gradient norm; 0 turns clipping off."""
-    warmup: NonNegativeFloat = 0.1
+    warmup: FactorOrZero = 0.1
     """Below 1, a fraction of the run; otherwise steps."""
     warmup_from: Fraction = 0.0
     """The fraction of `lr` from which the warm-up climbs."""
     schedule: Annotated[Literal["linear", "cosine", "constant", "step", "multistep"], AnyCase] = "linear"
     """After the warm-up: `linear` and `cosine` fall to zero, and `step` and `multistep` drop by `gamma`."""
-    drop_every: PositiveFloat | None = None
+    drop_every: Factor | None = None
     """For `step`, counted from the end of the warm-up. Steps, or a fraction of the run."""
-    milestones: Annotated[tuple[PositiveFloat, ...], CommaList] = ()
+    milestones: Annotated[tuple[Factor, ...], CommaList] = ()
     """For `multistep`, counted from the start. Steps, or fractions of the run."""
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Multiplies the rate at each drop."""
@@ -77,15 +84,39 @@ class OptimizerConfig(Settings):
                 raise ValueError(f"`{key}` and `schedule: {schedule}` go together; give both or neither")
         return self
 
-    def scale_and_decay(self, name: str, dimensions: int, prefix: str | None) -> tuple[float, float]:
-        """For one parameter, which is in the group `prefix`."""
-        group = self.groups[prefix] if prefix else GroupConfig()
-        merged = self.model_copy(update=group.model_dump(exclude={"lr_scale"}, exclude_none=True))
-        if "bias" in name.rpartition(".")[2]:
-            scale, decay = group.lr_scale * merged.bias_lr_scale, merged.bias_weight_decay
+    def unused_keys(self) -> dict[str, str]:
+        unused = dict.fromkeys(
+            ["betas", "eps"] if self.kind == "sgd" else ["momentum"], f"`kind` is {self.kind}"
+        )
+        if not (self.drop_every or self.milestones):
+            unused["gamma"] = f"a {self.schedule} schedule has no drops"
+        if not self.warmup:
+            unused["warmup_from"] = "`warmup` is 0"
+        return unused
+
+    def rules(self, model: nn.Module) -> dict[str, Rule]:
+        """How each parameter that trains is updated."""
+        parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        unknown = "optimizer.groups.{}: no trainable parameter has this name."
+        refuse_unknown(self.groups, model, parameters, unknown)
+        return {name: self._rule(name, parameter.ndim) for name, parameter in parameters.items()}
+
+    def _rule(self, name: str, dimensions: int) -> Rule:
+        prefix = max(matching(self.groups, name), key=len, default="")
+        group = self.groups.get(prefix) or GroupConfig()
+        used: set[tuple[str, ...]] = {("groups", prefix, "lr_scale")}
+
+        def setting(key: str) -> float:
+            is_own = getattr(group, key, None) is not None
+            used.add(("groups", prefix, key) if is_own else (key,))
+            return float(getattr(group if is_own else self, key))
+
+        is_bias = "bias" in name.rpartition(".")[2]
+        if (dimensions > 1 and not is_bias) or (prefix == name and group.weight_decay is not None):
+            decay = setting("weight_decay")
         else:
-            scale, decay = group.lr_scale, merged.weight_decay if dimensions > 1 else self.norm_weight_decay
-        return scale, group.weight_decay if prefix == name and group.weight_decay is not None else decay
+            decay = setting("bias_weight_decay" if is_bias else "norm_weight_decay")
+        return Rule(group.lr_scale * (setting("bias_lr_scale") if is_bias else 1), decay, used)
 
     def warmup_steps(self, total: int) -> int:
         return _steps(self.warmup, total)
@@ -117,9 +148,7 @@ class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig, device: torch.device, fp16: bool) -> None:
         self._clip, self._fp16 = config.clip, fp16
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        unknown = "optimizer.groups.{}: no trainable parameter has this name."
-        refuse_unknown(config.groups, model, self._parameters, unknown)
-        self._optimizer = _optimizer(self._parameters, config)
+        self._optimizer = _optimizer(model, config)
         self._is_fused = config.kind in ("adamw", "adam")
         # torch would create these at a head's first use, and a checkpoint from before would not load.
         for parameter in self._parameters.values():
@@ -177,8 +206,8 @@ class Optimizer:
         self._steps_at_scale *= ~(skipped | grow)
 
 
-def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
-    groups = _groups(parameters, config)
+def _optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    groups = _groups(model, config)
     if config.kind == "sgd":
         return torch.optim.SGD(groups, momentum=config.momentum)
     if config.kind == "adamax":
@@ -187,11 +216,10 @@ def _optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> 
     return adam(groups, betas=config.betas, eps=config.eps, fused=True)
 
 
-def _groups(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> list[dict[str, Any]]:
+def _groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in parameters.items():
-        group = max(matching(config.groups, name), key=len, default=None)
-        scale, decay = config.scale_and_decay(name, parameter.ndim, group)
+    for name, (scale, decay, _) in config.rules(model).items():
+        parameter = model.get_parameter(name)
         logger.debug("%s %s: rate x%g, decay %g", name, list(parameter.shape), scale, decay)
         members.setdefault((scale, decay), []).append(parameter)
     return [

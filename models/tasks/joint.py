@@ -44,6 +44,14 @@ class _PartValidation(Validation):
     part: str
     inner: Validation
 
+    @property
+    def fingerprint(self) -> str | None:
+        return self.inner.fingerprint
+
+    @property
+    def lower_is_better(self) -> Collection[str] | None:
+        return self.inner.lower_is_better
+
     def metric_names(self) -> Collection[str]:
         return self.inner.metric_names()
 
@@ -84,6 +92,15 @@ class JointTask(Task[nn.ModuleDict]):
         if not all("flops" in task.tallies for task in tasks):  # A part of the work would read as low use.
             self.tallies = [tally for tally in self.tallies if tally != "flops"]
         self.starts_from_weights = any(task.starts_from_weights for task in tasks)
+        self._warn_of_lost_weights(problems)
+
+    def _warn_of_lost_weights(self, problems: Problems) -> None:
+        for name in self.config.share:
+            having = [part for part, task in self._tasks.items() if name.partition(".")[0] in task.parts]
+            given = [part for part in having if self._tasks[part].starts_from_weights]
+            if given and given[0] != having[0]:
+                lost = f"`{name}` starts as {having[0]}'s, so no weights given to {given[0]} reach it."
+                problems.warn([f"{lost} To use those, put {given[0]} first under `tasks`."], "share")
 
     def _open(self, part: str, problems: Problems) -> Task[Any]:
         settings, place = problems.merged.settings, problems.merged.place("tasks", part)
@@ -108,7 +125,7 @@ class JointTask(Task[nn.ModuleDict]):
             run[section] = replace(run[section], value=entries)
         source = ConfigSource(problems.merged.name, [run, own])
         source.add_values({"task": kind})
-        inner, task = problems.about(source), task_class(kind, place)
+        inner, task = problems.about(source, part), task_class(kind, place)
         return task(inner.validate(task.config_class), inner)
 
     def _resolved(self, config: JointConfig) -> JointConfig:
@@ -133,10 +150,21 @@ class JointTask(Task[nn.ModuleDict]):
         tasks = {part: task.identity() for part, task in self._tasks.items()}
         return {"tasks": tasks, "share": sorted(self.config.share)}
 
+    def bare_model(self) -> nn.ModuleDict | None:
+        models = {
+            part: model for part, task in self._tasks.items() if (model := task.bare_model()) is not None
+        }
+        return self._joined(models) if len(models) == len(self._tasks) else None
+
     def build_model(self, checkpoint: Path | None) -> nn.ModuleDict:
-        model = nn.ModuleDict(
-            {part: task.build_model(checkpoint and checkpoint / part) for part, task in self._tasks.items()}
-        )
+        tasks = self._tasks.items()
+        models = {part: task.build_model(checkpoint and checkpoint / part) for part, task in tasks}
+        if all(task.new_parts is not None for _, task in tasks):
+            self.new_parts = [f"{part}.{name}" for part, task in tasks for name in task.new_parts or ()]
+        return self._joined(models)
+
+    def _joined(self, models: dict[str, nn.Module]) -> nn.ModuleDict:
+        model = nn.ModuleDict(models)
         for name in self.config.share:
             _share(model, name)
         return model

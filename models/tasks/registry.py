@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from metaloom.engine.checkpoint.exports import find_model, reading_description
+from metaloom.engine.checks import checked_task
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.task import Task, Trained
@@ -49,7 +50,7 @@ def open_task(config: str | os.PathLike[str], overrides: Sequence[str], ranks: i
     source = ConfigSource(str(config))
     source.add_file(Path(config))
     source.add_overrides(overrides)
-    return task_class_in(source).from_source(source, ranks)
+    return checked_task(task_class_in(source), source, ranks)
 
 
 def trained_class_of(model: Path) -> tuple[Path, type[Trained]]:

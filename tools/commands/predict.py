@@ -6,7 +6,7 @@ from typing import Any
 
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.evaluation.outputs import file_name, write_files
-from metaloom.errors import BadSampleError, InputError
+from metaloom.errors import InputError, RunError
 from metaloom.models.tasks.registry import trained_class_of
 
 
@@ -21,16 +21,19 @@ def predict_with(
         problems.add([f"--out: {out} is a file. Name a folder."])
     problems.raise_if_any()
 
-    taken = {path.resolve() for path in inputs}
-    try:
-        for prediction in trained_class(folder).predictions(inputs, settings):
-            for name in prediction.files:
-                if (path := (out / file_name(name)).resolve()) in taken:
-                    raise InputError(
-                        f"{path} is an input, or another input's result. Rename one, or choose another --out."
-                    )
-                taken.add(path)
-            written = write_files(out, prediction.files)
-            yield prediction.values | ({"files": list(map(str, written))} if written else {})
-    except BadSampleError as error:
-        raise InputError(str(error)) from None
+    taken, errors = {path.resolve() for path in inputs}, []
+    for prediction in trained_class(folder).predictions(inputs, settings):
+        if prediction.error:
+            errors.append(prediction.error)
+            continue
+        for name in prediction.files:
+            if (path := (out / file_name(name)).resolve()) in taken:
+                clash = f"{path} is an input, or another input's result. Rename one, or choose another --out."
+                raise InputError(*errors, clash)
+            taken.add(path)
+        written = write_files(out, prediction.files)
+        yield prediction.values | ({"files": list(map(str, written))} if written else {})
+    if errors:
+        raise RunError(
+            "\n".join([*errors, f"{len(errors):,} input(s) could not be used, and were left out."])
+        )

@@ -68,6 +68,14 @@ class HeldOut(metaloom.Validation):
     def __init__(self, path: Path) -> None:
         self._name, self._points = str(path), Points(path)
 
+    @property
+    def fingerprint(self) -> str:
+        return self._points.fingerprint
+
+    @property
+    def lower_is_better(self) -> list[str]:
+        return ["error"]
+
     def metric_names(self) -> list[str]:
         return ["score", "error"]
 
@@ -104,7 +112,10 @@ class TrainedCurve(metaloom.Trained):
         self, inputs: Sequence[Path], settings: metaloom.Settings
     ) -> Iterator[metaloom.Prediction]:
         for path in inputs:
-            yield metaloom.Prediction({"y": self.at(read_numbers(path, 1)[:, 0].tolist())})
+            try:
+                yield metaloom.Prediction({"y": self.at(read_numbers(path, 1)[:, 0].tolist())})
+            except metaloom.InputError as error:  # `predict` goes on to the next, and lists this one.
+                yield metaloom.Prediction({}, error=str(error))
 
 
 class CurveTask(metaloom.Task[nn.Module]):

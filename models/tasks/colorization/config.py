@@ -3,11 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, Fraction, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    BatchSize,
+    ConfigPath,
+    Count,
+    CountOrZero,
+    Fraction,
+    Settings,
+)
 
 _TASK = "colorization"
 
@@ -60,11 +68,11 @@ class PhotoEntry(TrainEntry):
 class EvaluationSettings(Settings):
     size: Annotated[int, Field(ge=16, le=4096)] | None = None
     """The side at which photos are scored, by default the model's. The network always sees its own."""
-    batch: PositiveInt = 8
+    batch: BatchSize = 8
     """Photos that a rank takes at once."""
-    limit: PositiveInt | None = None
+    limit: Count | None = None
     """Use only the first this many photos."""
-    strips: NonNegativeInt = 8
+    strips: CountOrZero = 8
     """How many of the first photos get a picture of grey, truth and prediction."""
 
 

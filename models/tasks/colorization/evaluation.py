@@ -46,6 +46,14 @@ class PhotoValidation(Validation):
     photos: Photos
     settings: EvaluationSettings
 
+    @property
+    def fingerprint(self) -> str:
+        return self.photos.fingerprint
+
+    @property
+    def lower_is_better(self) -> Collection[str]:
+        return ["loss", "chroma_error", "grey_chroma_error"]
+
     def metric_names(self) -> Collection[str]:
         return ["score", *_FIGURES]
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from metaloom.datasets.media.images import Pixels, resize, to_rgb
 from metaloom.engine.evaluation.outputs import png_file
-from metaloom.engine.task import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained, going_on
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.colorization.config import EvaluationSettings, PredictSettings, Shape
@@ -40,14 +40,19 @@ class TrainedColorizer(Trained):
         return PhotoValidation(str(data), open_photos(data), settings)
 
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
-        for file in [file for path in inputs for file in _photos_at(path)]:
-            pixels = _pixels_of(file)
-            picture = self._coloured(pixels)
-            if settings.beside_grey:
-                no_chroma = torch.zeros(1, self.module.space.target_channels, 1, 1)
-                picture = np.hstack([self._painted(pixels, no_chroma), picture])
-            values = {"photo": str(file), "width": pixels.shape[1], "height": pixels.shape[0]}
-            yield Prediction(values, {file.stem + _RESULT: png_file(picture)})
+        def for_input(path: Path) -> Iterator[Prediction]:
+            return going_on(_photos_at(path), lambda file: [self._prediction(file, settings)])
+
+        return going_on(inputs, for_input)
+
+    def _prediction(self, file: Path, settings: PredictSettings) -> Prediction:
+        pixels = _pixels_of(file)
+        picture = self._coloured(pixels)
+        if settings.beside_grey:
+            no_chroma = torch.zeros(1, self.module.space.target_channels, 1, 1)
+            picture = np.hstack([self._painted(pixels, no_chroma), picture])
+        values = {"photo": str(file), "width": pixels.shape[1], "height": pixels.shape[0]}
+        return Prediction(values, {file.stem + _RESULT: png_file(picture)})
 
     @torch.no_grad()
     def _coloured(self, pixels: Pixels) -> Pixels:

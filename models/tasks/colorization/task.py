@@ -1,6 +1,7 @@
 """Colouring grey photos by per-pixel regression, as a task for the engine."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
-from metaloom.engine.checkpoint.exports import find_model, find_start
+from metaloom.engine.checkpoint.exports import find_model
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
@@ -18,12 +19,14 @@ from metaloom.models.tasks.colorization.data import Photos, PhotoSource, open_ph
 from metaloom.models.tasks.colorization.evaluation import PhotoValidation
 from metaloom.models.tasks.colorization.inference import TrainedColorizer
 from metaloom.models.tasks.colorization.model import Colorizer, take_published_weights
+from metaloom.models.tasks.originals import Originals
 
 _OBJECTIVE = "colour"
 
 
 class ColorizationTask(Task[Colorizer]):
     parts = ("encoder", "decoder")
+    new_parts = ()
     config_class = ColorizationConfig
     trained_class = TrainedColorizer
     config: ColorizationConfig
@@ -43,10 +46,11 @@ class ColorizationTask(Task[Colorizer]):
         for name, settings in config.val.items():
             with problems.at("val", name, "data"):
                 self.validations[name] = PhotoValidation(name, open_photos(settings.data), settings)
+        originals = Originals(config.output, problems)
         with problems.at("model", "init"):
-            _check_init(config)
+            _check_init(config.model, originals)
         with problems.at("model", "weights"):
-            _check_weights(config.model)
+            _check_weights(config.model, originals)
         if config.activation_checkpointing:
             reason = "it would update BatchNorm twice in a step. Lower `micro_batch` to save memory."
             problems.add([reason], "activation_checkpointing")
@@ -58,9 +62,11 @@ class ColorizationTask(Task[Colorizer]):
     def identity(self) -> dict[str, Any]:
         return {"model": self.config.model.shape.model_dump()}
 
+    def bare_model(self) -> Colorizer:
+        return Colorizer(self.config.model.shape)
+
     def build_model(self, checkpoint: Path | None) -> Colorizer:
-        settings = self.config.model
-        model = Colorizer(settings.shape)
+        settings, model = self.config.model, self.bare_model()
         if settings.init and not checkpoint:
             take_saved_weights(model, find_model(settings.init))
         if settings.weights and not checkpoint:
@@ -84,24 +90,28 @@ class ColorizationTask(Task[Colorizer]):
         self.config.model.shape.write(folder)
 
 
-def _check_init(config: ColorizationConfig) -> None:
-    settings = config.model
+def _check_init(settings: ModelConfig, originals: Originals) -> None:
     if settings.init is None:
         return
     if settings.init.is_file():
         raise InputError(f"{settings.init} is a file. Give a model's folder, or use `model.weights`.")
-    stored = Shape.read(find_start(settings.init, config))
+    stored = originals.read_init(settings.init, Shape.read)
     if (stored.network, stored.space) != (settings.network, settings.space):
         fix = f"Set model.network={stored.network} and model.space={stored.space}."
         raise InputError(f"{settings.init} is another kind of model. {fix}")
 
 
-def _check_weights(settings: ModelConfig) -> None:
+def _check_weights(settings: ModelConfig, originals: Originals) -> None:
     if settings.weights is None:
         return
     if settings.init:
         raise InputError("`init` gives starting weights too. Remove one of them.")
     if settings.network != "large":
         raise InputError("these are for `network: large`. Set that, or remove them.")
-    if not settings.weights.is_file():
-        raise InputError(missing_file(settings.weights))
+    originals.read(partial(_require_file, settings.weights), Shape.read, "model", "weights")
+
+
+def _require_file(path: Path) -> object:
+    if not path.is_file():
+        raise InputError(missing_file(path))
+    return path

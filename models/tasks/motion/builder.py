@@ -9,16 +9,17 @@ import safetensors.numpy
 from torch import nn
 
 from metaloom.datasets.files.text import read_text
-from metaloom.engine.checkpoint.exports import find_model, find_start, reading_description, write_description
+from metaloom.engine.checkpoint.exports import find_model, reading_description, write_description
 from metaloom.engine.config.settings import Settings
 from metaloom.errors import InputError, require_extra
 from metaloom.models.pretrained.hub import build_from_config, find_file, load_pretrained, read_config
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.motion.config import Lora, ModelConfig, MotionConfig
+from metaloom.models.tasks.motion.config import Lora, ModelConfig
 from metaloom.models.tasks.motion.data import Experts, MotionClips, Segment, read_records
 from metaloom.models.tasks.motion.encoder import GraphEncoder
 from metaloom.models.tasks.motion.model import MotionModel, add_adapters
 from metaloom.models.tasks.motion.source import MotionSource, T5Tokenizer
+from metaloom.models.tasks.originals import Originals
 
 TOKENIZER, _EXPERTS = "tokenizer.json", "experts.safetensors"
 _T5_CLASS = "AutoModelForSeq2SeqLM"
@@ -110,12 +111,11 @@ class SavedConfig:
             )
 
 
-def planned_config(run: MotionConfig, experts: Experts) -> SavedConfig:
+def planned_config(config: ModelConfig, experts: Experts, originals: Originals) -> SavedConfig:
     """Reads small files only."""
-    config = run.model
     if config.lora and not config.init:
         raise InputError("`lora` adapts an encoder that is trained already. Set `init`, or remove `lora`.")
-    init = SavedConfig.read(find_start(config.init, run)) if config.init else None
+    init = originals.read_init(config.init, SavedConfig.read) if config.init else None
     if config.lora or (init and init.architecture.lora):
         require_extra("motion", "peft")
     if init:
@@ -123,7 +123,7 @@ def planned_config(run: MotionConfig, experts: Experts) -> SavedConfig:
             raise InputError(f"`init` decides {', '.join(f'`{key}`' for key in given)}. Set each to null.")
         t5, tokenizer = init.architecture.t5, init.tokenizer
     else:
-        t5, tokenizer = _read_t5(config.t5 or _T5)
+        t5, tokenizer = originals.read(lambda: _read_t5(config.t5 or _T5), _stored_t5, "model", "t5")
     architecture = Architecture(
         t5=t5,
         trunk=init.architecture.trunk if init else config.trunk or _TRUNK,
@@ -158,10 +158,15 @@ def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
     return config, tokenizer
 
 
-def starting_model(config: ModelConfig, architecture: Architecture, is_resumed: bool) -> MotionModel:
-    takes_t5 = config.t5_weights and not (config.init or is_resumed)
+def _stored_t5(folder: Path) -> tuple[dict[str, Any], T5Tokenizer]:
+    saved = SavedConfig.read(folder)
+    return saved.architecture.t5, saved.tokenizer
+
+
+def starting_model(config: ModelConfig, architecture: Architecture, with_weights: bool) -> MotionModel:
+    takes_t5 = with_weights and config.t5_weights and not config.init
     model = architecture.build((config.t5 or _T5) if takes_t5 else None)
-    if config.init and not is_resumed:
+    if with_weights and config.init:
         folder = find_model(config.init)
         if adapters := load_into(model, folder, SavedConfig.read(folder).architecture):
             adapters.merge_and_unload()

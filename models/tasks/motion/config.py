@@ -2,19 +2,31 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, NameOrPath, Rate, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    BatchSize,
+    CommaList,
+    ConfigPath,
+    Count,
+    Factor,
+    Length,
+    NameOrPath,
+    Rate,
+    Settings,
+    Width,
+)
 from metaloom.models.tasks.motion.data import Segment
 
-_Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1), CommaList]
+_Widths = Annotated[tuple[Width, ...], Field(min_length=1, max_length=64), CommaList]
 
 
 class Lora(Settings):
-    rank: PositiveInt = 32
+    rank: Width = 32
     """Of each adapter."""
-    alpha: PositiveInt = 64
+    alpha: Count = 64
     """An adapter's output is scaled by alpha / rank."""
     dropout: Rate = 0.1
     """On an adapter's input."""
@@ -41,25 +53,31 @@ class ModelConfig(Settings):
     """A file with one clip for each motion type. Without it, a clip is compared with its first frame."""
     segment: Annotated[Segment, AnyCase] = "whole"
     """Which fields of a clip say where to cut it and its expert."""
-    frame_step: PositiveInt | None = None
+    frame_step: Length | None = None
     """Take every this-many-th frame. By default all."""
     prefix: str | None = None
     """Opens each text. By default `Motion Instruction :` with experts, else `Motion Description :`."""
-    max_tokens: PositiveInt = 160
+    max_tokens: Length = 160
     """The longest text, with its prefix."""
+
+    def unused_keys(self) -> dict[str, str]:
+        return {"t5_weights": "`init` supplies T5"} if self.init else {}
 
 
 class Decoding(Settings):
-    beams: PositiveInt = 3
+    beams: Annotated[int, Field(gt=0, le=1024)] = 3
     """With 1, the search is greedy."""
-    repetition_penalty: PositiveFloat = 2.5
+    repetition_penalty: Factor = 2.5
     """Above 1, it counts against tokens that the text has already."""
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, Field(ge=-32, le=32)] = 1.0
     """A beam's log-probability is divided by its length to this power."""
+
+    def unused_keys(self) -> dict[str, str]:
+        return {"length_penalty": "`beams` is 1"} if self.beams == 1 else {}
 
 
 class PredictSettings(Decoding):
-    batch: PositiveInt = 16
+    batch: BatchSize = 16
     """Clips at once."""
     segment: Annotated[Segment, AnyCase] | None = None
     """By default the model's. A .npy file is always taken whole."""
@@ -68,7 +86,7 @@ class PredictSettings(Decoding):
 
 
 class EvalSettings(Decoding):
-    batch: PositiveInt = 16
+    batch: BatchSize = 16
     """Clips at once."""
     segment: Annotated[Segment, AnyCase] | None = None
     """By default the model's."""

@@ -104,7 +104,8 @@ class MotionClips:
         if times > 1:
             raise InputError(f"{origin}: {times} clips are named '{name}'. Give each its own `video_name`.")
 
-        self._faults: dict[int, str] = {}
+        self.faults: dict[int, str] = {}
+        """Why each clip that cannot be read cannot."""
         self._spans = np.zeros((len(records), 4), dtype=np.int64)
         """The first and last row of the learner in `_frames`, then those of the expert."""
         pieces = list(experts.values())
@@ -122,15 +123,15 @@ class MotionClips:
                     window = _window(record, segment, "std_start_frame", len(experts[kind]))
                     other = (first_row[kind] + window[0], first_row[kind] + window[-1])
             except BadSampleError as error:
-                self._faults[index] = f"{place}: {error}"
+                self.faults[index] = f"{place}: {error}"
                 labels.append([])
                 continue
             self._spans[index] = rows, rows + len(own) - 1, *other
             pieces.append(frames[own.start : own.stop])
             labels.append(texts)
             rows += len(own)
-        if len(self._faults) == len(records):
-            raise InputError(self._faults[0])
+        if len(self.faults) == len(records):
+            raise InputError(self.faults[0])
 
         self._frames = np.concatenate(pieces)
         self._names = np.array(names, dtype=np.dtypes.StringDType())
@@ -158,8 +159,8 @@ class MotionClips:
 
     def pair(self, index: int) -> np.ndarray:
         """The learner and the expert, [2, T, 22, 3]. An expert of another length is stretched to fit."""
-        if index in self._faults:
-            raise BadSampleError(self._faults[index])
+        if index in self.faults:
+            raise BadSampleError(self.faults[index])
         first, last, *expert = self._spans[index].tolist()
         rows = [np.arange(first, last + 1), np.linspace(expert[0], expert[1], last - first + 1).round()]
         return self._frames[np.array(rows, dtype=np.int64)]

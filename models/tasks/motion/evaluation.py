@@ -104,6 +104,14 @@ class MotionValidation(Validation):
     ) -> None:
         self._name, self._clips, self._saved_config, self._settings = name, clips, saved_config, settings
 
+    @property
+    def fingerprint(self) -> str:
+        return self._clips.fingerprint
+
+    @property
+    def lower_is_better(self) -> Collection[str]:
+        return ["loss"]
+
     def metric_names(self) -> Collection[str]:
         return ("score", "loss", *METRICS, "cider_d_gain")
 

@@ -9,7 +9,7 @@ import torch
 
 from metaloom.datasets.sampling import keyed_rng
 from metaloom.engine.config.reading import from_keywords
-from metaloom.engine.task import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained, going_on
 from metaloom.errors import InputError
 from metaloom.models.tasks.motion.builder import SavedConfig, load_into
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings, PredictSettings
@@ -46,22 +46,24 @@ class TrainedMotion(Trained):
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
         if settings.motion_type and not self.saved_config.experts:
             raise InputError("motion_type: this model was trained without experts. Remove it.")
-        for path in inputs:
-            records = [
-                {**record, "motion_type": settings.motion_type}
-                if record.get("motion_type") is None
-                else record
-                for record in read_records(path)
-            ]
-            is_bare = path.suffix.lower() == ".npy"
-            segment = "whole" if is_bare else settings.segment or self.saved_config.preprocessing.segment
-            clips = MotionClips(records, str(path), self.saved_config.experts, segment)
-            for start in range(0, len(clips), settings.batch):
-                indices = range(len(clips))[start : start + settings.batch]
-                for index, written in zip(indices, self._written(clips, indices, settings), strict=True):
-                    name = clips.name(index)
-                    files = {f"{name}.safetensors": safetensors.numpy.save(written.arrays())}
-                    yield Prediction({"video_name": name, "text": written.text}, files)
+        return going_on(inputs, lambda path: self._predictions_for(path, settings))
+
+    def _predictions_for(self, path: Path, settings: PredictSettings) -> Iterator[Prediction]:
+        records = [
+            {**record, "motion_type": settings.motion_type} if record.get("motion_type") is None else record
+            for record in read_records(path)
+        ]
+        is_bare = path.suffix.lower() == ".npy"
+        segment = "whole" if is_bare else settings.segment or self.saved_config.preprocessing.segment
+        clips = MotionClips(records, str(path), self.saved_config.experts, segment)
+        yield from (Prediction({}, error=fault) for fault in clips.faults.values())
+        readable = [index for index in range(len(clips)) if index not in clips.faults]
+        for start in range(0, len(readable), settings.batch):
+            indices = readable[start : start + settings.batch]
+            for index, written in zip(indices, self._written(clips, indices, settings), strict=True):
+                name = clips.name(index)
+                files = {f"{name}.safetensors": safetensors.numpy.save(written.arrays())}
+                yield Prediction({"video_name": name, "text": written.text}, files)
 
     @torch.no_grad()
     def _written(self, clips: MotionClips, indices: Sequence[int], decoding: Decoding) -> list[Written]:

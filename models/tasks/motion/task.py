@@ -11,16 +11,18 @@ from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
-from metaloom.models.tasks.motion.builder import planned_config, starting_model
+from metaloom.models.tasks.motion.builder import SavedConfig, planned_config, starting_model
 from metaloom.models.tasks.motion.config import MotionConfig
 from metaloom.models.tasks.motion.data import Experts, MotionClips, read_experts
 from metaloom.models.tasks.motion.evaluation import MotionValidation, best_single_sentence
 from metaloom.models.tasks.motion.inference import TrainedMotion
 from metaloom.models.tasks.motion.model import MotionModel
+from metaloom.models.tasks.originals import Originals
 
 
 class MotionTask(Task[MotionModel]):
     parts = ("encoder", "bridge", "t5")
+    new_parts = ()
     config_class = MotionConfig
     trained_class = TrainedMotion
     config: MotionConfig
@@ -31,11 +33,13 @@ class MotionTask(Task[MotionModel]):
         self.entries: dict[str, Entry] = {}
         self.validations: dict[str, MotionValidation] = {}
 
+        originals = Originals(config.output, problems)
         experts: Experts = {}
-        with problems.at("model", "experts"):
-            experts = read_experts(config.model.experts) if config.model.experts else {}
+        if path := config.model.experts:
+            with problems.at("model", "experts"):
+                experts = originals.read(lambda: read_experts(path), _stored_experts, "model", "experts")
         with problems.at("model") as attempt:
-            saved_config = planned_config(config, experts)
+            saved_config = planned_config(config.model, experts, originals)
         if attempt.failed:
             return
 
@@ -59,8 +63,11 @@ class MotionTask(Task[MotionModel]):
             | {"tokenizer": f"{keyed_seed(saved_config.tokenizer.definition):x}"}
         }
 
+    def bare_model(self) -> MotionModel:
+        return starting_model(self.config.model, self._saved_config.architecture, with_weights=False)
+
     def build_model(self, checkpoint: Path | None) -> MotionModel:
-        model = starting_model(self.config.model, self._saved_config.architecture, checkpoint is not None)
+        model = starting_model(self.config.model, self._saved_config.architecture, checkpoint is None)
         if self.config.activation_checkpointing:
             # T5 alone: a graph block that ran twice would count its batch twice in BatchNorm's statistics.
             renamed = getattr(model.t5, "activation_checkpointing_enable", None)  # During transformers 5.
@@ -81,3 +88,7 @@ class MotionTask(Task[MotionModel]):
 
     def describe(self, folder: Path) -> None:
         self._saved_config.write(folder)
+
+
+def _stored_experts(folder: Path) -> Experts:
+    return SavedConfig.read(folder).experts

@@ -2,10 +2,23 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Fraction, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    BatchSize,
+    CommaList,
+    ConfigPath,
+    Count,
+    Factor,
+    FactorOrZero,
+    Fraction,
+    Length,
+    PoolSize,
+    Settings,
+    Width,
+)
 from metaloom.models.vision.encoder import FrameSize, VisionConfig
 
 Objective = Literal["image_text", "parallel"]
@@ -15,24 +28,28 @@ Similarity = Literal["cosine", "scan_t2i", "scan_i2t"]
 class TextConfig(Settings):
     embedding: Annotated[Literal["liwe", "table"], AnyCase] = "liwe"
     """`liwe` computes a word's vector from its characters, and `table` learns one for each word."""
-    word_width: PositiveInt = 300
+    word_width: Width = 300
     """Of a word's vector."""
-    letters: Annotated[int, Field(ge=3)] = 26
+    letters: Annotated[int, Field(ge=3, le=1024)] = 26
     """For `liwe`: the characters that a word is cut or padded to."""
-    letter_width: PositiveInt = 24
+    letter_width: Width = 24
     """For `liwe`: of a character's vector."""
-    hidden: Annotated[tuple[PositiveInt, ...], CommaList] = (384, 448)
+    hidden: Annotated[tuple[Width, ...], Field(max_length=64), CommaList] = (384, 448)
     """For `liwe`: the layers before the last."""
-    min_count: PositiveInt = 4
+    min_count: Count = 4
     """A word or character that the training text has less often is unknown."""
-    max_words: PositiveInt = 100
+    max_words: Length = 100
     """Longer sentences are cut."""
+
+    def unused_keys(self) -> dict[str, str]:
+        keys = () if self.embedding == "liwe" else ("letters", "letter_width", "hidden")
+        return dict.fromkeys(keys, "it is for `embedding: liwe`")
 
 
 class ModelSettings(Settings):
     """What the config and a saved model's description have in common."""
 
-    width: PositiveInt = 1024
+    width: Width = 1024
     """Of the shared space, and of each direction of the GRU."""
     similarity: Annotated[Similarity, AnyCase] = "cosine"
     """Or stacked cross-attention, in which words attend to regions (`scan_t2i`) or regions to words."""
@@ -49,9 +66,16 @@ class ModelConfig(ModelSettings):
     vision: VisionConfig = VisionConfig()
     """For pictures, as in pretraining."""
 
+    def unused_keys(self) -> dict[str, str]:
+        if not self.init:
+            has_weights = self.vision.weights or self.vision.pretrained
+            return {} if has_weights else {"allow_mismatch": "there are no starting weights"}
+        unused = {"text.min_count": "`init` supplies the vocabulary"}
+        return unused if self.allow_mismatch else unused | {"vision.weights": "`init` supplies all weights"}
+
 
 class HingeConfig(Settings):
-    margin: PositiveFloat = 0.2
+    margin: Factor = 0.2
     """By how much a pair should outscore its negatives."""
     image_text_beta: Fraction = 0.991
     """At step t, the hardest negatives have the weight 1 - beta^t. With 0 they have it all at once."""
@@ -66,7 +90,7 @@ class RetrievalEntry(TrainEntry):
     """The text file's images. By default train_ims.npy for train_caps.en.txt."""
     translation: ConfigPath | None = None
     """A text file that translates `data` line by line, which makes this entry a parallel corpus."""
-    contrastive_pool: Annotated[int, Field(ge=2)] | None = None
+    contrastive_pool: PoolSize | None = None
     """How many pairs are set against each other. By default the whole batch."""
     crop: Annotated[Literal["random", "center"], AnyCase] = "random"
     """`random` also mirrors half of the pictures."""
@@ -76,6 +100,12 @@ class RetrievalEntry(TrainEntry):
     @property
     def objective(self) -> Objective:
         return "parallel" if self.translation else "image_text"
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {"crop": "a parallel corpus has no pictures"} if self.translation else {}
+        if (self.contrastive_pool or 0) > self.batch:
+            unused["contrastive_pool"] = f"a batch has only {self.batch} pairs"
+        return unused
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -87,9 +117,9 @@ class RetrievalEntry(TrainEntry):
 class EvaluationSettings(Settings):
     features: ConfigPath | None = None
     """A caption file's images. By default dev_ims.npy for dev_caps.en.txt."""
-    limit: PositiveInt | None = None
+    limit: Count | None = None
     """Use only the first this many images."""
-    batch: PositiveInt = 128
+    batch: BatchSize = 128
     """Images, and captions, that are encoded and compared at once."""
 
 
@@ -103,7 +133,17 @@ class RetrievalValEntry(EvaluationSettings):
 class RetrievalConfig(RunConfig[RetrievalEntry, RetrievalValEntry]):
     model: ModelConfig = ModelConfig()
     hinge: HingeConfig = HingeConfig()
-    loss_weights: dict[Annotated[Objective, AnyCase], NonNegativeFloat] = Field(default_factory=dict)
+    loss_weights: dict[Annotated[Objective, AnyCase], FactorOrZero] = Field(default_factory=dict)
     """Multiplies each objective's loss. By default 1."""
     cache_dir: ConfigPath | None = None
     """Where cached encoder outputs go, shared by all ranks. By default in the user's cache folder."""
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {}
+        if all(entry.objective != "parallel" for entry in self.train.values()):
+            unused = dict.fromkeys(
+                ["loss_weights.parallel", "hinge.parallel_beta"], "no entry has a `translation`"
+            )
+        if not any(entry.cache for entries in (self.train, self.val) for entry in entries.values()):
+            unused["cache_dir"] = "no entry has `cache: true`"
+        return unused

@@ -1,22 +1,24 @@
 """A saved retrieval model, for `metaloom.load`, `eval` and `predict`."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 from torch import Tensor
 
 from metaloom.datasets.media.clips import read_media
 from metaloom.datasets.media.readers import frame_files
-from metaloom.engine.config.settings import ConfigPath, Settings
+from metaloom.engine.config.settings import ConfigPath, Count, Settings
 from metaloom.engine.evaluation.evaluator import Validation
 from metaloom.engine.task import Prediction, Trained
-from metaloom.errors import InputError
+from metaloom.errors import BadSampleError, InputError
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.retrieval.config import EvaluationSettings
 from metaloom.models.tasks.retrieval.data import RegionFile, SentenceFile, open_captioned_images
@@ -34,7 +36,7 @@ class PredictSettings(Settings):
     """Find the best images for this sentence."""
     captions: ConfigPath | None = None
     """Find each image's best sentences in this file, which has one on each line."""
-    top: PositiveInt = 5
+    top: Count = 5
     """How many to list."""
 
     @model_validator(mode="after")
@@ -84,29 +86,38 @@ class TrainedRetrieval(Trained):
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
         texts = list(dict.fromkeys(SentenceFile(settings.captions) if settings.captions else [settings.text]))
         names: list[str] = []
+        errors: list[Prediction] = []
 
-        def images() -> Iterator[ImageInput]:
-            for name, image in itertools.chain.from_iterable(map(self._named_images, inputs)):
-                names.append(name)
-                yield image
+        def readable() -> Iterator[np.ndarray]:
+            for path in inputs:
+                with _noting(errors):
+                    for name, read in self._readers(path).items():
+                        with _noting(errors):
+                            yield read()
+                            names.append(name)
 
-        scores = self.score(images(), texts)
+        images = readable()
+        first = list(itertools.islice(images, 1))
+        scores = self.score(itertools.chain(first, images), texts) if first else None
+        yield from errors
+        if scores is None:
+            return
         if settings.text:
             yield Prediction({"text": settings.text, "images": _best(scores[:, 0], names, settings.top)})
             return
         for name, row in zip(names, scores, strict=True):
             yield Prediction({"image": name, "texts": _best(row, texts, settings.top)})
 
-    def _named_images(self, path: Path) -> Iterator[tuple[str, ImageInput]]:
-        """The rows of a feature file without their repeats, the pictures in a folder, or one picture."""
+    def _readers(self, path: Path) -> dict[str, Callable[[], np.ndarray]]:
+        """By name: the rows of a feature file without their repeats, the pictures in a folder, or one."""
         if path.suffix.lower() == ".npy":
             file = RegionFile(path)
             self.architecture.check_takes(path, file.width)
-            yield from ((f"{path}[{row}]", file.regions(row)) for row in np.unique(file.first_copies()))
-        elif pictures := frame_files(path) if path.is_dir() else [path]:
-            yield from ((str(picture), picture) for picture in pictures)
-        else:
-            raise InputError(f"{path} holds no pictures. Name pictures, their folder, or a .npy file.")
+            return {f"{path}[{row}]": partial(file.regions, row) for row in np.unique(file.first_copies())}
+        self.architecture.check_takes(path, None)
+        if pictures := frame_files(path) if path.is_dir() else [path]:
+            return {str(picture): partial(self._as_array, picture) for picture in pictures}
+        raise InputError(f"{path} holds no pictures. Name pictures, their folder, or a .npy file.")
 
     def _encoded(self, images: Iterable[ImageInput]) -> Iterator[Tensor]:
         if isinstance(images, str | Path | Image.Image):
@@ -136,6 +147,14 @@ class TrainedRetrieval(Trained):
             )
         self.architecture.check_takes("The input", regions.shape[1])
         return regions
+
+
+@contextmanager
+def _noting(errors: list[Prediction]) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BadSampleError) as error:
+        errors.append(Prediction({}, error=str(error)))
 
 
 def _text_blocks(texts: Sequence[str]) -> list[Sequence[str]]:

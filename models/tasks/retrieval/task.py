@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch, RankSlice
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.engine.checkpoint.exports import find_start, read_weights
+from metaloom.engine.checkpoint.exports import find_model, read_weights
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import all_gather_rows
 from metaloom.engine.evaluation.evaluator import Evaluator, Validation
@@ -21,6 +22,7 @@ from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import compile_blocks
 from metaloom.models.pretrained.weights import take_weights
+from metaloom.models.tasks.originals import Originals
 from metaloom.models.tasks.retrieval.config import (
     ModelSettings,
     RetrievalConfig,
@@ -44,13 +46,14 @@ from metaloom.models.tasks.retrieval.model import (
 )
 from metaloom.models.tasks.retrieval.sentences import Vocabulary, frequent_tokens
 from metaloom.models.tasks.retrieval.sources import ImagePairs, Pairs, TranslationPairs
-from metaloom.models.vision.encoder import VisionConfig, check_size
+from metaloom.models.vision.encoder import VisionConfig, VisionShape, check_size
 from metaloom.models.vision.feature_store import FeatureStore
 from metaloom.models.vision.registry import vision_shape
 
 
 class RetrievalTask(Task[RetrievalModel]):
     parts = ("vision", "regions", "text")
+    new_parts = ()
     config_class = RetrievalConfig
     trained_class = TrainedRetrieval
     config: RetrievalConfig
@@ -73,13 +76,16 @@ class RetrievalTask(Task[RetrievalModel]):
                 self.validations[name] = RetrievalValidation(name, self._open("val", name, val), val)
         if "image_text" not in self.loss_weights:
             problems.add(["every entry is a parallel corpus. Add one with images."], "train")
+        originals = Originals(config.output, problems)
         with problems.at("model", "init"):
-            self._init = self._starting_model(model.init) if model.init else None
+            self._init = self._read_init(model.init, originals) if model.init else None
         with problems.at("model", "vision") as attempt:
-            self._architecture = self._chosen_architecture()
-        for place, data in () if attempt.failed else self._images.items():
-            with problems.at(*place):
-                self._architecture.check_takes(data.path, data.region_width)
+            self._architecture = self._chosen_architecture(originals)
+        if not attempt.failed:
+            for place, data in self._images.items():
+                with problems.at(*place):
+                    self._architecture.check_takes(data.path, data.region_width)
+            self._note_unused(problems)
 
     def _add_entry(self, name: str, entry: RetrievalEntry) -> None:
         source = (
@@ -109,25 +115,44 @@ class RetrievalTask(Task[RetrievalModel]):
             data.cache = FeatureCache()
         return data
 
-    def _starting_model(self, init: Path) -> Path:
-        folder = find_start(init, self.config)
-        embedding = read_model_description(folder)[0].text.embedding
-        if embedding != self.config.model.text.embedding:
+    def _read_init(self, init: Path, originals: Originals) -> tuple[Architecture, Vocabulary]:
+        architecture, vocabulary = originals.read_init(init, read_model_description)
+        if (embedding := architecture.text.embedding) != self.config.model.text.embedding:
             raise InputError(f"{init} has the vocabulary of another model.text.embedding. Set {embedding}.")
-        return folder
+        return architecture, vocabulary
 
-    def _chosen_architecture(self) -> Architecture:
+    def _chosen_architecture(self, originals: Originals) -> Architecture:
         """The first dataset decides whether the model takes pictures or region features."""
         model = self.config.model
         settings = {name: getattr(model, name) for name in ModelSettings.model_fields}
         first = next(iter(self._images.values()), None)
         if first is None or first.region_width is None:
-            vision = vision_shape(model.vision)
+            vision = originals.read(
+                lambda: vision_shape(model.vision), self._stored_vision, "model", "vision"
+            )
             check_size(model.size, vision.patch)
             return Architecture(**settings, vision=vision)
         if model.vision != VisionConfig():
             raise InputError(f"{first.path} has region features, which need no vision encoder. Remove it.")
         return Architecture(**settings, region_width=first.region_width)
+
+    def _stored_vision(self, checkpoint: Path) -> VisionShape:
+        config, stored = self.config.model.vision, read_model_description(checkpoint)[0].vision
+        return (
+            stored
+            if stored and config.pretrained
+            else vision_shape(config.model_copy(update={"weights": None}))
+        )
+
+    def _note_unused(self, problems: Problems) -> None:
+        config, has_pictures = self.config, self._architecture.vision is not None
+        if not has_pictures:
+            reason = "the images are region features"
+            problems.unused(dict.fromkeys(["size", "vision"], reason), "model")
+            for name in (name for section, name in self._images if section == "train"):
+                problems.unused({"crop": reason}, "train", name)
+        if config.activation_checkpointing and (config.model.vision.freeze or not has_pictures):
+            problems.unused({"activation_checkpointing": "no vision encoder trains"})
 
     def check_files(self) -> list[str]:
         return reading_problems(self._images.values())
@@ -139,22 +164,44 @@ class RetrievalTask(Task[RetrievalModel]):
             shape["vision"]["freeze"] = self.config.model.vision.freeze
         return {"model": shape}
 
+    def bare_model(self) -> RetrievalModel:
+        model, config = self._new_model(self._starting_vocabulary), self.config.model
+        if (
+            self._init
+            and not config.allow_mismatch
+            and _shapes(RetrievalModel(*self._init)) != _shapes(model)
+        ):
+            raise InputError(
+                f"model.init: {config.init} does not fit the model. Give `model` the settings that it was "
+                "trained with, or set model.allow_mismatch=true to take the tensors that fit."
+            )
+        return model
+
     def build_model(self, checkpoint: Path | None) -> RetrievalModel:
-        config, earlier = self.config.model, checkpoint or self._init
-        self._vocabulary = read_model_description(earlier)[1] if earlier else self._counted_vocabulary()
-        model = RetrievalModel(self._architecture, self._vocabulary)
+        config = self.config.model
+        self._vocabulary = read_model_description(checkpoint)[1] if checkpoint else self._starting_vocabulary
+        model = self._new_model(self._vocabulary)
         if model.vision and not checkpoint:
             model.vision.load_start_weights(config.vision, config.allow_mismatch)
-        if self._init and not checkpoint:
-            tensors = read_weights(self._init)
-            take_weights(model, tensors, source=str(self._init), allow_mismatch=config.allow_mismatch)
-        if model.vision and config.vision.freeze:
+        if config.init and not checkpoint:
+            folder = find_model(config.init)
+            take_weights(
+                model, read_weights(folder), source=str(folder), allow_mismatch=config.allow_mismatch
+            )
+        return model
+
+    def _new_model(self, vocabulary: Vocabulary) -> RetrievalModel:
+        model = RetrievalModel(self._architecture, vocabulary)
+        if model.vision and self.config.model.vision.freeze:
             freeze(model.vision)
         elif model.vision and self.config.activation_checkpointing:
             model.vision.checkpoint_activations()
         return model
 
-    def _counted_vocabulary(self) -> Vocabulary:
+    @cached_property
+    def _starting_vocabulary(self) -> Vocabulary:
+        if self._init:
+            return self._init[1]
         text = self.config.model.text
         sentences = itertools.chain.from_iterable(source.texts() for source in self._sources)
         if tokens := frequent_tokens(sentences, text.embedding == "liwe", text.min_count):
@@ -203,6 +250,10 @@ class RetrievalTask(Task[RetrievalModel]):
 
     def describe(self, folder: Path) -> None:
         write_model_description(folder, self._architecture, self._vocabulary)
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def hardness(beta: float, step: int) -> float:

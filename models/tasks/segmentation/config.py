@@ -2,21 +2,34 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, Fraction, Rate, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    ConfigPath,
+    Count,
+    CountOrZero,
+    Depth,
+    Factor,
+    FactorOrZero,
+    Fraction,
+    Length,
+    Rate,
+    Settings,
+    Width,
+)
 from metaloom.models.tasks.segmentation.data import FramesIn
 
 _FramesIn = Annotated[FramesIn, AnyCase]
 
 
 class Shape(Settings):
-    width: PositiveInt = 1024
-    layers: PositiveInt = 2
+    width: Width = 1024
+    layers: Depth = 2
     """In each direction."""
-    heads: PositiveInt = 2
-    window: Annotated[int, Field(ge=2)] = 500
+    heads: Depth = 2
+    window: Annotated[int, Field(ge=2, le=2**16)] = 500
     """The most frames that the model sees at once."""
 
 
@@ -32,21 +45,21 @@ class ModelConfig(Shape):
 
 
 class ContrastConfig(Settings):
-    clip: PositiveInt = 5
+    clip: Length = 5
     """Frames in a clip."""
-    temperature: PositiveFloat = 1.0
+    temperature: Factor = 1.0
 
 
 class LossWeights(Settings):
-    prediction: PositiveFloat = 0.5
-    contrast: NonNegativeFloat = 0.5
+    prediction: Factor = 0.5
+    contrast: FactorOrZero = 0.5
     """0 turns it off."""
 
 
 class SegmentsConfig(Settings):
-    clusters: PositiveInt | None = None
+    clusters: Length | None = None
     """By default the mean number of classes in a video; without labels, segments are not clustered."""
-    radius: PositiveInt = 120
+    radius: Count = 120
     """A boundary is higher than all else within this many frames."""
     error_weight: Fraction = 0.7
     """The prediction error's share of the signal. The rest is the dissimilarity of neighbouring frames."""
@@ -56,8 +69,8 @@ class Overrides(Settings):
     """Each replaces what the model was trained with."""
 
     frames_in: _FramesIn | None = None
-    clusters: PositiveInt | None = None
-    radius: PositiveInt | None = None
+    clusters: Length | None = None
+    radius: Count | None = None
     error_weight: Fraction | None = None
 
 
@@ -85,9 +98,9 @@ class EvalSettings(Overrides):
     """By default groundTruth/ in the data folder, if it is there."""
     mapping: ConfigPath | None = None
     """By default mapping.txt or mapping/mapping.txt beside the labels' folder, if it is there."""
-    tolerance: NonNegativeInt = 15
+    tolerance: CountOrZero = 15
     """Frames by which a boundary may miss."""
-    pictures: NonNegativeInt = 8
+    pictures: CountOrZero = 8
     """How many videos get a timeline."""
 
 
@@ -98,7 +111,7 @@ class ValEntry(EvalSettings):
 class WindowsEntry(TrainEntry):
     data: ConfigPath
     only: str = "*"
-    stride: PositiveInt = 100
+    stride: Length = 100
     """Frames from the start of one window to the next."""
 
 
@@ -109,3 +122,6 @@ class SegmentationConfig(RunConfig[WindowsEntry, ValEntry]):
     contrast: ContrastConfig = ContrastConfig()
     loss_weights: LossWeights = LossWeights()
     segments: SegmentsConfig = SegmentsConfig()
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self.loss_weights.contrast else {"contrast": "loss_weights.contrast is 0"}

@@ -45,6 +45,17 @@ class SegmentationSet(Validation):
                 update={"clusters": self._labels.classes_per_video()}
             )
 
+    @property
+    def fingerprint(self) -> str:
+        return self._videos.fingerprint + (self._labels.fingerprint if self._labels else "")
+
+    @property
+    def lower_is_better(self) -> Collection[str]:
+        return ["prediction_loss", "neighbours_loss"]
+
+    def unused_keys(self) -> dict[str, str]:
+        return {} if self._labels else {"tolerance": "these videos have no labels"}
+
     def metric_names(self) -> Collection[str]:
         labelled = [*_LABELLED, *(f"equal_{name}" for name in _LABELLED), "mof_gain"] if self._labels else []
         return ["score", "prediction_loss", "neighbours_loss", *labelled]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from metaloom.engine.checkpoint.exports import reading_description
 from metaloom.engine.config.reading import from_keywords
-from metaloom.engine.task import Prediction, Trained
+from metaloom.engine.task import Prediction, Trained, going_on
 from metaloom.errors import InputError, require_extra
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.segmentation.config import (
@@ -67,17 +67,21 @@ class Segmenter(Trained):
 
     def predictions(self, inputs: Sequence[Path], settings: PredictSettings) -> Iterator[Prediction]:
         require_extra("segmentation", "scipy")
-        for given in inputs:
-            for key, path in (find_feature_files(given) if given.is_dir() else {given.stem: given}).items():
-                predicted, features = self._predict(path, settings)
-                found = segment(predicted, features, self._preprocessing.overridden(settings))
-                files = video_files(key, found, truth=None, picture=True)
-                if settings.encode:
-                    np.save(file := io.BytesIO(), self._as_stored(predicted, settings))
-                    files[f"{key}.encoded.npy"] = file.getvalue()
-                yield Prediction(
-                    {"input": str(path), "frames": len(features), "segments": found.segments}, files
-                )
+
+        def for_input(given: Path) -> Iterator[Prediction]:
+            videos = find_feature_files(given) if given.is_dir() else {given.stem: given}
+            return going_on(videos, lambda key: [self._prediction(key, videos[key], settings)])
+
+        return going_on(inputs, for_input)
+
+    def _prediction(self, key: str, path: Path, settings: PredictSettings) -> Prediction:
+        predicted, features = self._predict(path, settings)
+        found = segment(predicted, features, self._preprocessing.overridden(settings))
+        files = video_files(key, found, truth=None, picture=True)
+        if settings.encode:
+            np.save(file := io.BytesIO(), self._as_stored(predicted, settings))
+            files[f"{key}.encoded.npy"] = file.getvalue()
+        return Prediction({"input": str(path), "frames": len(features), "segments": found.segments}, files)
 
     @torch.no_grad()
     def _predict(self, video: Video, settings: Overrides) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """One action per frame: a text file for each video, and an optional mapping from names to classes."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,6 +69,10 @@ class FrameLabels:
                 )
         _raise_some(problems)
         self.names = list(numbers)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(np.concatenate(list(self.classes.values())).tobytes()).hexdigest()[:16]
 
     def classes_per_video(self) -> int:
         """Their mean, rounded."""

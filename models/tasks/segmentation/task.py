@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
-from metaloom.engine.checkpoint.exports import find_model, find_start, write_description
+from metaloom.engine.checkpoint.exports import find_model, write_description
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.models.nn.functional import without_padding
 from metaloom.models.pretrained.weights import take_saved_weights
+from metaloom.models.tasks.originals import Originals
 from metaloom.models.tasks.segmentation.config import (
     Architecture,
     PreprocessingConfig,
@@ -34,6 +35,7 @@ from metaloom.models.tasks.segmentation.model import (
 
 class SegmentationTask(Task[FramePredictor]):
     parts = ("project", "forwards", "backwards", "restore", "merge", "clips")
+    new_parts = ()
     config_class = SegmentationConfig
     trained_class = Segmenter
     config: SegmentationConfig
@@ -63,6 +65,8 @@ class SegmentationTask(Task[FramePredictor]):
             entry = config.train[name]
             self.entries[name] = entry.for_source(Windows(videos, shape.window, entry.stride))
             problems.add(self._window_problems(spans[name], entry.stride), "train", name)
+            if videos.lengths.max() <= shape.window:
+                problems.unused({"stride": "no video is longer than model.window"}, "train", name)
             with problems.at("train", name):
                 check_width(entry.data, videos.width, shape.features, config.frames_in)
         for name, val in config.val.items():
@@ -70,13 +74,14 @@ class SegmentationTask(Task[FramePredictor]):
                 self.validations[name] = SegmentationSet(
                     name, val.data, val, self._preprocessing, shape.features
                 )
+                problems.unused(self.validations[name].unused_keys(), "val", name)
 
     def _choose_architecture(self, features: int, problems: Problems) -> Architecture:
         model = self.config.model
         shape = Architecture(features=features, **model.model_dump(include=set(Shape.model_fields)))
         if model.init:
             with problems.at("model", "init"):
-                shape = read_description(find_start(model.init, self.config))[0]
+                shape = Originals(self.config.output, problems).read_init(model.init, read_description)[0]
                 for key in sorted(model.model_fields_set & Shape.model_fields.keys()):
                     if getattr(model, key) != (theirs := getattr(shape, key)):
                         problems.add([f"it is {theirs} in {model.init}. Leave it out here."], "model", key)
@@ -98,11 +103,14 @@ class SegmentationTask(Task[FramePredictor]):
     def identity(self) -> dict[str, Any]:
         return {"model": self._architecture.model_dump()}
 
-    def build_model(self, checkpoint: Path | None) -> FramePredictor:
+    def bare_model(self) -> FramePredictor:
         config = self.config
-        model = FramePredictor(self._architecture, config.model.dropout, config.activation_checkpointing)
-        if config.model.init and not checkpoint:
-            take_saved_weights(model, find_model(config.model.init))
+        return FramePredictor(self._architecture, config.model.dropout, config.activation_checkpointing)
+
+    def build_model(self, checkpoint: Path | None) -> FramePredictor:
+        model = self.bare_model()
+        if self.config.model.init and not checkpoint:
+            take_saved_weights(model, find_model(self.config.model.init))
         return model
 
     def blocks(self, model: FramePredictor) -> list[nn.Module]:

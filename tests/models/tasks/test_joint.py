@@ -56,9 +56,14 @@ def test_each_tasks_problems_are_listed_with_their_place(config):
 
 @pytest.mark.parametrize("setting", ["width=8", "drop_path=0.5"])
 def test_modules_that_differ_are_not_shared(config, setting):
-    task = open_task(config, [f"tasks.retrieval.model.vision.{setting}"], ranks=1)
     with pytest.raises(metaloom.InputError, match=r"pretrain.vision and retrieval.vision differ"):
-        task.build_model(None)
+        open_task(config, [f"tasks.retrieval.model.vision.{setting}"], ranks=1).build_model(None)
+
+
+def test_weights_that_a_shared_module_would_not_get_are_warned_of(every_task, model_of):
+    start = f"tasks.other.model.init={model_of('retrieval')}"
+    [warning] = open_task(every_task / "joint.yaml", [start, "share=vision"], ranks=1).warnings
+    assert "share: `vision` starts as retrieval's, so no weights given to other reach it" in warning
 
 
 def test_a_sentence_encoder_is_shared_only_with_its_vocabulary(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
-from metaloom.errors import InputError
+from metaloom.errors import InputError, RunError
 from metaloom.tools.commands.predict import predict_with
 from metaloom.tools.demo.retrieval import next_command, write_data
 
@@ -111,7 +111,7 @@ def test_predict_finds_images_and_sentences(learned, data, tmp_path):
     assert found["images"].keys() == {f"{repeated}[{row}]" for row in (0, 5, 10)}
     with pytest.raises(InputError, match="give either text="):
         list(predict_with(learned.folder, [features], [], tmp_path))
-    with pytest.raises(InputError, match="has pictures, but the model takes region features 32 wide"):
+    with pytest.raises(RunError, match="has pictures, but the model takes region features 32 wide"):
         list(predict_with(learned.folder, [captions], ["text=7"], tmp_path))
 
 

@@ -1,0 +1,37 @@
+"""What a run was started from: `model.init`, a tokenizer, a pretrained model. A resume needs none of it."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from metaloom.engine.checkpoint.exports import find_model
+from metaloom.engine.checkpoint.format import checkpoints_in
+from metaloom.engine.config.reading import Problems
+from metaloom.engine.run_folder import RunFolder
+from metaloom.errors import InputError
+
+Read = TypeVar("Read")
+
+
+@dataclass(frozen=True)
+class Originals:
+    output: Path
+    problems: Problems
+
+    def read(self, original: Callable[[], Read], stored: Callable[[Path], Read], *keys: str) -> Read:
+        """What the setting `keys` names. If that fails, what `stored` reads from the run's checkpoint."""
+        try:
+            return original()
+        except InputError as error:
+            for checkpoint in reversed(checkpoints_in(RunFolder(self.output).checkpoints).values()):
+                with contextlib.suppress(InputError):
+                    found = stored(checkpoint / self.problems.part)
+                    self.problems.warn([f"the run goes on with what its checkpoint holds. {error}"], *keys)
+                    return found
+            raise
+
+    def read_init(self, init: Path, read: Callable[[Path], Read]) -> Read:
+        """The description of the model that `model.init` names."""
+        return self.read(lambda: read(find_model(init)), read, "model", "init")
