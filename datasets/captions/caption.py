@@ -4,16 +4,19 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Span = tuple[float | None, float | None]
 """Start and end in seconds; None is the video's own start or end."""
 WHOLE: Span = (None, None)
 EVERY = slice(None)
+MAX_CHARACTERS = 2**20
 
 _JSON_CELL = re.compile(r"""\[\s*([{"']|\[\s*"|\]$|$)|\{\s*(["']|\}$)""")
-_TEXT_FIELDS = ("caption", "captions", "question", "text", "pred_cap_mf15", "noise_asr", "asr")
+TEXT_FIELDS = ("caption", "captions", "question", "text", "pred_cap_mf15", "noise_asr", "asr")
+"""Where a cell's record may have its text, in order of preference."""
+_NOT_META = re.compile(r"start|end|label|options|option_\d+|choice|answer|answer_text|meta")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -31,6 +34,8 @@ class Caption:
     """The index of the right option."""
     answer: str | None = None
     """The answer to an open question."""
+    meta: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The record's other columns or fields, as JSON values."""
 
     @property
     def span(self) -> Span:
@@ -39,6 +44,10 @@ class Caption:
 
 class CaptionError(ValueError):
     """A malformed caption. Whoever catches it adds the file and the place."""
+
+
+class TooLongError(CaptionError):
+    """More likely a broken file than one bad record, so a caption file is refused for it."""
 
 
 def is_json_cell(cell: str) -> bool:
@@ -61,7 +70,7 @@ def parse_cell(cell: str, wanted: slice = EVERY) -> list[Caption]:
     return captions_in(value)[wanted]
 
 
-def format_cell(captions: Iterable[Caption]) -> str:
+def format_cell(captions: Iterable[Caption], keep_meta: bool = True) -> str:
     """The inverse of `parse_cell`, in a shape that the VIOLET and SwinBERT loaders read too."""
     records = []
     for caption in captions:
@@ -72,6 +81,7 @@ def format_cell(captions: Iterable[Caption]) -> str:
             "options": caption.options or None,
             "choice": caption.choice,
             "answer_text": caption.answer,
+            "meta": caption.meta if keep_meta and caption.meta else None,
         }
         records.append({"caption": caption.text} | {k: v for k, v in extras.items() if v is not None})
     return json.dumps(records)
@@ -84,22 +94,27 @@ def captions_in(value: Any) -> list[Caption]:
         if not isinstance(item, dict):
             captions.append(Caption(_paragraph(item)))
             continue
-        fields = [name for name in _TEXT_FIELDS if name in item]
-        if item and not fields and "label" not in item:
+        present = [name for name in TEXT_FIELDS if name in item]
+        if item and not present and "label" not in item:
             raise CaptionError(f"a record has no 'caption', only {', '.join(map(repr, item))}")
-        field = next((name for name in fields if item[name] != []), "caption")
-        texts = item.get(field)
-        is_one_caption = field in ("caption", "question", "text") or not isinstance(texts, list)
-        for text in [texts] if is_one_caption else item[field]:
-            captions.append(annotated_caption(text, item))
+        chosen = next((name for name in present if item[name] != []), "caption")
+        texts = item.get(chosen)
+        meta = {name: item[name] for name in item if name != chosen and not _NOT_META.fullmatch(name)}
+        if "meta" in item:
+            meta |= item["meta"] if isinstance(item["meta"], dict) else {"meta": item["meta"]}
+        is_one_caption = chosen in ("caption", "question", "text") or not isinstance(texts, list)
+        for text in [texts] if is_one_caption else item[chosen]:
+            captions.append(annotated_caption(text, item, meta))
     return captions
 
 
-def annotated_caption(text: Any, record: Mapping[str, Any], vocab: Sequence[Any] = ()) -> Caption:
-    """`text` with the times, label and answer that `record` gives it."""
-    if len(record) == 1 and "caption" in record:
-        return Caption(_paragraph(text))
-    start, end = _seconds(record.get("start")), _seconds(record.get("end"))
+def annotated_caption(
+    text: Any, record: Mapping[str, Any], meta: Mapping[str, Any], vocab: Sequence[Any] = ()
+) -> Caption:
+    """`text` with the times, label and answer that `record` gives it, under a cell's names."""
+    if len(record) <= ("caption" in record) + ("meta" in record):
+        return Caption(_paragraph(text), meta=meta)
+    start, end = seconds(record.get("start")), seconds(record.get("end"))
     if start is not None and end is not None and end < start:
         raise CaptionError(f"the caption ends at {end:g} s, before its start at {start:g} s")
     options = _options(record)
@@ -107,7 +122,7 @@ def annotated_caption(text: Any, record: Mapping[str, Any], vocab: Sequence[Any]
     answer = _name(record.get("answer_text"))
     if answer is None and not options:
         answer = _open_answer(record.get("answer"), vocab)
-    return Caption(_paragraph(text), start, end, _name(record.get("label")), options, choice, answer)
+    return Caption(_paragraph(text), start, end, _name(record.get("label")), options, choice, answer, meta)
 
 
 def _paragraph(value: Any) -> str:
@@ -118,6 +133,8 @@ def _paragraph(value: Any) -> str:
     if value is None or value != value:  # pandas writes a missing caption as NaN
         return ""
     text = str(value).replace("\0", "").strip()
+    if len(text) > MAX_CHARACTERS:
+        raise TooLongError(f"a caption is over the limit of {MAX_CHARACTERS:,} characters. Shorten it")
     # Scraped text may hold half of an emoji, which no tokenizer can encode.
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text).replace("\xa0", " ")
 
@@ -130,7 +147,7 @@ def _name(value: Any) -> str | None:
     )
 
 
-def _seconds(value: Any) -> float | None:
+def seconds(value: Any) -> float | None:
     text = "" if value is None else str(value).strip()
     if text.lower() in ("", "nan", "na", "n/a", "null", "none"):
         return None
@@ -142,12 +159,12 @@ def _seconds(value: Any) -> float | None:
             f"the time '{text}' is ambiguous. Write seconds with a decimal point and no commas"
         )
     try:
-        seconds = float(text.replace(",", "."))
+        number = float(text.replace(",", "."))
     except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise CaptionError(f"'{text}' is not a time. Write seconds, such as 12.5, or h:mm:ss")
-    return seconds
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise CaptionError(f"'{text[:60]}' is not a time. Write seconds, such as 12.5, or h:mm:ss")
+    return number
 
 
 def _options(record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -170,6 +187,8 @@ def _choice(value: Any, options: tuple[str, ...]) -> int | None:
         return int(text)
     if text in options:
         return options.index(text)
+    if re.fullmatch("[A-Z]", text) and (place := ord(text) - ord("A")) < len(options):
+        return place
     raise CaptionError(f"the answer '{text}' is not an option number from 0 to {len(options) - 1}")
 
 

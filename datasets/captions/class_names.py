@@ -1,15 +1,20 @@
 """Reads a file of class names, with or without a number beside each."""
 
+import io
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from metaloom.datasets.captions.tables import Row, read_rows
+from metaloom.datasets.files.rows import Row, read_rows
 from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError, did_you_mean
 
+logger = logging.getLogger("metaloom")
+
 _NUMBER = r"-?\d+(?:[.,]0+)?"
 _NUMBER_BESIDE_NAME = re.compile(rf"({_NUMBER})[.:]? +(.+)|(.+?) +({_NUMBER})")
+_NO_NAME = re.compile(rf'[\s,;|]*""[\s,;|]*|{_NUMBER}\s*[,;|][\s,;|"]*|(?:"")?[,;|]\s*{_NUMBER}')
 _HEADING = re.compile(
     r"((class|category|label)(e?s)?|categories)?[ _]?(names?|id|index|number)?", re.IGNORECASE
 )
@@ -26,7 +31,9 @@ class ClassNames:
         """Names without numbers are numbered from 0."""
         text = read_text(path)
         lines = [Row(n, [line.strip()]) for n, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;|")]
-        tables = [read_rows(text, separator, str(path)) for separator in "\t;|," if separator in text]
+        tables = [
+            list(read_rows(lambda: io.StringIO(text), mark, str(path))) for mark in "\t;|," if mark in text
+        ]
         tables.append([_split_at_number(row) for row in lines])
         table = next((rows for rows in tables if 2 * sum(map(_has_number, rows)) >= max(4, len(lines))), None)
         classes = _numbered(table, path) if table else _listed(lines, path)
@@ -64,6 +71,10 @@ def _split_at_number(row: Row) -> Row:
     return Row(row.line, [part for part in match.groups() if part]) if match else row
 
 
+def _warn_of_no_name(path: Path, row: Row) -> None:
+    logger.warning("%s, line %d: a class has no name, so the scores are wrong. Name it.", path, row.line)
+
+
 def _listed(lines: list[Row], path: Path) -> list[tuple[int, str, str]]:
     if lines and _is_heading(lines[0]):
         lines = lines[1:]
@@ -72,11 +83,16 @@ def _listed(lines: list[Row], path: Path) -> list[tuple[int, str, str]]:
             f"{path}, line {lines[0].line}: there are several columns, and none holds whole numbers. "
             "Keep only the names, or the names and their numbers."
         )
+    for row in lines:
+        if _NO_NAME.fullmatch(row.cells[0]):
+            _warn_of_no_name(path, row)
     return [(row.line, row.cells[0], str(place)) for place, row in enumerate(lines)]
 
 
 def _numbered(rows: list[Row], path: Path) -> list[tuple[int, str, str]]:
     while not _has_number(rows[0]) and (len(rows[0].cells) == 1 or _is_heading(rows[0])):
+        if _is_number(rows[0].cells[0]):
+            _warn_of_no_name(path, rows[0])
         rows = rows[1:]
     layout = [_is_number(cell) for cell in next(filter(_has_number, rows)).cells]
     if sum(layout) > 1 or all(layout):

@@ -3,53 +3,51 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 IMAGE_EXTENSIONS = frozenset(
-    ["avif", "bmp", "gif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"]
+    {"apng", "avif", "bmp", "gif", "heic", "heif", "hif", "jfif", "jp2", "jpe", "jpeg", "jpg"}
+    | {"pgm", "png", "ppm", "tif", "tiff", "webp"}
 )
+BARE_DOT = "."
+"""The extension of a name that ends in a dot, as those of Flickr's videos may."""
 VIDEO_EXTENSIONS = frozenset(
-    [
-        "3gp",
-        "avi",
-        "flv",
-        "m2ts",
-        "m4v",
-        "mkv",
-        "mov",
-        "mp4",
-        "mpeg",
-        "mpg",
-        "mts",
-        "mxf",
-        "ogv",
-        "ts",
-        "webm",
-        "wmv",
-    ]
+    {"3g2", "3gp", "asf", "avi", "divx", "dv", "f4v", "flv", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg"}
+    | {"mpg", "mts", "mxf", "ogv", "qt", "rm", "rmvb", "ts", "vob", "webm", "wmv", "y4m", BARE_DOT}
 )
 MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
+
+Lookup = Callable[[str], Sequence[str] | None]
 
 
 class KeyParts(NamedTuple):
     stem: str
     """With its folders, parted by "/"."""
     extension: str
+    """The last one: a converted `a.mov.mp4` has the stem `a`."""
 
     @classmethod
     def of(cls, key: str) -> "KeyParts":
         # macOS writes accents in file names decomposed, and Windows parts folders with backslashes.
-        path = unicodedata.normalize("NFC", key.strip()).replace("\\", "/").removeprefix("./").strip("/")
-        stem, _, extension = path.rpartition(".")
-        return (
-            cls(stem, extension.lower()) if stem and extension.lower() in MEDIA_EXTENSIONS else cls(path, "")
-        )
+        stem = unicodedata.normalize("NFC", key.strip()).replace("\\", "/").removeprefix("./").strip("/")
+        extension = ""
+        while "." in stem:
+            shorter, _, ending = stem.rpartition(".")
+            if not shorter or (ending := ending.lower() or BARE_DOT) not in MEDIA_EXTENSIONS:
+                break
+            stem, extension = shorter, extension or ending
+        return cls(stem, extension)
 
     def tails(self) -> list[str]:
         """The stem with one leading folder after another taken off."""
         return [self.stem[slash.end() :] for slash in re.finditer("/", self.stem)]
+
+
+def is_file_name(text: str) -> bool:
+    """Of media, and for sure: a sentence ends in a dot too."""
+    return KeyParts.of(text).extension not in ("", BARE_DOT)
 
 
 def same_key(first: str, second: str) -> bool:
@@ -69,47 +67,58 @@ class Join:
 
 
 def join_keys(keys: Iterable[str], media: Iterable[str], aliases: Mapping[str, Sequence[str]] = {}) -> Join:
-    """Finds the one media name that each key means. A key's `aliases` are tried when it matches nothing."""
-    names = _Names(media)
+    """Finds the one media name that each key means, in memory. `CaptionJoin` does the same on disk."""
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    by_tail: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(media):
+        parts = KeyParts.of(name)
+        by_stem[parts.stem].append(name)
+        for tail in parts.tails():
+            by_tail[tail].append(name)
     join = Join()
     claims: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        found = next(filter(None, map(names.find, (key, *aliases.get(key, ())))), [])
+        found = candidates((key, *aliases.get(key, ())), by_stem.get, by_tail.get)
         if len(found) == 1:
             claims[found[0]].append(key)
         elif found:
-            join.ambiguous[key] = f"could be {found[0]} or {found[1]}"
+            join.ambiguous[key] = could_be(found)
         else:
             join.unmatched.append(key)
     for name, claimants in claims.items():
-        closest = claimants if len(claimants) == 1 or _agree(claimants) else _closest(claimants, name)
-        if len(closest) == 1 or _agree(closest):
-            join.matches.update(dict.fromkeys(closest, name))
-            join.unmatched += [key for key in claimants if key not in closest]
-        else:
-            join.ambiguous.update(dict.fromkeys(claimants, f"is one of several keys that could be {name}"))
+        settled = settle(name, claimants)
+        join.matches |= settled.matches
+        join.unmatched += settled.unmatched
+        join.ambiguous |= settled.ambiguous
     return join
 
 
-class _Names:
-    def __init__(self, names: Iterable[str]) -> None:
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
-        self._by_tail: dict[str, list[str]] = defaultdict(list)
-        for name in dict.fromkeys(names):
-            parts = KeyParts.of(name)
-            self._by_stem[parts.stem].append(name)
-            for tail in parts.tails():
-                self._by_tail[tail].append(name)
-
-    def find(self, key: str) -> list[str]:
+def candidates(spellings: Iterable[str], by_stem: Lookup, by_tail: Lookup) -> Sequence[str]:
+    """The media names that the first spelling of a key to match anything could mean."""
+    for key in spellings:
         parts = KeyParts.of(key)
-        found = self._by_stem.get(parts.stem) or self._by_tail.get(parts.stem)
-        found = found or next(filter(None, map(self._by_stem.get, parts.tails())), [])
+        found = (
+            by_stem(parts.stem) or by_tail(parts.stem) or next(filter(None, map(by_stem, parts.tails())), [])
+        )
         if len(found) > 1:
-            if key in found:
-                return [key]
-            return [name for name in found if KeyParts.of(name).extension == parts.extension] or found
-        return found
+            exact = [name for name in found if name.rpartition(".")[0] == key]
+            alike = [name for name in found if KeyParts.of(name).extension == parts.extension]
+            return [key] if key in found else alike or exact or found
+        if found:
+            return found
+    return []
+
+
+def could_be(names: Sequence[str]) -> str:
+    return f"could be {names[0]} or {names[1]}"
+
+
+def settle(name: str, claimants: list[str]) -> Join:
+    """Which of the keys that all point to one media name may have it."""
+    closest = claimants if len(claimants) == 1 or _agree(claimants) else _closest(claimants, name)
+    if len(closest) == 1 or _agree(closest):
+        return Join(dict.fromkeys(closest, name), [key for key in claimants if key not in closest])
+    return Join(ambiguous=dict.fromkeys(claimants, f"is one of several keys that could be {name}"))
 
 
 def _agree(keys: list[str]) -> bool:

@@ -2,73 +2,136 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from metaloom.datasets.captions.json_shapes import read_json_captions
-from metaloom.datasets.captions.records import CaptionFile, CaptionOptions, Fields, key_text
-from metaloom.datasets.captions.tables import HEADER_SEARCH_ROWS, first_rows, read_rows, read_table_captions
-from metaloom.datasets.files.text import read_text
+from metaloom.datasets.captions.fields import Fields
+from metaloom.datasets.captions.json_shapes import json_entries
+from metaloom.datasets.captions.keys import is_file_name
+from metaloom.datasets.captions.records import (
+    CaptionFile,
+    CaptionOptions,
+    Entry,
+    RecordReader,
+    Rereadable,
+    key_text,
+)
+from metaloom.datasets.captions.sidecars import SUBTITLE_SUFFIXES, read_sidecars
+from metaloom.datasets.captions.tables import table_entries
+from metaloom.datasets.files.rows import HEADER_SEARCH_ROWS, first_rows, read_rows
+from metaloom.datasets.files.text import TextFile
 from metaloom.errors import InputError
 
 # Comments and code fences are not JSON, but what follows them should be reported as JSON, not as a table.
 _JSON_START = re.compile(r"""\s*(?:(?://|#|```).*\n\s*){0,20}(\{\s*["'}]|\[\s*[{\["\]])""")
+_PARQUET_BATCH_ROWS = 4096
 
 
-def read_caption_files(paths: Sequence[Path], columns: CaptionOptions) -> CaptionFile:
-    """The captions of all the files, in order."""
-    files = [_read(path, columns) for path in paths]
-    return CaptionFile(
-        ", ".join(file.name for file in files),
-        [entry for file in files for entry in file.entries],
-        {key: names for file in files for key, names in file.aliases.items()},
-    )
+def read_caption_files(paths: Sequence[Path], options: CaptionOptions) -> CaptionFile:
+    """The captions of all the files, in order. Nothing is read until they are asked for."""
 
+    def read() -> Iterator[Entry]:
+        for path in paths:
+            reader, is_empty = RecordReader(options, str(path)), True
+            for entry in _entries(path, reader):
+                is_empty = False
+                yield _with_split_as_meta(entry) if entry.split else entry
+            if is_empty:
+                chosen = f" under '{options.caption_column}'" if options.caption_column else ""
+                raise InputError(next(iter(reader.left_out), f"{path} holds no captions{chosen}."))
+            file.left_out.update(dict.fromkeys(reader.left_out))
+            file.warnings.update(reader.warnings)
 
-def _read(path: Path, columns: CaptionOptions) -> CaptionFile:
-    text = read_text(path, encoding=columns.encoding)
-    read = read_json_captions if _JSON_START.match(text) else read_table_captions
-    file = read(text, str(path), columns) if text.strip() else None
-    if not file or not file.entries:
-        chosen = f" under '{columns.caption_column}'" if columns.caption_column else ""
-        raise InputError(f"{path} holds no captions{chosen}.")
+    file = CaptionFile(", ".join(map(str, paths)), Rereadable(read))
     return file
 
 
+def _entries(path: Path, reader: RecordReader) -> Iterator[Entry]:
+    if path.suffix.lower() in SUBTITLE_SUFFIXES:
+        subtitles = read_sidecars(path.parent, [path.name], reader.options)
+        yield from subtitles.entries
+        reader.warnings |= subtitles.warnings
+    elif _is_parquet(path):
+        yield from reader.each(
+            ((f"row {n}", row) for n, row in enumerate(_parquet_rows(path))), reader.entries
+        )
+    else:
+        file = TextFile(path, reader.options.encoding, reader.warnings.setdefault)
+        if file.head.strip():
+            yield from (json_entries if _JSON_START.match(file.head) else table_entries)(file, reader)
+
+
+def _with_split_as_meta(entry: Entry) -> Entry:
+    caption = entry.caption
+    if "split" in caption.meta:
+        return entry
+    return entry._replace(caption=replace(caption, meta={**caption.meta, "split": entry.split}))
+
+
+def _is_parquet(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():  # a look into a pipe would use it up
+            with path.open("rb") as file:
+                return file.read(5) == b"PAR1\x15"
+    return False
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet  # slow to import, and most runs never need it
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            names = [column.name for column in file.schema_arrow if "binary" not in str(column.type)]
+            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=names, use_threads=False):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error
+
+
 def read_key_list(path: Path, encoding: str | None = None) -> list[str]:
-    text = read_text(path, encoding=encoding)
-    keys = (
-        _json_keys(text, path)
-        if text.lstrip().startswith("[") and path.suffix != ".txt"
-        else _table_keys(text, path)
-    )
+    file = TextFile(path, encoding)
+    is_json = file.head.lstrip().startswith("[") and path.suffix != ".txt"
+    keys = _json_keys(file) if is_json else _table_keys(file)
     if not keys:
         raise InputError(f"{path} lists no keys. Write one per line.")
     return list(dict.fromkeys(keys))
 
 
-def _json_keys(text: str, path: Path) -> list[str]:
+def _json_keys(file: TextFile) -> list[str]:
+    text = "".join(file.blocks())
     try:
         return [key_text(value) for value in json.loads(text)]
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a JSON list of keys ({error}).") from error
+        raise InputError(f"{file.path} is not a JSON list of keys ({error}).") from error
 
 
-def _table_keys(text: str, path: Path) -> list[str]:
-    samples = first_rows(text)
+def _table_keys(file: TextFile) -> list[str]:
+    samples = first_rows(file.head)
     for separator, rows in samples.items():
         for header in rows[:HEADER_SEARCH_ROWS]:
-            name = Fields(header.cells, CaptionOptions()).key
+            name = Fields(header.cells).key
             # Alone on a later line, a word such as "video" is more likely a key than a header.
             if name and (len(header.cells) > 1 or (header is rows[0] and _is_one_cell(header.cells[0]))):
                 column = header.cells.index(name)
-                below = (row.cells for row in read_rows(text, separator, str(path)) if row.line > header.line)
-                return [cells[column] for cells in below if len(cells) > column and cells[column]]
+                below = (
+                    row for row in read_rows(file.lines, separator, str(file.path)) if row.line > header.line
+                )
+                return [row.cells[column] for row in below if len(row.cells) > column and row.cells[column]]
     # A file name may hold a comma, so without a header a separator counts only when every row has it.
     separator = next(
         (mark for mark, rows in samples.items() if all(len(row.cells) > 1 for row in rows)), "\t"
     )
-    return [row.cells[0] for row in read_rows(text, separator, str(path)) if row.cells[0]]
+    keys = (row.cells[0] for row in read_rows(file.lines, separator, str(file.path)))
+    return [_without_class_number(key) for key in keys if key]
+
+
+def _without_class_number(key: str) -> str:
+    """UCF101's training lists have `Class/clip.avi 1`."""
+    name, _, number = key.rpartition(" ")
+    return name if number.isdigit() and "/" in name and is_file_name(name) else key
 
 
 def _is_one_cell(text: str) -> bool:

@@ -1,121 +1,56 @@
 """Reads caption tables as spreadsheets and scripts save them: any separator, with or without a header."""
 
-import csv
-import io
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
-from metaloom.datasets.captions.caption import CaptionError, parse_cell
-from metaloom.datasets.captions.keys import KeyParts
-from metaloom.datasets.captions.records import (
-    CaptionFile,
-    CaptionOptions,
-    Entry,
-    Fields,
-    key_text,
-    plain_name,
-)
+from metaloom.datasets.captions.caption import CaptionError, is_json_cell
+from metaloom.datasets.captions.fields import Fields, plain_name
+from metaloom.datasets.captions.keys import is_file_name
+from metaloom.datasets.captions.plain_lines import plain_line_entries
+from metaloom.datasets.captions.records import Entry, RecordReader
+from metaloom.datasets.captions.times import as_list
+from metaloom.datasets.files.rows import HEADER_SEARCH_ROWS, Row, first_rows, read_rows
+from metaloom.datasets.files.text import TextFile
 from metaloom.errors import InputError
 
-_SEPARATORS = "\t,;|"
-_SAMPLE_CHARACTERS = 2**18
-HEADER_SEARCH_ROWS = 20
-_MAX_CELL_CHARACTERS = 2**26
+_SAMPLE_ROWS = 200
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # Flickr's name.jpg#0
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    """Stripped, and without empty ones at the end."""
+def table_entries(file: TextFile, reader: RecordReader) -> Iterator[Entry]:
+    samples = first_rows(file.head)
+    separator, header = _layout(samples, reader)
+    is_chosen = reader.options.key_column or reader.options.caption_column
+    if not (header or is_chosen) and _is_parted_by_spaces(samples, separator):
+        return plain_line_entries(file, reader)
+    rows = read_rows(file.lines, separator, reader.name)
+    if header:
+        return _without_caption_numbers(_NamedRows(reader, header, separator).read(rows))
+    top = list(itertools.islice(rows, _SAMPLE_ROWS))
+    if is_chosen or _usual_width(top) != 2:
+        raise InputError(_no_header(top, reader))
+    return _without_caption_numbers(_bare_entries(top, rows, separator, reader))
 
 
-def read_table_captions(text: str, name: str, columns: CaptionOptions) -> CaptionFile:
-    separator, header = _layout(text, columns)
-    rows = read_rows(text, separator, name)
-    if header is None and (columns.key_column or columns.caption_column or _usual_width(rows) != 2):
-        raise InputError(_no_header(rows, name, columns))
-    if header is None and _holds_file_names(rows, 1) and not _holds_file_names(rows, 0):
-        rows = [Row(row.line, row.cells[::-1]) for row in rows]
-    entries = []
-    fields = Fields(header.cells, columns) if header else None
-    for row in rows:
-        try:
-            if header and fields:
-                is_data = row.line > header.line and row.cells != header.cells  # joined files repeat it
-                entries += _named_entries(row, header.cells, fields, separator) if is_data else []
-            else:
-                entries += _bare_entries(row, separator)
-        except CaptionError as error:
-            raise InputError(f"{name}, line {row.line}: {error}.") from error
-    if _are_numbered(entries):
-        entries = [entry._replace(key=_CAPTION_NUMBER.sub("", entry.key)) for entry in entries]
-    return CaptionFile(name, entries)
-
-
-def read_rows(text: str, separator: str, name: str) -> list[Row]:
-    """The rows that are not empty."""
-    try:
-        rows = list(_quoted_rows(text, separator, strict=True))
-    except _QuoteError as error:
-        if separator == "\t":
-            return _unquoted_rows(text)
-        raise InputError(
-            f"{name}, line {error.args[0]}: a quote is opened but not closed properly. Inside a quoted "
-            'caption, write each " twice.'
-        ) from error
-    # Scripts write TSV without quoting. A caption that opens with a quote then swallows the rows after it.
-    if separator == "\t" and any("\t" in cell and "\n" in cell for row in rows for cell in row.cells):
-        return _unquoted_rows(text)
-    return rows
-
-
-def first_rows(text: str) -> dict[str, list[Row]]:
-    """The top of the table as each separator would part it."""
-    top = text[:_SAMPLE_CHARACTERS]
-    return {mark: list(itertools.islice(_quoted_rows(top, mark, strict=False), 200)) for mark in _SEPARATORS}
-
-
-class _QuoteError(Exception):
-    """Holds the line."""
-
-
-def _quoted_rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            if trimmed := _trimmed(cells):
-                yield Row(line, trimmed)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise _QuoteError(line) from error
-
-
-def _unquoted_rows(text: str) -> list[Row]:
-    rows = (Row(number, _trimmed(line.split("\t"))) for number, line in enumerate(text.split("\n"), 1))
-    return [row for row in rows if row.cells]
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _layout(text: str, columns: CaptionOptions) -> tuple[str, Row | None]:
+def _layout(samples: dict[str, list[Row]], reader: RecordReader) -> tuple[str, Row | None]:
     """The separator, and the header if a row near the top names a key and a caption."""
-    samples = first_rows(text)
+    usual = [separator for separator, rows in samples.items() if _parts_most(rows)]
+
+    def is_header(row: Row, separator: str) -> bool:
+        """False of `a.jpg<TAB>banner, image, text`, parted at its commas."""
+        is_data = any(mark in row.cells[0] for mark in usual if mark != separator)
+        return bool(reader.known_fields(row.cells)) and not is_data and not any(map(is_file_name, row.cells))
+
     headers = [
         (row, separator)
         for separator, rows in samples.items()
         for row in rows[:HEADER_SEARCH_ROWS]
-        if Fields(row.cells, columns).are_known
+        if is_header(row, separator)
     ]
     if headers:
         header, separator = min(headers, key=lambda found: found[0].line)
@@ -124,10 +59,20 @@ def _layout(text: str, columns: CaptionOptions) -> tuple[str, Row | None]:
     def fit(separator: str) -> tuple[bool, int]:
         """A separator parts most rows, and leaves shorter keys than a comma inside the captions does."""
         parted = [row.cells[0] for row in samples[separator] if len(row.cells) > 1]
-        return 2 * len(parted) > len(samples[separator]), -sum(map(len, parted)) // max(1, len(parted))
+        return separator in usual, -sum(map(len, parted)) // max(1, len(parted))
 
-    best = max(_SEPARATORS, key=fit)
-    return ("\t" if fit("\t")[0] else best), None
+    return ("\t" if "\t" in usual else max(samples, key=fit)), None
+
+
+def _parts_most(rows: list[Row]) -> bool:
+    return 2 * sum(len(row.cells) > 1 for row in rows) > len(rows)
+
+
+def _is_parted_by_spaces(samples: dict[str, list[Row]], separator: str) -> bool:
+    lines = [row.cells[0] for row in samples["\t"]]
+    if _parts_most(samples[separator]):
+        return 2 * sum(bool(re.match(r"\S+ [\d.]+ [\d.]+##", line)) for line in lines) > len(lines)
+    return 2 * sum(bool(re.match(r"[^\s,;|]+ +\S|\S+/\S+\.avi$", line)) for line in lines) > len(lines)
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -135,46 +80,119 @@ def _usual_width(rows: list[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], -width), default=1)
 
 
-def _are_numbered(entries: list[Entry]) -> bool:
-    """True of `name.jpg#0`, but not of media that are themselves called `take#1`."""
-    numbered = (entry.key for entry in entries[:200] if _CAPTION_NUMBER.search(entry.key))
-    return any(KeyParts.of(_CAPTION_NUMBER.sub("", key)).extension for key in numbered)
-
-
-def _holds_file_names(rows: list[Row], column: int) -> bool:
-    cells = [_CAPTION_NUMBER.sub("", row.cells[column]) for row in rows[:200] if len(row.cells) == 2]
-    return all(KeyParts.of(cell).extension for cell in cells[1:] or cells)
-
-
-def _no_header(rows: list[Row], name: str, columns: CaptionOptions) -> str:
+def _no_header(rows: list[Row], reader: RecordReader) -> str:
     width = _usual_width(rows)
     if width < 2:
-        return f"{name} has no columns. Part each key from its caption by a tab, ',', ';' or '|'."
+        return f"{reader.name} has no columns. Part each key from its caption by a tab, ',', ';' or '|'."
     first = next(row for row in rows if len(row.cells) >= width)
-    return f"{name}, line {first.line}: {Fields(first.cells, columns).unknown()}. The table needs a header."
+    fields = Fields(first.cells, reader.options.key_column, reader.options.caption_column)
+    unknown = fields.unknown("caption" if fields.key else "key")
+    return f"{reader.name}, line {first.line}: {unknown}. The table needs a header."
 
 
-def _named_entries(row: Row, header: list[str], fields: Fields, separator: str) -> list[Entry]:
-    if len(row.cells) > len(header):
-        raise CaptionError(_too_many_cells(row, len(header), separator))
-    record = dict(itertools.zip_longest(header, row.cells, fillvalue=""))
-    used = {plain_name(name) for name in (fields.key or "", *fields.captions)}
-    if len(set(header)) < len(header) and sum(plain_name(name) in used for name in header) > len(used):
-        raise CaptionError(
-            "the header has two key or caption columns of one name. Number them: caption1, caption2"
-        )
-    entries = fields.entries(record)
-    if len(entries) == 1 and entries[0].caption.text.startswith(('["', "[{", '{"')):
-        return [entries[0]._replace(caption=caption) for caption in parse_cell(entries[0].caption.text)]
+class _NamedRows:
+    def __init__(self, reader: RecordReader, header: Row, separator: str) -> None:
+        self._reader, self._header, self._separator = reader, header, separator
+        try:
+            self._fields = reader.fields(header.cells)
+        except CaptionError as error:
+            raise InputError(f"{reader.name}, line {header.line}: {error}.") from error
+        used = {plain_name(name) for name in (self._fields.key or "", *self._fields.captions)}
+        names = header.cells
+        if len(set(names)) < len(names) and sum(plain_name(name) in used for name in names) > len(used):
+            raise InputError(
+                f"{reader.name}, line {header.line}: the header has two key or caption columns of one name. "
+                "Number them: caption1, caption2."
+            )
+        self._cells_before_captions = min(map(names.index, self._fields.captions), default=0)
+        reader.meta_value = _cell_value
+
+    def read(self, rows: Iterator[Row]) -> Iterator[Entry]:
+        return self._reader.each(((f"line {row.line}", row) for row in rows), self._entries)
+
+    def _entries(self, row: Row) -> list[Entry]:
+        names = self._header.cells
+        if row.line < self._header.line and len(row.cells) > 1 and any(map(is_file_name, row.cells)):
+            raise CaptionError(
+                f"this is above the header, which is on line {self._header.line}. Move it below"
+            )
+        if row.line <= self._header.line or row.cells == names:  # joined files repeat the header
+            return []
+        if len(row.cells) > len(names):
+            raise CaptionError(_too_many_cells(row, len(names), self._separator))
+        if (
+            row.width <= self._cells_before_captions
+            and " " in row.cells[-1]
+            and not is_file_name(row.cells[-1])
+        ):
+            raise CaptionError(
+                f"{row.width} cells instead of {len(names)}. Put {self._separator!r} before the caption"
+            )
+        record: dict[str, Any] = dict(itertools.zip_longest(names, row.cells, fillvalue=""))
+        for name in self._fields.captions:
+            if record[name].startswith(('["', "['", "[{", '{"')):
+                record[name] = _captions_cell(record[name])
+        return self._reader.entries(record)
+
+
+def _bare_entries(
+    top: list[Row], rest: Iterator[Row], separator: str, reader: RecordReader
+) -> Iterator[Entry]:
+    is_swapped = _holds_file_names(top, 1) and not _holds_file_names(top, 0)
+    first = next(row.line for row in top if len(row.cells) > 1)
+
+    def read(row: Row) -> list[Entry]:
+        if len(row.cells) > 2:
+            raise CaptionError(_too_many_cells(row, 2, separator))
+        if row.line < first or len(row.cells) < min(2, row.width):  # a title, or an empty caption
+            return []
+        if len(row.cells) == 1:
+            raise CaptionError(
+                f"'{row.cells[0][:60]}' has no caption. Put {separator!r} and one after the key"
+            )
+        key, cell = row.cells[::-1] if is_swapped else row.cells
+        return reader.entries_under(key, _captions_cell(cell) if is_json_cell(cell) else cell)
+
+    return reader.each(((f"line {row.line}", row) for row in itertools.chain(top, rest)), read)
+
+
+def _captions_cell(cell: str) -> Any:
+    """Several captions in one cell, as JSON or as a Python list."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        listed = as_list(cell)
+        if listed is None and cell.startswith("['") and not re.search(r"',|'\]", cell):
+            return cell  # ['Tis the season] ...
+        # NumPy prints a list with no commas, and Python would join its texts.
+        if listed is None or (len(listed) == 1 and re.search(r"'\s+'", cell)):
+            raise CaptionError(f"the list of captions is not valid JSON or Python ({error})") from error
+        return listed
+
+
+def _cell_value(cell: str) -> Any:
+    """As metadata: a number or a list where it is spelled as one, and nothing where it is empty."""
+    if _NUMBER.fullmatch(cell):
+        return json.loads(cell)
+    return (as_list(cell) or cell) if cell else None
+
+
+def _without_caption_numbers(entries: Iterator[Entry]) -> Iterator[Entry]:
+    """Of `name.jpg#0`, but not of media that are themselves called `take#1`."""
+    top = list(itertools.islice(entries, _SAMPLE_ROWS))
+    entries = itertools.chain(top, entries)
+    if any(_CAPTION_NUMBER.search(entry.key) and _is_numbered_file_name(entry.key) for entry in top):
+        return (entry._replace(key=_CAPTION_NUMBER.sub("", entry.key)) for entry in entries)
     return entries
 
 
-def _bare_entries(row: Row, separator: str) -> list[Entry]:
-    if len(row.cells) > 2:
-        raise CaptionError(_too_many_cells(row, 2, separator))
-    if len(row.cells) == 1:  # a title, or a key without a caption
-        return []
-    return [Entry(key_text(row.cells[0]), caption) for caption in parse_cell(row.cells[1])]
+def _holds_file_names(rows: list[Row], column: int) -> bool:
+    cells = [row.cells[column] for row in rows if len(row.cells) == 2]
+    return all(map(_is_numbered_file_name, cells[1:] or cells))
+
+
+def _is_numbered_file_name(cell: str) -> bool:
+    return is_file_name(_CAPTION_NUMBER.sub("", cell))
 
 
 def _too_many_cells(row: Row, expected: int, separator: str) -> str:

@@ -69,7 +69,7 @@ class TextFile:
         self.path = path
         with _opened(path) as file:
             self.is_held = os.fstat(file.fileno()).st_size <= HELD_BYTES
-            start = file.read(-1 if self.is_held else HELD_BYTES)
+            start = file.read() if self.is_held else file.read(HELD_BYTES) + file.readline(_BLOCK_BYTES)
         self._held = start if self.is_held else b""
         self._encoding = _encoding_of(start, str(path), encoding, warn)
         self.head = next(self.blocks(), "")

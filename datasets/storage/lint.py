@@ -182,10 +182,7 @@ def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterat
     if census["uncaptioned_rows"] and not description.split:
         yield f"{path}: {census['uncaptioned_rows']:,} rows have no caption and are never used."
     joins = join_reports([shard.captions for shard in dataset.shards])
-    if unmatched := [key for join in joins for key in join.unmatched]:
-        yield f"{path}: {len(unmatched):,} keys have captions but no media: {some_of(unmatched)}."
-    if ambiguous := [f"'{key}' {reason}" for join in joins for key, reason in join.ambiguous.items()]:
-        yield f"{path}: {len(ambiguous):,} caption keys are left out as ambiguous: {some_of(ambiguous)}."
+    yield from (f"{path}: {warning}" for join in joins for warning in join.warnings)
     if len(splits := sorted({split for join in joins for split in join.splits})) > 1:
         yield f"{path} mixes the splits {', '.join(splits)}. Choose one with 'split: {splits[0]}'."
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metaloom.datasets.captions.caption import WHOLE
+from metaloom.datasets.captions.join import JoinReport
 from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.captions.reader import read_caption_files
 from metaloom.datasets.captions.records import CaptionOptions
@@ -15,7 +16,7 @@ from metaloom.datasets.storage.shards import Shard, collected
 from metaloom.datasets.storage.storage import CaptionCensus, MissingMediaError, Storage, placed
 from metaloom.datasets.storage.tsv.caption_rows import CaptionRows
 from metaloom.datasets.storage.tsv.file import TsvFile
-from metaloom.datasets.storage.tsv.joined_captions import JoinReport, is_row_aligned, pairings, write_joined
+from metaloom.datasets.storage.tsv.joined_captions import is_row_aligned, pairings, write_joined
 from metaloom.datasets.storage.tsv.line_index import add_missing_indexes
 from metaloom.datasets.storage.tsv.shards import TsvStorage
 from metaloom.errors import BadSampleError, InputError, RunError
@@ -49,10 +50,8 @@ def describe_existing(
         write_dataset(out, [_name_from(out, path) for path in img], captions, counts)
     except OSError as error:
         raise RunError(f"{out} cannot be written: {error}.") from error
-    warn("left out, captions without media", [key for join in joins for key in join.unmatched])
-    warn(
-        "left out, ambiguous keys", [f"{key} {why}" for join in joins for key, why in join.ambiguous.items()]
-    )
+    for warning in (warning for join in joins for warning in join.warnings):
+        say(f"warning: {warning}")
     warn("damaged caption rows", census.damage)
     if census.uncaptioned_rows:
         say(f"warning: left out, media without captions: {census.uncaptioned_rows:,}")

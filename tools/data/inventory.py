@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
+from metaloom.datasets.captions.join import CaptionJoin
 from metaloom.datasets.captions.keys import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, KeyParts, join_keys
 from metaloom.datasets.captions.reader import read_caption_files, read_key_list
-from metaloom.datasets.captions.records import CaptionFile, CaptionOptions, Entry
+from metaloom.datasets.captions.records import CaptionOptions, Entry, split_name
+from metaloom.datasets.captions.sidecars import SIDECAR_SUFFIXES, read_sidecars
 from metaloom.datasets.files.folders import by_folder
-from metaloom.datasets.files.text import missing_file, read_text
+from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.media.readers import in_number_order, is_image_name
 from metaloom.errors import InputError
-
-_SIDECAR_BYTES = 2**20
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Inventory:
     uncaptioned: list[str] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
     ambiguous: dict[str, str] = field(default_factory=dict)
+    bad_records: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     has_captions: bool = True
 
 
@@ -50,42 +52,56 @@ def take_inventory(
         raise InputError(f"Nothing to pack: {folder} holds no images, videos or folders of frames.")
     names = [*listing.files, *listing.image_folders]
     if captions is None:
-        stems = {KeyParts.of(name).stem for name in names} | set(names)
-        file = _read_sidecars(
-            folder, [text for text in listing.texts if _owner(text) in stems], options.encoding
-        )
+        file = read_sidecars(folder, listing.texts, options, names)
     elif captions.is_dir():
-        file = _read_sidecars(captions, _list(captions).texts, options.encoding)
+        file = read_sidecars(captions, _list(captions).texts, options)
         if not file.entries:
             raise InputError(f"{captions} is a folder with no .txt files. Name the caption file itself.")
     else:
         file = read_caption_files([captions], options)
-    chosen = file.only(split)
+    next(iter(file.only(split).entries), None)  # an unknown split is an error
     if captions is None and not file.entries:
         return Inventory(
             {name: [Entry(name, Caption(""))] for name in _units(listing, set())}, has_captions=False
         )
 
-    join = join_keys(file.keys(), names, file.aliases)
-    captioned: dict[str, list[Entry]] = defaultdict(list)
-    for entry in chosen.entries:
-        if entry.key in join.matches and (entry.caption.text or entry.caption.label or entry.caption.options):
-            captioned[join.matches[entry.key]].append(entry)
-    chosen_keys = set(chosen.keys())
+    with CaptionJoin(file, names, str(folder)) as join:
+        matched = {name: entries for name, entries in zip(names, join.rows(), strict=True) if entries}
+        unmatched, ambiguous = list(join.unmatched(split)), dict(join.ambiguous(split))
+    chosen = {
+        name: kept
+        for name, entries in matched.items()
+        if (kept := [entry for entry in entries if split is None or entry.split == split_name(split)])
+    }
+    captioned = {
+        name: kept
+        for name in in_number_order(chosen)
+        if (
+            kept := [
+                each
+                for each in chosen[name]
+                if each.caption.text or each.caption.label or each.caption.options
+            ]
+        )
+    }
+    if not chosen:
+        raise InputError(
+            f"Nothing to pack: no key in the split '{split}' of {file.name} names media in {folder}."
+        )
     if not captioned:
-        if not chosen_keys.isdisjoint(join.matches):
-            raise InputError(f"Nothing to pack: every caption in {file.name} is empty. Try --caption-column.")
-        raise InputError(chosen.nothing_matches(str(folder), _units(listing, set()), join.ambiguous))
-    in_other_splits = {join.matches.get(key) for key in set(file.keys()) - chosen_keys}
+        raise InputError(f"Nothing to pack: every caption in {file.name} is empty. Try --caption-column.")
+    in_other_splits = matched.keys() - chosen.keys()
     return Inventory(
-        captioned={name: captioned[name] for name in in_number_order(captioned)},
+        captioned=captioned,
         uncaptioned=[
             name
-            for name in _units(listing, set(join.matches.values()))
+            for name in _units(listing, set(matched))
             if name not in captioned and name not in in_other_splits
         ],
-        unmatched=[key for key in join.unmatched if key in chosen_keys],
-        ambiguous={key: reason for key, reason in join.ambiguous.items() if key in chosen_keys},
+        unmatched=unmatched,
+        ambiguous=ambiguous,
+        bad_records=list(file.left_out),
+        warnings=list(file.warnings),
     )
 
 
@@ -103,7 +119,7 @@ def _list(root: Path) -> _Listing:
     listing = _Listing()
     for prefix, names in by_folder(root):
         listing.files += [prefix + name for name in names if KeyParts.of(name).extension in MEDIA_EXTENSIONS]
-        listing.texts += [prefix + name for name in names if name.lower().endswith(".txt")]
+        listing.texts += [prefix + name for name in names if name.lower().endswith(SIDECAR_SUFFIXES)]
         if prefix and (images := [prefix + name for name in names if is_image_name(name)]):
             listing.image_folders[prefix.rstrip("/")] = images
     return listing
@@ -122,18 +138,6 @@ def _units(listing: _Listing, matched: set[str]) -> list[str]:
 
 def _are_numbered(images: list[str]) -> bool:
     return len(images) > 1 and len({re.sub(r"[0-9]+", "0", image) for image in images}) == 1
-
-
-def _read_sidecars(folder: Path, texts: list[str], encoding: str | None) -> CaptionFile:
-    entries = [
-        Entry(_owner(text), Caption(" ".join(read_text(folder / text, _SIDECAR_BYTES, encoding).split())))
-        for text in texts
-    ]
-    return CaptionFile(f"the .txt files in {folder}", entries)
-
-
-def _owner(text: str) -> str:
-    return text[: -len(".txt")]
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,8 @@ class PackReport:
     datasets: list[Written]
     """The whole dataset, and then one per split if there are several."""
     left_out: dict[str, list[str]]
-    """Under `unreadable`, `captions_without_media`, `media_without_captions` and `ambiguous_keys`."""
+    """Under `unreadable`, `captions_without_media`, `media_without_captions`, `ambiguous_keys` and
+    `bad_records`."""
     resumed_rows: int
 
 
@@ -250,12 +251,16 @@ def _left_out(inventory: Inventory, rows: list[PlannedRow], staging: Staging) ->
         "captions_without_media": inventory.unmatched,
         "media_without_captions": inventory.uncaptioned,
         "ambiguous_keys": [f"{key} {reason}" for key, reason in inventory.ambiguous.items()],
+        "bad_records": inventory.bad_records,
     }
 
 
 def _tell(report: PackReport, rows: list[PlannedRow], inventory: Inventory, record: Path) -> None:
     for kind, items in report.left_out.items():
         warn(f"left out, {kind.replace('_', ' ')}", items, str(record))
+    warn("captions", inventory.warnings)
+    untimed = (row.name for row in rows if any(caption.span != row.span for caption in row.captions))
+    warn("caption times are not used, as these are images or folders of frames", list(untimed))
     splits_per_media = Counter(name for name, _ in {(row.name, row.split): None for row in rows})
     warn("media in more than one split", [name for name, count in splits_per_media.items() if count > 1])
     if not inventory.has_captions:

@@ -17,7 +17,7 @@ def describe_samples(dataset: MediaDataset, limit: int | None) -> Iterator[dict[
         try:
             annotations = asdict(dataset.sample(index).caption)
             line["caption"] = annotations.pop("text")
-            line |= {name: value for name, value in annotations.items() if value not in (None, ())}
+            line |= {name: value for name, value in annotations.items() if value not in (None, (), {})}
             line["frames"] = count_frames(dataset.media_of(index))
         except BadSampleError as error:
             line["error"] = str(error)

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import EVERY, Caption, CaptionError, parse_cell
+from metaloom.datasets.captions.join import JoinReport
 from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.storage import CaptionCensus, KeyMismatchError, Storage, placed
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
-from metaloom.datasets.storage.tsv.joined_captions import JoinReport, is_row_aligned, join_into_cache
+from metaloom.datasets.storage.tsv.joined_captions import is_row_aligned, join_into_cache
 from metaloom.errors import BadSampleError, InputError
 
 _REJOIN = "`metaloom data yaml` can join them by key"

@@ -1,30 +1,24 @@
 """Gives each visual shard a caption TSV with the same rows, joining by key when the file named is not one."""
 
+import bisect
 import codecs
+import itertools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 
 from metaloom.datasets.captions.caption import Caption, format_cell, is_json_cell
-from metaloom.datasets.captions.keys import join_keys, same_key
+from metaloom.datasets.captions.join import CaptionJoin, JoinReport
+from metaloom.datasets.captions.keys import same_key
 from metaloom.datasets.captions.reader import read_caption_files
-from metaloom.datasets.captions.records import CaptionFile, Columns
+from metaloom.datasets.captions.records import CaptionFile, CaptionOptions
 from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.files.cache import cached
 from metaloom.datasets.storage.storage import Storage
 from metaloom.datasets.storage.tsv.file import decode_key
 from metaloom.datasets.storage.tsv.line_index import index_paths, write_indexes
 from metaloom.errors import InputError
-
-
-@dataclass
-class JoinReport:
-    unmatched: list[str] = field(default_factory=list)
-    """Keys with captions but no media."""
-    ambiguous: dict[str, str] = field(default_factory=dict)
-    splits: list[str] = field(default_factory=list)
-    """The splits that the matched captions came from."""
 
 
 def is_row_aligned(caption: Path, visual: Storage) -> bool:
@@ -53,53 +47,59 @@ def pairings(visuals: Sequence[Storage], captions: Sequence[Path]) -> list[tuple
 
 
 def join_into_cache(
-    visuals: Sequence[Storage], sources: Sequence[Path], split: str | None, columns: Columns
+    visuals: Sequence[Storage],
+    sources: Sequence[Path],
+    split: str | None,
+    options: CaptionOptions,
+    keep_meta: bool = False,
 ) -> tuple[list[Path], Path]:
-    """A caption TSV for each shard, and the JSON file that holds the JoinReport."""
+    """A caption TSV for each shard, and the JSON file that holds the JoinReport.
+
+    A dataset's fingerprint covers these TSVs, so `keep_meta` changes it.
+    """
     names = [f"{shard}.tsv" for shard in range(len(visuals))]
 
     def build(folder: Path) -> None:
-        captions = read_caption_files(sources, columns).only(split)
-        report = write_joined(visuals, captions, [folder / name for name in names])
+        captions = read_caption_files(sources, options).only(split)
+        report = write_joined(visuals, captions, [folder / name for name in names], keep_meta)
         (folder / "report.json").write_text(json.dumps(asdict(report)))
 
-    folder = cached("captions", sources, ([visual.stamp for visual in visuals], split, columns), build)
+    settings = [visual.stamp for visual in visuals], split, options, keep_meta
+    folder = cached("captions", sources, settings, build)
     return [folder / name for name in names], folder / "report.json"
 
 
-def write_joined(visuals: Sequence[Storage], captions: CaptionFile, outputs: Sequence[Path]) -> JoinReport:
-    shard_keys = [list(visual.keys()) for visual in visuals]
-    _refuse_keys_in_two_shards(visuals, shard_keys, captions)
-    media = [key for keys in shard_keys for key in keys if key]
-    join = join_keys(captions.keys(), media, captions.aliases)
-    if not join.matches:
-        raise InputError(captions.nothing_matches(str(visuals[0].path), media, join.ambiguous))
-    by_media: dict[str | None, list[Caption]] = {}
-    splits = set()
-    for entry in captions.entries:
-        if entry.key in join.matches:
-            by_media.setdefault(join.matches[entry.key], []).append(entry.caption)
-            splits.add(entry.split)
-    for keys, output in zip(shard_keys, outputs, strict=True):
-        write_caption_tsv(output, ((key or "?", by_media.get(key, [])) for key in keys))
-    return JoinReport(join.unmatched, join.ambiguous, sorted(filter(None, splits)))
+def write_joined(
+    visuals: Sequence[Storage], captions: CaptionFile, outputs: Sequence[Path], keep_meta: bool = True
+) -> JoinReport:
+    media = (key or "" for key in itertools.chain.from_iterable(visual.keys() for visual in visuals))
+    with CaptionJoin(captions, media, str(visuals[0].path)) as join:
+        if len(visuals) > 1:
+            _refuse_keys_in_two_shards(visuals, join, captions.name)
+        rows = (
+            (key or "?", [entry.caption for entry in entries])
+            for key, entries in zip(join.media(), join.rows(), strict=True)
+        )
+        for visual, output in zip(visuals, outputs, strict=True):
+            write_caption_tsv(output, itertools.islice(rows, visual.rows), keep_meta)
+        return join.report()
 
 
-def write_caption_tsv(path: Path, rows: Iterable[tuple[str, Sequence[Caption]]]) -> None:
+def write_caption_tsv(
+    path: Path, rows: Iterable[tuple[str, Sequence[Caption]]], keep_meta: bool = True
+) -> None:
     with open_atomic(path) as file:
-        file.writelines(f"{key}\t{format_cell(captions)}\n".encode() for key, captions in rows)
+        file.writelines(f"{key}\t{format_cell(captions, keep_meta)}\n".encode() for key, captions in rows)
     write_indexes(path)
 
 
-def _refuse_keys_in_two_shards(
-    visuals: Sequence[Storage], shard_keys: list[list[str | None]], captions: CaptionFile
-) -> None:
+def _refuse_keys_in_two_shards(visuals: Sequence[Storage], join: CaptionJoin, name: str) -> None:
     """Keys need only be unique within a shard, so one that recurs may name different media."""
-    owners: dict[str, Storage] = {}
-    for visual, keys in zip(visuals, shard_keys, strict=True):
-        for key in filter(None, keys):
-            if owners.setdefault(key, visual) is not visual:
-                raise InputError(
-                    f"The key '{key}' is in both {owners[key].path} and {visual.path}, so {captions.name} "
-                    "cannot be joined to them by key. Give one caption file per shard, in the same order."
-                )
+    ends = list(itertools.accumulate(visual.rows for visual in visuals))
+    for key, *rows in join.repeated():
+        first, last = (visuals[bisect.bisect(ends, row)] for row in rows)
+        if first is not last:
+            raise InputError(
+                f"The key '{key}' is in both {first.path} and {last.path}, so {name} "
+                "cannot be joined to them by key. Give one caption file per shard, in the same order."
+            )

@@ -7,24 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metaloom.datasets.captions.caption import Caption, CaptionError, format_cell, parse_cell
-from metaloom.datasets.captions.keys import join_keys
 from metaloom.datasets.captions.reader import read_caption_files, read_key_list
 from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.errors import InputError
 
 ROWS = [("007.jpg", 'A café, "open"; late'), ("007.jpg", "a dog"), ("b.jpg", "two | three")]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, encoding="utf-8", **columns):
-        path = tmp_path / "captions"
-        path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode(encoding))
-        return read_caption_files(
-            [path], CaptionOptions(**{f"{name}_column": value for name, value in columns.items()})
-        )
-
-    return read
 
 
 def texts(file):
@@ -83,8 +70,34 @@ def test_tables_as_people_save_them(read, rows, separator, encoding):
         "".join(f"{key}\t{json.dumps([{'caption': text}])}\n" for key, text in ROWS),
     ],
 )
-def test_shapes_are_told_apart_by_content(read, content):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_shapes_are_told_apart_by_content(read, content, streamed, monkeypatch):
+    if streamed:
+        monkeypatch.setattr("metaloom.datasets.files.text.HELD_BYTES", 16)
     assert texts(read(content)) == ROWS
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("key", ["a.jpg", "a"])
+@pytest.mark.parametrize("line", [0, 2])
+def test_a_caption_that_names_columns_is_no_header(read, separator, key, line):
+    rows = [("b", "a dog, running"), ("c", "a cat")]
+    rows.insert(line, (key, "banner, image, text"))
+    assert texts(read(table(rows, separator))) == rows
+
+
+def test_large_json_is_streamed_to_the_same_captions(read, monkeypatch):
+    words = ["whole 😀", "half \ud83d of one", "\ude00", "back\\ud83d"] * 5
+    document = {"train": {f"k.{n}": [word] for n, word in enumerate(words)}, "a.b": {"z": ["last"]}}
+    held = read(document).entries
+    monkeypatch.setattr("metaloom.datasets.files.text.HELD_BYTES", 16)
+    monkeypatch.setattr("metaloom.datasets.files.text._BLOCK_BYTES", 13)
+    monkeypatch.setattr("metaloom.datasets.files.json.OUTLINE_CHILDREN", 2)
+    assert texts(read('[{"image": "a", "caption": NaN}]')) == [("a", "")]
+    with pytest.raises(InputError, match="line 2, column 8: not valid JSON"):
+        read('[{"image": "a", "caption": "x"},\n{"imag"')
+    monkeypatch.delattr("metaloom.datasets.captions.json_shapes.json_values")
+    assert read(document).entries == held and len(held) == 21
 
 
 def test_unquoted_tsv_keeps_its_quotes(read):
@@ -103,7 +116,7 @@ def test_times_labels_and_splits(read):
     assert [entry.caption for entry in file.entries] == [Caption("a", 1.5, 62.5, "3"), Caption("b")]
     assert texts(file.only("val")) == [("v", "a")]
     with pytest.raises(InputError, match=r"no split 'test'\. It has val, train"):
-        file.only("test")
+        list(file.only("test").entries)
 
 
 def test_questions_and_paragraphs(read):
@@ -122,11 +135,13 @@ def test_questions_and_paragraphs(read):
 
 
 def test_columns_can_be_named(read):
-    assert texts(read("bild,nr,satz\na,1,ein Hund\n", key="Bild", caption="satz")) == [("a", "ein Hund")]
+    assert texts(read("bild,nr,satz\na,1,ein Hund\n", key_column="Bild", caption_column="satz")) == [
+        ("a", "ein Hund")
+    ]
     records = [{"image": "a", "de": ["x"]}, {"image": "b", "zh": ["y"]}]
-    assert texts(read(records, caption="de")) == [("a", "x")]
+    assert texts(read(records, caption_column="de")) == [("a", "x")]
     with pytest.raises(InputError, match="no captions under 'fr'"):
-        read(records, caption="fr")
+        read(records, caption_column="fr")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +157,17 @@ def test_columns_can_be_named(read):
         ('{"a": "x",\n"b": "y', "line 2, column 6: not valid JSON"),
         ('// notes\n{"a": "x"}', "line 1, column 1: not valid JSON"),
         ('{"a": "x", "a": "y"}', "the key 'a' occurs twice"),
-        ('{"image": "a", "text": "x"}\n{"image": "", "text": "x"}', "line 2: the key is empty"),
+        ('\n{"image": "", "text": "x"}\n{"image": "", "text": "x"}', "line 2: the key is empty"),
+        ("image,caption\na,x\nb,y\0\n", "line 3: a NUL byte"),
+        ("video,caption\nv,\"['one', 'tw\"\n", "line 2: the list of captions is not valid"),
+        ("video,caption\nv,['one' 'two']\n", "line 2: the list of captions is not valid"),
+        ({"v": {"sentences": ["a", "b"], "timestamps": [[0, 1]] * 3}}, "2 captions but 3 times"),
+        pytest.param(
+            f"image,caption\na,x\nb,{'y' * 2**21}", "line 3: a caption is over the limit", id="long"
+        ),
+        pytest.param(
+            "image,caption\na,x\n" + ",x\n" * 1001, "line 3: .* Over 1,000 records are bad", id="bad"
+        ),
         (
             {"val": [{"video": "v", "question": "?", "option_0": "a", "answer": 4}]},
             r"val\[0\]: the answer '4'",
@@ -159,6 +184,7 @@ FIELD_NAMES = st.sampled_from(
     [
         *("images", "videos", "sentences", "annotations", "train", "vocab", "caption", "captions", "raw"),
         *("image_id", "id", "video", "video_id", "filename", "question", "answer", "start", "label"),
+        *("timestamps", "times", "database", "conversations", "a0", "options", "end", "split"),
     ]
 )
 ANY_JSON = st.recursive(
@@ -207,9 +233,12 @@ def test_a_cell_keeps_every_field():
     captions = [
         Caption("a\tb\nc", 0.0, 2.5, "0"),
         Caption("q", options=("1", "0"), choice=0),
-        Caption("q", answer="2"),
+        Caption("q", answer="2", meta={"start": "soon", "tags": [1]}),
     ]
     assert parse_cell(format_cell(captions)) == captions
+    assert [caption.meta for caption in parse_cell(format_cell(captions))] == [{}, {}, captions[2].meta]
+    assert format_cell(captions[2:], keep_meta=False) == '[{"caption": "q", "answer_text": "2"}]'
+    assert parse_cell('{"caption": "a", "label": 1, "score": 0.5}')[0].meta == {"score": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -229,34 +258,6 @@ def test_key_lists(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    ("keys", "media", "matches", "ambiguous"),
-    [
-        (["a", "x\\b.JPG", "7"], ["f/a.mp4", "b", "007"], {"a": "f/a.mp4", "x\\b.JPG": "b"}, []),
-        (
-            ["v1.2", "café"],
-            ["v1.mp4", "v1.2.mp4", "cafe\u0301"],
-            {"v1.2": "v1.2.mp4", "café": "cafe\u0301"},
-            [],
-        ),
-        (["1", "a/1", "c/1"], ["a/1.jpg", "b/1.jpg"], {"a/1": "a/1.jpg"}, ["1"]),
-        (["train/1", "val/1"], ["1.jpg"], {}, ["train/1", "val/1"]),
-        (["1.jpg", "1.png"], ["1.png"], {"1.png": "1.png"}, []),
-        (["1.jpg", "1"], ["1.png", "1.jpg"], {"1.jpg": "1.jpg"}, ["1"]),
-    ],
-)
-def test_joins(keys, media, matches, ambiguous):
-    join = join_keys(keys, media)
-    assert (join.matches, list(join.ambiguous)) == (matches, ambiguous)
-    assert set(join.unmatched) == set(keys) - set(matches) - set(ambiguous)
-
-
-def test_only_a_coco_number_gains_zeros(read):
-    file = read([{"image_id": 42, "caption": "a"}, {"image_id": "43", "caption": "b"}])
-    join = join_keys(file.keys(), ["000000000042.jpg", "000000000043.jpg"], file.aliases)
-    assert join.matches == {"42": "000000000042.jpg"}
-
-
-@pytest.mark.parametrize(
     ("name", "split", "count", "first"),
     [
         ("txt_webvid2.5m.json", "val", 50, {"text": "Jet cross frame diagonally, leaves contrail"}),
@@ -266,6 +267,8 @@ def test_only_a_coco_number_gains_zeros(read):
     ],
 )
 def test_violet_annotation_files(shared, name, split, count, first):
-    entries = read_caption_files([shared / "data/tsv/violet" / name], CaptionOptions()).only(split).entries
+    entries = list(
+        read_caption_files([shared / "data/tsv/violet" / name], CaptionOptions()).only(split).entries
+    )
     assert len(entries) == count
     assert {field: getattr(entries[0].caption, field) for field in first} == first

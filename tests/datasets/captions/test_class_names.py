@@ -1,5 +1,6 @@
 import pytest
 
+from metaloom.datasets.captions import class_names
 from metaloom.datasets.captions.class_names import ClassNames
 from metaloom.errors import InputError
 
@@ -42,3 +43,19 @@ def test_the_usual_forms_agree(text, tmp_path):
 def test_what_is_unclear_is_refused(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("0,\n1,news\n2,pets", 1),
+        ("id\tname\n0\n1\tnews\n2\tpets", 2),
+        ("0,music\n1,", 2),
+        ('music\n""\npets', 2),
+    ],
+)
+def test_a_class_without_a_name_is_warned_of(text, line, tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(class_names.logger, "warning", lambda form, *values: warnings.append(form % values))
+    read(tmp_path, text)
+    assert len(warnings) == 1 and f"line {line}: a class has no name" in warnings[0]

@@ -1,0 +1,73 @@
+import pytest
+
+from metaloom.datasets.captions.caption import Caption
+from metaloom.datasets.captions.records import CaptionOptions
+from metaloom.datasets.captions.sidecars import read_sidecars, sidecar_captions
+
+CUES = [Caption("A café, R&D wing", 1.5, 4), Caption("2 < 3", 3600, 3602.25)]
+SRT = """1
+00:00:01,500 --> 00:00:04,000
+{\\an8}<i>A café,</i>
+R&D wing
+
+2
+01:00:00,000 --> 01:00:02,250
+2 < 3
+"""
+VTT = """WEBVTT - a title
+Language: en
+
+NOTE not a cue
+
+opening
+00:01.500 --> 00:04.000 align:start
+<v Ann>A café,
+R&amp;D wing</v>
+
+NOTE nor this
+
+closing
+01:00:00.000 --> 01:00:02.250
+2 &lt; 3"""
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.srt", SRT), ("a.VTT", VTT)], ids=["srt", "vtt"])
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\n"), ("utf-16", "\r\n")])
+def test_cues_become_timed_captions(name, text, encoding, line_end):
+    warnings = []
+    data = text.replace("\n", line_end).encode(encoding)
+    assert (sidecar_captions(data, name, warn=warnings.append), warnings) == (CUES, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("a.srt", SRT.replace("01:00:02,250", "00:59:00,000"), "at 3600 s does not end after it starts"),
+        ("a.vtt", VTT.replace("01:00:02.250", "1 hour"), "only 1 of 2 cues"),
+    ],
+    ids=["backwards", "unreadable"],
+)
+def test_a_bad_cue_is_left_out_and_warned_of(name, text, warning):
+    warnings = []
+    assert sidecar_captions(text.encode(), name, warn=warnings.append) == CUES[:1] and warning in warnings[0]
+
+
+def test_rolling_captions_give_each_line_once():
+    cues = ["one<00:00:00.500><c> two</c>", "one two", "one two\nthree"]
+    text = "WEBVTT\n\n" + "".join(f"00:0{n}.000 --> 00:0{n + 1}.000\n{cue}\n\n" for n, cue in enumerate(cues))
+    assert sidecar_captions(text.encode(), "a.vtt") == [Caption("one two", 0, 1), Caption("three", 2, 3)]
+
+
+def test_each_video_gets_the_files_beside_it(tmp_path, read):
+    files = {"a.txt": "its\nown", "a.srt": SRT, "b.en.vtt": VTT, "b.en.srt": SRT, "b.de.srt": SRT}
+    files |= {"c.mp4.srt": SRT, "d.old.srt": SRT, "README.txt": "not a caption"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    file = read_sidecars(tmp_path, files, CaptionOptions(), ["a.mp4", "b.mp4", "c.mp4", "d.old.mp4"])
+    found = {(entry.key, entry.caption.meta.get("language")): entry.caption.text for entry in file.entries}
+    timed = dict.fromkeys([("b", "en"), ("b", "de"), ("c.mp4", None), ("d.old", None)], "2 < 3")
+    assert found == {("a", None): "its own"} | timed
+    assert [warning.split()[0] for warning in file.warnings] == [f"{tmp_path}/a.srt", f"{tmp_path}/b.en.vtt"]
+    assert [(entry.key, entry.caption) for entry in read(SRT, name="e.srt").entries] == [
+        ("e", cue) for cue in CUES
+    ]
