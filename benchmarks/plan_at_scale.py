@@ -15,6 +15,7 @@ from metaloom import Entry, MetaLoader
 RANKS, RANKS_PER_NODE = 1024, 8
 STEPS = (10, 1_000_000)
 ROWS_TO_CHECK = 20_000_000
+SEQUENTIAL_STEPS = 2_000
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,17 @@ def main() -> None:
         f"With partitions={nodes}, each node of {RANKS_PER_NODE} ranks reads only its own part of the rows."
     )
     check(parts == [{rank // RANKS_PER_NODE} for rank in range(RANKS)], claim)
+    time_sequential_order()
+
+
+def time_sequential_order() -> None:
+    entries = {f"set{n}": Entry(RowNumbers(1_000 + 37 * n), batch=256) for n in range(100)}
+    for start in STEPS:
+        plan, started = MetaLoader(entries, order="sequential").plan, time.process_time()
+        for step in range(start, start + SEQUENTIAL_STEPS):
+            plan.batch_at(step)
+        each = (time.process_time() - started) / SEQUENTIAL_STEPS
+        print(f"Sequential order over 100 entries plans a step in {1e3 * each:.3f} ms, from step {start:,}.")
 
 
 if __name__ == "__main__":

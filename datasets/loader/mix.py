@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
 from typing import Protocol
 
 from metaloom.datasets.sampling import keyed_seed
@@ -84,20 +86,31 @@ class SequentialMix:
 
     def __init__(self, lengths: Sequence[int], batches: Sequence[int], positions: Sequence[int]) -> None:
         self._datasets = list(zip(lengths, batches, positions, strict=True))
+        self._enter_cycle_of(0)
 
     def locate(self, step: int) -> tuple[int, int]:
-        for dataset in range(len(self._datasets)):
-            before = self.steps_before(step, dataset)
-            if self.steps_before(step + 1, dataset) > before:
-                return dataset, before
-        raise AssertionError("every step belongs to a dataset")
+        self._keep_cycle_of(step)
+        dataset = bisect_right(self._turns, step) - 1
+        return dataset, self.steps_before(step, dataset)
 
     def steps_before(self, step: int, dataset: int) -> int:
-        most_cycles = (step + 2) * max(batch for _, batch, _ in self._datasets)
-        cycles = bisect_right(range(most_cycles), step, key=lambda n: sum(self._steps_for_passes(n))) - 1
-        done, due = self._steps_for_passes(cycles), self._steps_for_passes(cycles + 1)
-        turn_start = sum(due[:dataset]) + sum(done[dataset:])
-        return min(due[dataset], done[dataset] + max(0, step - turn_start))
+        self._keep_cycle_of(step)
+        start, stop = self._turns[dataset : dataset + 2]
+        return self._earlier[dataset] + max(0, min(step, stop) - start)
+
+    def _keep_cycle_of(self, step: int) -> None:
+        if not self._turns[0] <= step < self._turns[-1]:
+            self._enter_cycle_of(step)
+
+    def _enter_cycle_of(self, step: int) -> None:
+        """Finds each dataset's steps in earlier cycles, and the steps at which this cycle's turns change."""
+        # Rounding and a starting position put each dataset less than a pass and a step off its average.
+        per_cycle = sum(length / batch for length, batch, _ in self._datasets)
+        first, last = (max(0, int(steps / per_cycle)) for steps in (step - len(self._datasets), step))
+        candidates = range(max(0, first - 1), last + 3)
+        found = bisect_right(candidates, step, key=lambda passes: sum(self._steps_for_passes(passes)))
+        self._earlier, due = (self._steps_for_passes(candidates[found - 1] + more) for more in (0, 1))
+        self._turns = list(accumulate(map(sub, due, self._earlier), initial=sum(self._earlier)))
 
     def _steps_for_passes(self, passes: int) -> list[int]:
         return [

@@ -66,3 +66,12 @@ def test_sequential_turns_match_a_plain_loop(seed):
                 expected.append(dataset)
     counts = walk(SequentialMix(lengths, batches, positions), 3, 40)
     assert np.diff(counts, axis=0).argmax(1).tolist() == expected[:40]
+    mix = SequentialMix(lengths, batches, positions)
+    for step in rng.permutation(len(expected))[:100].tolist():
+        assert mix.locate(step) == (expected[step], expected[:step].count(expected[step]))
+
+
+def test_a_late_sequential_step_is_found_exactly():
+    mix = SequentialMix(lengths=[7, 3], batches=[2, 1], positions=[0, 0])  # Two cycles take 13 steps.
+    for cycles in (10**6, 10**13):
+        assert mix.locate(13 * cycles + 5) == (1, 6 * cycles + 1)
