@@ -111,6 +111,12 @@ class Entry:
     """It stands outside the mix, and adds a batch to every step."""
 
     @property
+    def stream(self) -> Stream:
+        shuffle = getattr(self.source, "order", None)
+        shuffle = shuffle if callable(shuffle) else None  # A source may have other uses for that name.
+        return Stream(len(self.source), self.batch, self.weight, self.partitions, self.every_step, shuffle)
+
+    @property
     def split(self) -> BatchSplit:
         return BatchSplit(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
 
@@ -186,10 +192,7 @@ class MetaLoader:
         if problems:
             raise InputError(*problems)
         self.entries = entries
-        streams = {
-            name: Stream(len(entry.source), entry.batch, entry.weight, entry.partitions, entry.every_step)
-            for name, entry in entries.items()
-        }
+        streams = {name: entry.stream for name, entry in entries.items()}
         self.plan = StepPlan(streams, seed, order, temperature, origin)
         self._rank_slices = {
             name: entry.split.rank_slices(rank, world_size) for name, entry in entries.items()

@@ -1,7 +1,7 @@
 """The step plan: for any step, the dataset and the samples of its global batch. It knows nothing of ranks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
@@ -18,6 +18,15 @@ Schedule = float | Mapping[int, float]
 
 Order = Literal["weighted", "sequential"]
 
+Shuffle = Callable[[NDArray[np.int64], range, tuple[int | str, ...]], NDArray[np.int64]]
+"""For some places in one pass over a range of samples, and that pass's random keys: the samples there."""
+
+
+def _exact_shuffle(
+    places: NDArray[np.int64], samples: range, keys: tuple[int | str, ...]
+) -> NDArray[np.int64]:
+    return samples.start + shuffled(places, len(samples), *keys)
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -29,6 +38,7 @@ class Stream:
     partitions: int = 1
     every_step: bool = False
     """It stands outside the mix, and adds a batch to every step."""
+    shuffle: Shuffle | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,7 @@ class StepPlan:
     def indices(self, planned: PlannedBatch, slots: Sequence[int] | None = None) -> NDArray[np.int64]:
         """The dataset's sample in each of `slots`, by default in the whole batch."""
         stream = self.streams[planned.dataset]
+        shuffle = stream.shuffle or _exact_shuffle
         slots = range(planned.size) if slots is None else slots
         # Partition k of the batch walks through its own k-th part of the dataset.
         partitions, offsets = np.divmod(np.asarray(slots, np.int64), planned.size // stream.partitions)
@@ -94,7 +105,7 @@ class StepPlan:
             for number in np.unique(passes).tolist():
                 here = (partitions == partition) & (passes == number)
                 keys = self.seed, "order", planned.dataset, partition, number
-                indices[here] = start + shuffled(places[here], stop - start, *keys)
+                indices[here] = shuffle(places[here], range(start, stop), keys)
         return indices
 
     def positions(self, step: int) -> dict[str, int]:

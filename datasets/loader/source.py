@@ -15,7 +15,13 @@ _SAMPLES_TO_TRY = 8
 
 
 class Source(Protocol):
-    """A picklable dataset. All its randomness comes from the generator it is handed."""
+    """A picklable dataset. All its randomness comes from the generator it is handed.
+
+    It may also have:
+    - `prefetch(indices)`, which starts the reads of samples that are wanted soon. It is told of each twice,
+      and neither waits nor raises.
+    - `order`, a `plan.Shuffle` to use in place of the exact one, or None.
+    """
 
     @property
     def fingerprint(self) -> str:
@@ -27,7 +33,7 @@ class Source(Protocol):
         """A sample's name in messages and plans. Cheap, and never an error."""
 
     def example(self, index: int, rng: np.random.Generator) -> Any:
-        """Raises BadSampleError for a sample that cannot be read."""
+        """Raises BadSampleError for a sample that cannot be read. Any other RunError stops the run."""
 
     def collate(self, examples: list[Any]) -> Any:
         """Joins examples into tensors, which may be nested in named tuples, lists and dicts."""

@@ -1,14 +1,16 @@
 """Reads batches in worker processes, in order, and names the sample when one hangs or kills its worker."""
 
 import contextlib
+import itertools
 import multiprocessing
 import multiprocessing.util
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
@@ -20,9 +22,16 @@ from metaloom.datasets.loader.processes import STOP_SIGNALS, exit_with_parent, k
 from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.loader.source import Job, Loaded, Source
 from metaloom.errors import InputError, RunError
-from metaloom.torch_internals import worker_processes
+from metaloom.torch_internals import pinning_thread, worker_processes
 
 _POLL_SECONDS, _DYING_SECONDS = 0.5, 5
+_HANDOVER_SECONDS = 60
+"""The least time that a batch gets to arrive from workers that have nothing left to do."""
+_LONGEST_TMPDIR = 60
+"""Batches cross a socket in that folder. Its whole path may have 100 bytes, and Python adds up to 40."""
+
+_Turn = tuple[Job, Job | None]
+"""A job, and the one that its worker gets next."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +46,17 @@ class Workers:
         self, sources: Mapping[str, Source], jobs: Iterable[Job], ahead: int = 2
     ) -> Generator[Loaded, None, None]:
         """Yields each job's batch, with at least `ahead` jobs under way."""
+        jobs, later = itertools.tee(jobs)
+        turns = itertools.zip_longest(jobs, itertools.islice(later, max(self.count, 1), None))
         if self.count == 0:
-            yield from (job.read(sources[job.dataset], lambda index: None) for job in jobs)
+            yield from (_take_turn(sources, turn, lambda index: None) for turn in turns)
             return
         reader = _Reader(sources, self.count)
-        multiprocessing.util.get_temp_dir()  # Or each worker makes its own, and is killed before removing it.
+        _make_socket_folder()
         loader = DataLoader(
             reader,
             batch_size=None,
-            sampler=jobs,
+            sampler=turns,
             collate_fn=_unchanged,
             num_workers=self.count,
             prefetch_factor=max(2, -(-ahead // self.count)),
@@ -57,46 +68,62 @@ class Workers:
         )
         with _shielded_workers():
             results = iter(loader)
-        processes = worker_processes(results)
         try:
-            while (result := self._wait(results, reader, processes)) is not None:
+            for number in itertools.count():
+                if (result := self._wait(results, reader)) is None:
+                    break
                 if isinstance(result, Exception):
                     raise result
+                if number == 0 and self.pin_memory:
+                    # The pinning thread has made 1 the count of every later thread, such as CUDA's backward
+                    # thread. A compiled block that is recomputed there would not find its graph.
+                    torch.set_num_threads(torch.get_num_threads())
                 yield result.open()
         finally:
             # They ignore the SIGTERM with which DataLoader would end a busy one.
-            for process in processes:
+            for process in worker_processes(results):
                 process.kill()
                 process.join()
 
     def _wait(
-        self,
-        results: Iterator[SharedBatch | Exception],
-        reader: "_Reader",
-        processes: list[multiprocessing.Process],
+        self, results: Iterator[SharedBatch | Exception], reader: "_Reader"
     ) -> SharedBatch | Exception | None:
+        processes, pinning, idle_seconds = worker_processes(results), pinning_thread(results), 0.0
         while True:
             try:
                 return next(results, None)
             except (RuntimeError, OSError, EOFError) as error:
-                is_waiting = "DataLoader timed out" in str(error)
-                # A dying worker's connections break a moment before it has an exit status.
-                deadline = time.monotonic() + (0 if is_waiting else _DYING_SECONDS)
-                while time.monotonic() < deadline and all(p.exitcode is None for p in processes):
-                    time.sleep(0.01)
-                for number, process in enumerate(processes):
-                    if process.exitcode is not None:
-                        raise RunError(
-                            f"A loader worker died with status {process.exitcode} {reader.activity(number)}. "
-                            "If memory ran out, lower `workers`; otherwise check that sample."
-                        ) from None
-                    if reader.seconds_busy(number) > self.timeout:
-                        raise RunError(
-                            f"A loader worker has spent over {self.timeout:g} s {reader.activity(number)}. "
-                            "Remove that sample, or raise `sample_timeout` if the storage is just slow."
-                        ) from None
+                can_pin = pinning is None or pinning.is_alive()
+                is_waiting = can_pin and "DataLoader timed out" in str(error)
+                self._check_workers(processes, reader, patience=0 if is_waiting else _DYING_SECONDS)
+                idle_seconds = idle_seconds + _POLL_SECONDS if reader.is_idle else 0
+                if not can_pin or idle_seconds > max(self.timeout, _HANDOVER_SECONDS):
+                    culprit = "A loader worker's batch never came" if can_pin else "The pinning thread died"
+                    raise RunError(
+                        f"{culprit}; its own error is above. If that is too many open files, raise "
+                        "`ulimit -n` or lower `workers`."
+                    ) from None
                 if not is_waiting:
                     raise
+
+    def _check_workers(
+        self, processes: list[multiprocessing.Process], reader: "_Reader", patience: float
+    ) -> None:
+        # A dying worker's connections break a moment before it has an exit status.
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and all(process.exitcode is None for process in processes):
+            time.sleep(0.01)
+        for number, process in enumerate(processes):
+            if process.exitcode is not None:
+                raise RunError(
+                    f"A loader worker died with status {process.exitcode} {reader.activity(number)}. "
+                    "If memory ran out, lower `workers`; otherwise check that sample."
+                ) from None
+            if reader.seconds_busy(number) > self.timeout:
+                raise RunError(
+                    f"A loader worker has spent over {self.timeout:g} s {reader.activity(number)}. "
+                    "Remove that sample, or raise `sample_timeout` if the storage is just slow."
+                ) from None
 
 
 class _Reader(Dataset[SharedBatch | Exception]):
@@ -108,20 +135,24 @@ class _Reader(Dataset[SharedBatch | Exception]):
         self._index = multiprocessing.RawArray("q", workers)
         self._busy_since = multiprocessing.RawArray("d", workers)
 
-    def __getitem__(self, job: Job) -> SharedBatch | Exception:
+    def __getitem__(self, turn: _Turn) -> SharedBatch | Exception:
         info = get_worker_info()
         assert info is not None
 
         def announce(index: int) -> None:
             self._index[info.id], self._busy_since[info.id] = index, time.monotonic()
 
-        self._dataset[info.id] = self._names.index(job.dataset)
+        self._dataset[info.id] = self._names.index(turn[0].dataset)
         try:
-            return SharedBatch.of(job.read(self._sources[job.dataset], announce))
+            return SharedBatch.of(_take_turn(self._sources, turn, announce))
         except (InputError, RunError, OSError) as error:
             return error  # Raised here, DataLoader would paste a traceback into its message.
         finally:
             self._busy_since[info.id] = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(self._busy_since)
 
     def seconds_busy(self, worker: int) -> float:
         since = self._busy_since[worker]
@@ -132,6 +163,25 @@ class _Reader(Dataset[SharedBatch | Exception]):
             return "between samples"
         name, index = self._names[self._dataset[worker]], self._index[worker]
         return f"reading sample {index} of {name}, key {self._sources[name].key(index)}"
+
+
+def _take_turn(sources: Mapping[str, Source], turn: _Turn, announce: Callable[[int], None]) -> Loaded:
+    job = turn[0]
+    announce(job.indices[0])
+    for each in filter(None, turn):
+        if prefetch := getattr(sources[each.dataset], "prefetch", None):
+            prefetch(each.indices)
+    return job.read(sources[job.dataset], announce)
+
+
+def _make_socket_folder() -> None:
+    """Otherwise each worker makes its own, and is killed before removing it."""
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_TMPDIR else "/tmp"
+    try:
+        multiprocessing.util.get_temp_dir()
+    finally:
+        tempfile.tempdir = usual
 
 
 def _start_worker(parent: int, number: int) -> None:

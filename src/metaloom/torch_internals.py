@@ -4,6 +4,7 @@ These are the reason for torch's upper bound in pyproject.toml. Check each befor
 """
 
 import multiprocessing
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,11 @@ def worker_processes(batches: Any) -> list[multiprocessing.Process]:
     return batches._workers  # type: ignore[no-any-return]
 
 
+def pinning_thread(batches: Any) -> threading.Thread | None:
+    """That of a DataLoader's iterator, which does not notice its death while it has a timeout."""
+    return batches._pin_memory_thread if batches._pin_memory else None
+
+
 def rebuild_tensor(*parts: Any) -> torch.Tensor:
     """Every pickled tensor names this function, so an allow-list needs it."""
     return torch._utils._rebuild_tensor_v2(*parts)  # type: ignore[no-any-return]
@@ -42,6 +48,6 @@ def configure_compiler(most_graphs: int) -> None:
     """Dynamo's settings have no public home."""
     import torch._dynamo
 
-    torch._dynamo.config.recompile_limit = most_graphs
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = most_graphs
     # Blocks are small enough to overlap with DDP's reduction as they are, without being cut up.
     torch._dynamo.config.optimize_ddp = False

@@ -125,3 +125,13 @@ def test_a_subclass_that_overrides_example_is_not_bypassed(tiny_data):
     for kind, is_blank in ((VideoTextSource, False), (Blank, True)):
         step = next(MetaLoader({"a": Entry(kind(*parts, ClipSampling(1, 32)), batch=2)}).steps())
         assert step.micro_batches[0].data.visual.any() != is_blank
+
+
+def test_a_source_may_bring_its_own_shuffle():
+    class Backwards(ToySource):
+        def order(self, places, samples, keys):
+            return samples.stop - 1 - places
+
+    loader = MetaLoader({"a": Entry(Backwards(Rows(length=10)), batch=4, partitions=2)})
+    drawn = [step.micro_batches[0].data[:, 0].tolist() for step in loader.steps(0, 3)]
+    assert drawn == [[4, 3, 9, 8], [2, 1, 7, 6], [0, 4, 5, 9]]

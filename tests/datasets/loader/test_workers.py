@@ -2,12 +2,15 @@ import multiprocessing
 import os
 import resource
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
 import torch
 from tests.engine.toy import Rows, ToySource
 
+from metaloom.datasets.loader import workers
 from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.loader.source import Job
 from metaloom.datasets.loader.workers import Workers
@@ -97,3 +100,67 @@ def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang():
 
     with pytest.raises(TypeError, match="cannot pickle"):
         list(Workers(1).read({"a": Odd(Rows())}, JOBS))
+
+
+def test_a_batch_lost_on_its_way_is_an_error_and_not_a_hang(monkeypatch):
+    class Unheard(ToySource):
+        def collate(self, examples):
+            tempfile.mktemp = lambda **options: "/missing/socket"  # The thread that sends it will fail.
+            return super().collate(examples)
+
+    monkeypatch.setattr(workers, "_HANDOVER_SECONDS", 0)
+    with pytest.raises(RunError, match="batch never came"):
+        list(Workers(1, timeout=1).read({"a": Unheard(Rows())}, JOBS))
+
+
+def test_a_long_tmpdir_is_no_obstacle(monkeypatch, tmp_path):
+    folder = tmp_path / ("long" * 30)
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", None)
+    assert len(list(Workers(1, timeout=30).read({"a": ToySource(Rows())}, JOBS))) == len(JOBS)
+    assert tempfile.gettempdir() == str(folder)
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """DataLoader's real pinning thread, with only its calls to the device replaced."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    threads = torch.get_num_threads()
+    yield Workers(1, pin_memory=True)
+    torch.set_num_threads(threads)
+
+
+def test_pinning_leaves_later_threads_their_thread_count(pinning):
+    torch.set_num_threads(3)
+    batches = list(pinning.read({"a": ToySource(Rows())}, JOBS))
+    assert [batch.data[0, 0] for batch in batches] == list(range(8))
+    with ThreadPoolExecutor(1) as backward_thread:
+        assert backward_thread.submit(torch.get_num_threads).result() == 3
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_dead_pinning_thread_is_an_error_and_not_a_hang(pinning, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: 1 / 0)
+    monkeypatch.setattr(workers, "_DYING_SECONDS", 0)
+    with pytest.raises(RunError, match="The pinning thread died"):
+        list(pinning.read({"a": ToySource(Rows())}, JOBS))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_source_hears_of_its_workers_next_batch_before_this_one_is_read(count):
+    heard = []
+
+    class Remote(ToySource):
+        def prefetch(self, indices):
+            heard.extend(indices)
+
+        def example(self, index, rng):
+            return heard[-2:]
+
+    batches = list(Workers(count).read({"a": Remote(Rows())}, JOBS))
+    assert len(batches) == len(JOBS)
+    assert [batch.data.tolist() for batch in batches[:5]] == [[[n, n + max(count, 1)]] for n in range(5)]
