@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +12,11 @@ from torch import nn
 
 from metaloom.datasets.loader.metaloader import MicroBatch
 from metaloom.engine.distributed.batch_norm import BatchNorms
-from metaloom.engine.distributed.ranks import Ranks
+from metaloom.engine.distributed.ranks import Ranks, is_lost_contact
 from metaloom.engine.task import Sums, Task
 from metaloom.torch_internals import configure_compiler
 
-_MOST_GRAPHS = 256
+_MOST_GRAPHS = 1024
 
 
 class _Losses(nn.Module):
@@ -41,6 +42,8 @@ class ParallelModel:
         if task.config.compile:
             # Each shape of each block is a graph, and a mix of datasets has a few dozen.
             configure_compiler(_MOST_GRAPHS)
+            # Only this call sets Inductor's flag too. It is slow to import, so `Machine` makes another.
+            torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled())
             task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
         model.train()
@@ -57,6 +60,10 @@ class ParallelModel:
             self._wrapped = nn.parallel.DistributedDataParallel(
                 self._wrapped, find_unused_parameters=True, gradient_as_bucket_view=True
             )
+            # DDP's backward needs this very object, which Python gives to all who ask. If only the graph held
+            # it, a garbage collection in another thread could clear it: torch shows the collector a loss's
+            # node only until an operation takes it up, which may be between the collector's two passes.
+            self._pinned_reference = weakref.ref(self._wrapped)
 
     def __call__(self, batch: MicroBatch) -> Sums:
         self.batch_norms.count_samples(not batch.is_filler)
@@ -67,6 +74,11 @@ class ParallelModel:
         if more_to_come and isinstance(self._wrapped, nn.parallel.DistributedDataParallel):
             return self._wrapped.no_sync()
         return contextlib.nullcontext()
+
+    def can_be_saved_alone(self, error: Exception) -> bool:
+        """Whether this rank holds all of the last step, after an error that the other ranks do not share."""
+        # A GPU runs behind the host. If a peer is gone, its last reduction hangs or is cut short.
+        return not self.is_sharded and not (self._device.type == "cuda" and is_lost_contact(error))
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[nn.Module]:

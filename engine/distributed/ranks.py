@@ -19,6 +19,7 @@ from metaloom.errors import InputError, RunError
 Result = TypeVar("Result")
 
 _LOST_PEER_SIGNS = ("by peer", "Timed out waiting", "Broken pipe", "Socket closed", "pair closure")
+_NO_ROUTE_SIGNS = ("connectFullMesh", "Unable to find address", "Unable to find interface")
 
 
 def own_rank() -> int:
@@ -86,7 +87,7 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            if is_shared(error) or _is_lost_contact(error):
+            if is_shared(error) or is_lost_contact(error):
                 raise
             # The others take this for the `collect` that they are in, or for the one below.
             is_plain = isinstance(error, InputError | RunError | OSError)
@@ -120,7 +121,13 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
     except Exception as error:
         if ours and is_shared(error):
             dist.destroy_process_group()
-        elif _is_lost_contact(error):
+        elif isinstance(error, RuntimeError) and any(sign in str(error) for sign in _NO_ROUTE_SIGNS):
+            raise RunError(
+                f"Rank {own_rank()} could not connect to the others. On each node, set GLOO_SOCKET_IFNAME to "
+                "the network interface that reaches them, such as eth0. By default gloo takes the address of "
+                f"the host's name, which is often a loopback one. It says: {str(error).splitlines()[0]}"
+            ) from None
+        elif is_lost_contact(error):
             raise RunError(
                 f"Rank {own_rank()} lost contact with another rank, which died or did not answer within "
                 f"rank_timeout ({timeout_seconds:g} s). Run the same command again to resume."
@@ -130,7 +137,7 @@ def joined_ranks(device: torch.device, timeout_seconds: float) -> Iterator[Ranks
         dist.destroy_process_group()
 
 
-def _is_lost_contact(error: Exception) -> bool:
+def is_lost_contact(error: Exception) -> bool:
     """gloo raises plain RuntimeErrors."""
     is_from_gloo = type(error) is RuntimeError and any(sign in str(error) for sign in _LOST_PEER_SIGNS)
     return is_from_gloo or isinstance(error, dist.DistError)

@@ -21,10 +21,9 @@ class Block(nn.Module):
         """Calls one of the class's own methods, which is the unit that gets compiled."""
         if not torch.is_grad_enabled():
             return method(self, *inputs, **options)
-        method = _compiled(method) if self.compiled else method
-        if self.recompute:
-            return checkpoint(method, self, *inputs, use_reentrant=False, **options)  # type: ignore[no-any-return]
-        return method(self, *inputs, **options)
+        if self.compiled:
+            return _compiled(method, self.recompute)(self, *inputs, **options)
+        return (_recomputed(method) if self.recompute else method)(self, *inputs, **options)
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
@@ -37,8 +36,14 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
 
 
 @cache
-def _compiled(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(method, fullgraph=True, dynamic=False)
+def _compiled(method: Callable[..., Tensor], recompute: bool) -> Callable[..., Tensor]:
+    # With the recomputation inside the graph, the backward pass never enters the compiler. On CUDA it runs in
+    # a thread of its own, where the compiler has other settings and may not find the graph.
+    return torch.compile(_recomputed(method) if recompute else method, fullgraph=True, dynamic=False)
+
+
+def _recomputed(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *inputs, **options: checkpoint(method, *inputs, use_reentrant=False, **options)
 
 
 def keeping_only_inputs(work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -89,3 +89,8 @@ def test_restarted_ranks_never_join_an_earlier_attempt(left_behind):
     assert _open_attempt(store, 2) == 2
     early.join()
     assert found == [2]
+
+
+def test_ranks_that_cannot_reach_each_other_are_told_which_variable_to_set(toy):
+    run = toy().train(ranks=2, status=1, environment={"GLOO_SOCKET_IFNAME": "absent0"})
+    assert "could not connect to the others. On each node, set GLOO_SOCKET_IFNAME" in run.output

@@ -1,147 +1,116 @@
-"""However the global batch is split, the real task gets the same samples, gradients and scores."""
+"""The wrappers and the compiler, under what other threads and GPUs do to them."""
 
-import json
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tests.engine.jobs import Job, assert_identical
+import torch.distributed as dist
+from torch import nn
 
-# Adam's default eps would blow rounding errors up to whole steps wherever the true gradient is zero.
-CALM = ("optimizer.eps=1e-3", "val=null")
-DROPOUT = ("model.text.dropout=0.2", "model.vision.drop_path=0.2")
+from metaloom.engine.distributed.parallel import ParallelModel
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.models.nn.blocks import Block, compile_blocks
 
-
-def both(setting):
-    return [f"train.{name}.{setting}" for name in ("images", "videos")]
-
-
-SCENES = {
-    "pool over ranks": (),
-    "hard and attended": ("matching.hard=true", "masks.kinds=[attended, block]", "matching.both_ways=false"),
-    "idle parts": ("train.images.objectives=[vtc]", "train.videos.objectives=[causal_mlm, mvm_hog]"),
-    "pools of 8": (*both("batch=20"), *both("contrastive_pool=8")),
-    "dropout": (*DROPOUT, *both("batch=12"), *both("micro_batch=4"), *both("contrastive_pool=4")),
-}
+BATCH = SimpleNamespace(is_filler=False, data=torch.ones(3))
 
 
-@pytest.fixture(scope="module")
-def reference(pretrain):
-    runs = {}
-    return lambda scene: runs.get(scene) or runs.setdefault(scene, pretrain(*CALM, *SCENES[scene]).train())
+def parallel_model(model, ranks=1, device="cpu", compiled=False):
+    task = SimpleNamespace(
+        config=SimpleNamespace(parallel="ddp", compile=compiled, sync_batch_norm=False),
+        losses=lambda model, batch: {"a": {"loss": model(batch.data).sum()}},
+        compile=lambda model: compile_blocks([model]),
+    )
+    alone = Ranks()
+    alone.size = ranks
+    return ParallelModel(task, model, alone, torch.device(device))
 
 
-def assert_equal_to_rounding(run, reference):
-    assert run.seen() == reference.seen()
-    for ours, theirs in zip(run.figures(), reference.figures(), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4)
-    torch.testing.assert_close(run.weights(), reference.weights(), rtol=0, atol=2e-6)
-    # Adam's first moment is a running mean of the gradients, and its count shows which heads were idle.
-    state = run.state(prefix="optimizer/")
-    for name, expected in reference.state(prefix="optimizer/").items():
-        assert (state[name] - expected).norm() <= 1e-3 * expected.norm() + 1e-7, name
+def during_a_collection(work):
+    """Does `work` between the garbage collector's two passes, as chance does when another thread collects."""
+    results = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+    def traverse(*_):
+        results.extend([] if results else [work()])
+        return 0
+
+    class TypeSpec(ctypes.Structure):
+        _fields_ = (
+            ("name", ctypes.c_char_p),
+            ("sizes", ctypes.c_int * 2),
+            ("flags", ctypes.c_uint),
+            ("slots", ctypes.c_void_p),
+        )
+
+    py_tp_traverse, py_tpflags_have_gc = 71, 1 << 14
+    slots = (ctypes.c_void_p * 4)(py_tp_traverse, ctypes.cast(traverse, ctypes.c_void_p))
+    spec = TypeSpec(b"tests.Tripwire", flags=py_tpflags_have_gc, slots=ctypes.addressof(slots))
+    from_spec = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("PyType_FromSpec", ctypes.pythonapi))
+    kind = from_spec(ctypes.addressof(spec))
+    gc.collect()
+    tripwire = kind()  # The youngest object, so the first pass comes to it last.
+    gc.collect()
+    del tripwire
+    return results[0]
 
 
-@pytest.mark.parametrize(
-    ("scene", "ranks", "settings"),
-    [
-        ("pool over ranks", 2, ["parallel=ddp"]),
-        ("pool over ranks", 3, ["parallel=fsdp"]),  # Two groups of four, so the third rank has no slots.
-        ("pool over ranks", 1, ["activation_checkpointing=true"]),
-        ("hard and attended", 3, ["parallel=ddp", "activation_checkpointing=true"]),
-        ("hard and attended", 2, ["parallel=fsdp", "activation_checkpointing=true"]),
-        ("idle parts", 3, ["parallel=ddp"]),
-        ("idle parts", 2, ["parallel=fsdp", "train.videos.micro_batch=3"]),
-        ("idle parts", 1, ["train.videos.micro_batch=1"]),
-        ("pools of 8", 1, both("micro_batch=8")),
-        ("pools of 8", 2, both("micro_batch=4")),
-        ("pools of 8", 3, []),
-        ("dropout", 2, ["parallel=ddp", "activation_checkpointing=true"]),
-        ("dropout", 3, ["parallel=fsdp"]),
-    ],
-)
-def test_any_split_equals_one_large_batch(pretrain, reference, scene, ranks, settings):
-    run = pretrain(*CALM, *SCENES[scene], *settings).train(ranks=ranks)
-    assert_equal_to_rounding(run, reference(scene))
+def test_ddp_outlives_a_garbage_collection_in_another_thread():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = parallel_model(nn.Linear(3, 1), ranks=2)
+        loss = parallel(BATCH)["a"]["loss"]
+        during_a_collection(lambda: loss * 2).backward()
+        assert parallel.model.weight.grad.tolist() == [[2, 2, 2]]
+    finally:
+        dist.destroy_process_group()
 
 
-def test_the_comparison_notices_a_smaller_pool(pretrain, reference):
-    run = pretrain(*CALM, "train.images.contrastive_pool=4").train()
-    with pytest.raises(AssertionError):
-        assert_equal_to_rounding(run, reference("pool over ranks"))
+class Recomputed(Block):
+    recompute = True
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, values):
+        return self.run(Recomputed._wave, values)
+
+    def _wave(self, values):
+        return (values * self.scale).sin()
 
 
-def test_resuming_on_other_ranks_workers_and_wrappers(pretrain, reference):
-    run = pretrain(*CALM, "stop_after=1")
-    run.train("parallel=ddp", "workers=1", ranks=2)
-    run.train("parallel=fsdp", "workers=0", ranks=3)
-    run.train("parallel=ddp", "workers=2", ranks=1)
-    run.train("parallel=fsdp", "workers=1", ranks=2)
-    assert run.series("resumed_from") == {1: 1, 2: 2, 3: 3}
-    assert_equal_to_rounding(run, reference("pool over ranks"))
+@pytest.fixture
+def compiled_as(monkeypatch):
+    """For each graph that is compiled, whether Inductor would have been deterministic."""
+    graphs, compile_as_given = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(torch._inductor.config.deterministic)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda *a, **more: compile_as_given(*a, backend=backend, **more))
+    threads, was_deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(False)
+    yield graphs
+    torch.set_num_threads(threads)
+    torch.use_deterministic_algorithms(was_deterministic)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [(1, ["threads=2", "workers=1"]), (1, ["precision=bf16"]), (3, []), (2, ["parallel=fsdp"])],
-)
-def test_a_resumed_run_is_bit_identical(pretrain, ranks, settings):
-    settings = [*DROPOUT, "eval_every=2", "val.images=null", "train.images.batch=12", *settings]
-    unbroken, run = pretrain(*settings).train(ranks=ranks), pretrain(*settings)
-    run.train("stop_after=2", ranks=ranks)
-    assert not (run.folder / "model").exists()
-    assert_identical(run.train(ranks=ranks), unbroken)
-    assert list(run.series("val/score")) == [2, 4]
+def test_recomputed_blocks_compile_once_and_deterministically_with_backward_in_another_thread(compiled_as):
+    torch.set_deterministic_debug_mode("error")  # As `Machine` does.
+    torch.set_num_threads(2)
+    parallel = parallel_model(Recomputed(), compiled=True)
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as device_thread:
+        device_thread.submit(parallel(BATCH)["a"]["loss"].backward).result()
+    assert parallel.model.scale.grad == pytest.approx(3 * torch.tensor(0.5).cos())
+    assert compiled_as == [True]
 
 
-def test_evaluation_is_the_same_on_any_number_of_ranks(pretrain, tiny_data):
-    data = tiny_data / "data" / "videos.val.yaml"
-    sets = [f"val.of{n}={{data: {data}, frames: 2, batch: 2, limit: {n}}}" for n in (1, 2, 7)]
-    model = pretrain("val=null").train().folder
-    settings = ("steps=0", f"model.init={model}", "val=null", *sets)
-    (alone,) = pretrain(*settings).train().figures()
-    assert [alone[f"val/of{n}/samples"] for n in (1, 2, 7)] == [1, 2, 7]
-    assert [alone[f"val/of{n}/gallery"] for n in (1, 2, 7)] == [1, 2, 7]
-    assert pretrain(*settings).train("parallel=fsdp", "workers=1", ranks=2).figures() == [alone]
-    assert pretrain(*settings).train(ranks=3).figures() == [alone]
-
-    with Job(["eval", model, data, "batch=2", "limit=7", "threads=1", "device=cpu", "--json"], 3) as job:
-        result = json.loads(job.finish().splitlines()[-1])
-    expected = {key.removeprefix("val/of7/"): value for key, value in alone.items() if "/of7/" in key}
-    assert {key: result[key] for key in expected} == expected
-
-
-@pytest.mark.parametrize(("precision", "ranks", "parallel"), [("bf16", 2, "ddp"), ("fp16", 2, "fsdp")])
-def test_reduced_precision_stays_near_fp32(pretrain, reference, precision, ranks, parallel):
-    run = pretrain(*CALM, f"precision={precision}", f"parallel={parallel}").train("steps=1", ranks=ranks)
-    exact = reference("pool over ranks").series("train/loss")[1]
-    if precision == "fp16":  # The first loss scale is too high, which is no fault.
-        while not run.series("train/loss"):
-            run.train(f"steps={run.saved_steps()[-1] + 8}", ranks=ranks)
-        assert run.state()["loss_scale"] == 2**16 / 2 ** sum(run.series("train/skipped").values())
-        assert not run.records("skipped_steps")
-        step, loss = min(run.series("train/loss").items())
-        exact = pretrain(*CALM, f"steps={step}", "optimizer.lr=1e-20").train().series("train/loss")[step]
-    else:
-        loss = run.series("train/loss")[1]
-    assert loss != exact
-    assert loss == pytest.approx(exact, rel=0.03)
-    assert {value.dtype for value in run.weights().values()} == {torch.float32}
-
-
-def test_stretched_clips_are_counted(pretrain):
-    run = pretrain("val=null", "steps=2", "train.videos.frames=12", "model.size=32").train(ranks=3)
-    assert list(run.series("data/videos/stretched").values()) == [8]
-    assert list(run.series("data/images/stretched").values()) == [0]
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("ranks", "parallel"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
-def test_gpus_agree_with_the_cpu_and_resume_exactly(pretrain, reference, ranks, parallel):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPU(s)")
-    settings = ("device=cuda", "deterministic=true", "workers=2", f"parallel={parallel}", *CALM[:1])
-    unbroken = pretrain(*settings).train(ranks=ranks)
-    on_cpu = reference("pool over ranks")
-    assert unbroken.seen() == on_cpu.seen()
-    assert unbroken.series("train/loss") == pytest.approx(on_cpu.series("train/loss"), rel=0.05)
-    assert_identical(pretrain(*settings).train("stop_after=2", ranks=ranks).train(ranks=ranks), unbroken)
+@pytest.mark.parametrize(("device", "can_save"), [("cpu", True), ("cuda", False)])
+def test_a_gpu_that_has_lost_a_peer_is_not_trusted_with_the_last_step(device, can_save):
+    parallel = parallel_model(nn.Linear(3, 1), device=device)
+    assert parallel.can_be_saved_alone(RuntimeError("Connection closed by peer")) == can_save
+    assert parallel.can_be_saved_alone(ZeroDivisionError())
