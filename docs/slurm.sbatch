@@ -17,6 +17,9 @@
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# If a node's name resolves to a loopback address there, name the interface that reaches the other nodes.
+# export GLOO_SOCKET_IFNAME=eth0
+
 # torchrun passes SIGTERM on to its ranks, and kills them if they have not saved within this many seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 

@@ -5,23 +5,27 @@ import logging
 import signal
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
+from metaloom.datasets.loader.advice import mix_warnings
+from metaloom.datasets.loader.metaloader import MetaLoader
 from metaloom.datasets.sampling import keyed_seed
-from metaloom.engine.checkpoint import tensor_store
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import exported_step
-from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.resume import load_model, load_optimizer
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.launch import StopRequest, handling
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import joined_ranks
+from metaloom.engine.evaluation.best import direction_warnings
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
+from metaloom.engine.evaluation.run_sets import describe_with_sets
 from metaloom.engine.machine import Machine
 from metaloom.engine.monitoring.console import ConsoleReporter
-from metaloom.engine.monitoring.logs import log_to_file, set_level
+from metaloom.engine.monitoring.logs import FILE_ONLY, log_to_file, set_level
 from metaloom.engine.monitoring.reporters import TensorBoardReporter, WandbReporter
 from metaloom.engine.optim.freezing import freeze_named
 from metaloom.engine.run_folder import RunFolder
@@ -63,7 +67,7 @@ def run_job(task: Task[Any]) -> int:
 
 def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: float) -> bool:
     config, machine, ranks = task.config, evaluator.machine, evaluator.ranks
-    checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, task.describe)
+    checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, partial(describe_with_sets, task))
     checkpoint, stored = checkpoints.newest() or (None, None)
     state = stored.continued_by(task) if stored else TrainState.starting(task)
     loader = task.loader(state.origin, ranks.rank, ranks.size, machine.workers)
@@ -77,16 +81,24 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
         logger.info("This run finished at step %d. Its model is %s.", state.step, folder.model)
         return True
 
+    _warn(task, loader, ranks.size)
+    if stored and stored.best_step is not None and state.best_step is None:
+        logger.warning(
+            "The validation sets or `best_metric` have changed, so step %d is no longer the best, and "
+            "`patience` starts afresh.",
+            stored.best_step,
+        )
+
     torch.manual_seed(keyed_seed(config.seed, "weights"))
     model = task.build_model(checkpoint).to(machine.device)
-    if checkpoint and (added := tensor_store.read_into(model_tensors(model), checkpoint)):
-        logger.info("New in this config, so newly initialised: %s.", ", ".join(added))
+    if checkpoint:
+        load_model(model, checkpoint, task.new_parts)
     freeze_named(model, config.freeze)
     task.prepare(model.eval(), evaluator)
     parallel = ParallelModel(task, model, ranks, machine.device)
     trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)
     if checkpoint:
-        tensor_store.read_into(trainer.optimizer.tensors(), checkpoint)
+        load_optimizer(trainer.optimizer.tensors(), model, checkpoint)
 
     ranks.on_first(lambda: folder.begin(config, state))
     _announce(trainer)
@@ -119,6 +131,13 @@ def _reporting(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
                 trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))
             stack.enter_context(console.showing())
         yield
+
+
+def _warn(task: Task[Any], loader: MetaLoader, ranks: int) -> None:
+    for warning in task.warnings:
+        logger.warning("%s", warning, extra={FILE_ONLY: True})
+    for warning in [*mix_warnings(loader, ranks), *direction_warnings(task)]:
+        logger.warning("%s", warning)
 
 
 def _announce(trainer: Trainer) -> None:

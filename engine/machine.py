@@ -7,7 +7,7 @@ import sys
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from metaloom.datasets.loader.processes import cores_per_rank, keep_freed_memory
 from metaloom.datasets.loader.workers import Workers
@@ -18,7 +18,9 @@ from metaloom.torch_internals import map_tensors
 logger = logging.getLogger("metaloom")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_MOST_DEFAULT_WORKERS = 12
+_MOST_DEFAULT_WORKERS, _MOST_CORES = 12, 4096
+
+_Seconds = Annotated[float, Field(gt=0, le=10**9)]
 
 
 class MachineConfig(Settings):
@@ -26,15 +28,15 @@ class MachineConfig(Settings):
     """`auto` takes CUDA where there is a GPU."""
     precision: Annotated[Literal["auto", "fast", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """`auto` is bf16 on a GPU (or fp16) and fp32 on a CPU. `fast` is bf16 on a CPU that has it, too."""
-    workers: NonNegativeInt | None = None
+    workers: Annotated[int, Field(ge=0, le=_MOST_CORES)] | None = None
     """Loader processes per rank. By default one on CPU, and up to 12 of the rank's cores on a GPU."""
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=_MOST_CORES)] | None = None
     """Compute threads per rank. By default the rank's cores, less its workers after the first."""
     deterministic: bool | None = None
     """Use deterministic kernels only. By default on for CPU, where they cost little."""
-    sample_timeout: PositiveFloat = 300
+    sample_timeout: _Seconds = 300
     """Seconds that reading one sample may take."""
-    rank_timeout: PositiveFloat = 1800
+    rank_timeout: _Seconds = 1800
     """Seconds that a rank waits for the others."""
 
 
@@ -89,7 +91,19 @@ def peak_memory_gb(device: torch.device) -> float:
 
 
 def _choose_device(wish: str) -> torch.device:
-    if wish == "cpu" or (wish == "auto" and not torch.cuda.is_available()):
+    if wish == "cpu":
+        return torch.device("cpu")
+    if trouble := _why_gpus_are_unusable():
+        fix = "Update the NVIDIA driver, or install a torch that is built for it"
+        if wish == "cuda":
+            raise InputError(f"device: torch cannot use this machine's GPUs. {fix}. It says: {trouble}")
+        logger.warning(
+            "device: running on the CPU, because torch cannot use this machine's GPUs. %s; or set "
+            "device=cpu. It says: %s",
+            fix,
+            trouble,
+        )
+    if wish == "auto" and not torch.cuda.is_available():
         return torch.device("cpu")
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if local_rank >= gpus:
@@ -99,6 +113,16 @@ def _choose_device(wish: str) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _why_gpus_are_unusable() -> str | None:
+    """The count comes from NVML, which also sees the GPUs of a driver that is too old for this torch."""
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            return str(error)
+    return None
 
 
 def _choose_dtype(wish: str, on_gpu: bool) -> torch.dtype:

@@ -6,6 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import export_model
 from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.names import checkpoint_keys
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.config.settings import Cadence
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import is_shared, shared
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
 from metaloom.engine.evaluation.periodic import validate
+from metaloom.engine.evaluation.run_sets import describe_with_sets
 from metaloom.engine.machine import peak_memory_gb
 from metaloom.engine.monitoring.faults import Faults
 from metaloom.engine.monitoring.meter import Meter, StepRecord, Stopwatch
@@ -236,13 +239,14 @@ class Trainer:
 
     def _snapshot(self) -> tuple[dict[str, Tensor], TrainState]:
         self.state.positions = self.loader.plan.positions(self.state.step)
-        return model_tensors(self.model.model) | self.optimizer.tensors(), self.state
+        tensors = model_tensors(self.model.model) | self.optimizer.tensors()
+        key = checkpoint_keys(self.model.model)
+        return {key(name): value for name, value in tensors.items()}, self.state
 
     def _export(self) -> None:
+        describe = partial(describe_with_sets, self.task)
         with self.model.whole() as model:
-            self.ranks.on_first(
-                lambda: export_model(model, self.task.describe, self._folder.model, self.state.step)
-            )
+            self.ranks.on_first(lambda: export_model(model, describe, self._folder.model, self.state.step))
 
     @contextlib.contextmanager
     def _rescue(self) -> Iterator[None]:
@@ -261,9 +265,12 @@ class Trainer:
             raise
 
     def _save_after(self, error: Exception) -> bool:
+        is_alone = self.ranks.size > 1 and not is_shared(error)
+        if is_alone and not self.model.can_be_saved_alone(error):
+            return False
         self.model.batch_norms.keep_if(torch.tensor(False, device=self.machine.device))
-        if self.ranks.size > 1 and not is_shared(error):
-            return not self.model.is_sharded and self.checkpoints.save_alone(*self._snapshot())
+        if is_alone:
+            return self.checkpoints.save_alone(*self._snapshot())
         with contextlib.suppress(RunError):
             self._report_training()
         self._save(background=False)

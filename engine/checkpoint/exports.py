@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from metaloom.datasets.files import atomic
 from metaloom.datasets.files.text import read_text
 from metaloom.engine.checkpoint.format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
+from metaloom.engine.checkpoint.names import stored_names
 from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError, RunError
@@ -46,8 +47,9 @@ def reading_description(folder: Path, task: str | None = None) -> Iterator[dict[
 
 
 def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
+    stored, own = stored_names(model), model.state_dict()
     # The format has no tied tensors, so each name gets a copy.
-    tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
+    tensors = {stored(name): value.to("cpu", copy=True).contiguous() for name, value in own.items()}
     try:
         with atomic.drafting(folder) as draft:
             draft.mkdir(parents=True)

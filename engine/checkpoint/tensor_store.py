@@ -76,12 +76,13 @@ def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: 
     return async_save(tensors, **options).result  # type: ignore[union-attr]
 
 
-def read_into(tensors: dict[str, Tensor], folder: Path) -> list[str]:
-    """Each rank reads the parts that it holds, whichever ranks wrote them. Returns the names not stored."""
-    reader = _Reader(folder)
-    stored = reader.read_metadata().state_dict_metadata
-    load({name: tensors[name] for name in tensors if name in stored}, storage_reader=reader, no_dist=True)
-    return [name for name in tensors if name not in stored]
+def names_in(folder: Path) -> list[str]:
+    return list(_Reader(folder).read_metadata().state_dict_metadata)
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Each rank reads the parts that it holds, whichever ranks wrote them."""
+    load(tensors, storage_reader=_Reader(folder), no_dist=True)
 
 
 def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:

@@ -1,12 +1,12 @@
 """What a run knows beside its tensors, and the rules for resuming it under a changed config."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from metaloom.datasets.loader.plan import Origin
+from metaloom.engine.evaluation.best import scoring_settings, set_fingerprints
 from metaloom.engine.task import Task
 from metaloom.errors import InputError
 
@@ -25,6 +25,8 @@ class TrainState(BaseModel):
 
     scoring: list[Any] = Field(default_factory=list)
     """The settings that decide a score. Scores from before they changed cannot be compared with."""
+    scored_data: dict[str, str] = Field(default_factory=dict)
+    """Likewise, each validation set's fingerprint. The first release stored none."""
     evaluated_step: int | None = None
     best_step: int | None = None
     best_score: float | None = None
@@ -44,8 +46,8 @@ class TrainState(BaseModel):
         }
         fixed = {"task": config.task, "seed": config.seed, "train": datasets, **task.identity()}
         fixed["optimizer"] = {"kind": config.optimizer.kind}
-        scoring = [config.best_metric, {name: _without_paths(entry) for name, entry in config.val.items()}]
-        state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring)
+        scoring, scored_data = scoring_settings(task), set_fingerprints(task)
+        state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring, scored_data=scored_data)
         return cls.model_validate_json(state.model_dump_json())  # So that it compares equal to a stored one.
 
     def continued_by(self, task: Task[Any]) -> "TrainState":
@@ -65,10 +67,9 @@ class TrainState(BaseModel):
             )
         origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
         changes = {"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
-        if wanted.scoring != self.scoring:
-            changes |= wanted.model_dump(
-                include={"scoring", "best_step", "best_score", "evaluations_since_best"}
-            )
+        changes |= {"scoring": wanted.scoring, "scored_data": wanted.scored_data}
+        if wanted.scoring != self.scoring or not self.scored_data.items() <= wanted.scored_data.items():
+            changes |= {"best_step": None, "best_score": None, "evaluations_since_best": 0}
         return self.model_copy(update=changes)
 
     def note_evaluation(self, score: float | None, is_whole: bool) -> None:
@@ -90,12 +91,6 @@ def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _without_paths(entry: BaseModel) -> dict[str, Any]:
-    """A run that is moved with its data is still the same run."""
-    values = entry.model_dump(exclude_defaults=True)
-    return {key: value for key, value in values.items() if not isinstance(value, Path)}
 
 
 def _difference(key: str, was: Any, now: Any) -> str:

@@ -44,7 +44,9 @@ class StopRequest:
 @contextlib.contextmanager
 def handling(receive: Callable[[int], None]) -> Iterator[None]:
     """Sends the stop signals to `receive`. Python allows that only in the main thread."""
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = set(STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ())
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
+        numbers.discard(signal.SIGHUP)
     before = {number: signal.signal(number, lambda number, frame: receive(number)) for number in numbers}
     try:
         yield

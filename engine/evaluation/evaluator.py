@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -176,15 +176,3 @@ class Validation(ABC):
     def check_files(self) -> list[str]:
         """Problems that take reading some data to find. One rank looks."""
         return []
-
-
-def run_score(results: Mapping[str, Scores], metric: str) -> float:
-    """`metric` averaged over the sets that have it, signed so that higher is better."""
-    values = [
-        value
-        for name, scores in results.items()
-        for key, value in scores.values.items()
-        if metric in (key, f"{name}/{key}")
-    ]
-    sign = -1 if metric.endswith(("loss", "rank", "error")) else 1
-    return sign * math.fsum(values) / len(values) if values else math.nan

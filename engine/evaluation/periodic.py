@@ -11,7 +11,8 @@ from torch import nn
 
 from metaloom.datasets.files import atomic
 from metaloom.engine.distributed.ranks import is_shared
-from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator, Scores, run_score
+from metaloom.engine.evaluation.best import run_score
+from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator, Scores
 from metaloom.engine.evaluation.outputs import write_files
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
@@ -47,7 +48,7 @@ def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int)
     if failed := len(task.validations) - len(results):
         values["val/failed"] = failed
     else:
-        values["val/score"] = run_score(results, task.config.best_metric)
+        values["val/score"] = run_score(task, results)
     if broken := [key for key, value in values.items() if not math.isfinite(value)]:
         logger.warning("Not finite, so left out of the metrics: %s.", ", ".join(broken))
     if whole := {f"val/{name}": scores.as_json() for name, scores in results.items()}:

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from typing import TextIO, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,12 +13,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from metaloom.engine.monitoring.logs import FILE_ONLY
+from metaloom.engine.monitoring.logs import FILE_ONLY, Closable
 from metaloom.errors import printable
 
 logger = logging.getLogger("metaloom")
 
 _MOST_FIGURES = 10
+_HEADLINES = ("_loss", "_accuracy", "_r1", "_r5", "score")
+_MISHAPS = ("unreadable", "_cut", "_stretched")
 
 
 class ConsoleReporter:
@@ -25,7 +29,7 @@ class ConsoleReporter:
         self._total = total
         self._status = ""
         self._losses: dict[str, str] = {}
-        self._console = Console(stderr=True)
+        self._console = Console(file=cast(TextIO, Closable(sys.stderr)))
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
@@ -77,7 +81,7 @@ def _headlines(figures: Mapping[str, float]) -> dict[str, float]:
     return {
         key: value
         for key, value in figures.items()
-        if key.endswith(("_loss", "_accuracy", "_r1", "_r5", "score")) or (key == "unreadable" and value)
+        if key.endswith(_HEADLINES) or (key.endswith(_MISHAPS) and value)
     }
 
 

@@ -1,11 +1,13 @@
 """Sends the `metaloom` logger to standard error and to a run's log.txt."""
 
 import contextlib
+import errno
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
 from metaloom.errors import InputError, RunError, printable
 
@@ -23,11 +25,38 @@ class _Lines(logging.Formatter):
         return "\n".join(prefix + printable(line) for line in super().format(record).split("\n"))
 
 
+class Closable:
+    """A stream whose reader may go. A closed terminal or pipe is no reason to stop a job, or to fail it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                discard_output(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Other writers would fail on it too, and so would Python's own flush at exit."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, FILE_ONLY, False):
-            with contextlib.suppress(OSError):  # A closed terminal is no reason to stop a job.
-                print(self.format(record), file=sys.stderr, flush=True)
+            Closable(sys.stderr).write(self.format(record) + "\n")
 
 
 class _File(logging.FileHandler):

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 
-from metaloom.engine.config.settings import Settings
+from metaloom.engine.config.settings import Count, CountOrZero, Settings
 
 logger = logging.getLogger("metaloom")
 
@@ -18,9 +17,9 @@ _LONG_ENOUGH_SECONDS = 0.01
 
 
 class ProfileConfig(Settings):
-    after: NonNegativeInt = 5
+    after: CountOrZero = 5
     """Setting any `profile` key writes a trace to `profile/`, after this many steps of the invocation."""
-    steps: PositiveInt = 3
+    steps: Count = 3
     """How many steps the trace covers."""
 
 

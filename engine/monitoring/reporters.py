@@ -12,9 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import PositiveFloat
-
-from metaloom.engine.config.settings import AnyCase, Settings
+from metaloom.engine.config.settings import AnyCase, Factor, Settings
 
 logger = logging.getLogger("metaloom")
 
@@ -53,7 +51,7 @@ class WandbConfig(Settings):
     """By default the run folder's name."""
     mode: Annotated[Literal["online", "offline"], AnyCase] | None = None
     """By default as `WANDB_MODE` says."""
-    timeout: PositiveFloat = 30
+    timeout: Factor = 30
     """Seconds that the service gets to answer at first, and to take the last figures at the end."""
 
 

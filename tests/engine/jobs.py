@@ -125,6 +125,9 @@ class Run:
     def saved_steps(self):
         return list(checkpoints_in(self.folder / "checkpoints"))
 
+    def best_step(self):
+        return int((self.folder / "checkpoints" / "best").resolve(strict=True).name.removeprefix("step-"))
+
     def checkpoint(self, step):
         return checkpoints_in(self.folder / "checkpoints")[step]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import signal
 
 import pytest
@@ -9,9 +10,12 @@ import torch
 from tests.engine.jobs import assert_identical, wait_until
 from tests.engine.toy import fault
 
+from metaloom.engine.distributed.launch import handling
+
 
 @pytest.mark.parametrize(
-    ("name", "status", "rank"), [("SIGTERM", 143, 1), ("SIGUSR1", 138, 0), ("SIGINT", 130, 1)]
+    ("name", "status", "rank"),
+    [("SIGTERM", 143, 1), ("SIGUSR1", 138, 0), ("SIGINT", 130, 1), ("SIGHUP", 129, 0)],
 )
 def test_a_signal_to_one_rank_makes_all_save_and_exit(toy, unbroken, name, status, rank):
     run = toy().train(fault(name, 3, rank=rank), ranks=2, status=status)
@@ -20,7 +24,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit(toy, unbroken, name, statu
     assert_identical(run.train(ranks=2), unbroken[2])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_workers_outlive_a_signal_to_the_process_group(toy, number):
     run = toy("workers=2", "eval_every=3", "steps=4")
     with run.start(fault("pause", 2)) as job:
@@ -39,6 +43,30 @@ def test_an_evaluation_cut_short_is_done_again(toy, parallel):
     assert run.saved_steps() == [4]
     assert not run.series("val/score")
     assert_identical(run.train(ranks=2), toy(*settings).train(ranks=2))
+
+
+def test_under_nohup_a_hangup_stops_nothing():
+    heard, before = [], signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with handling(heard.append):
+            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert heard == [signal.SIGUSR1]
+
+
+@pytest.mark.parametrize("opened", [pty.openpty, os.pipe])
+def test_a_terminal_or_pipe_that_closes_under_a_run_harms_nothing(toy, unbroken, opened):
+    run, (reading, writing) = toy(), opened()
+    console, bar = f"/proc/{os.getpid()}/fd/{writing}", {"TERM": "xterm", "FORCE_COLOR": "1"}
+    with run.start(fault("pause", 2), console=console, environment=bar) as job:
+        wait_until((run.folder / "paused").exists)
+        os.close(reading)
+        os.close(writing)
+        (run.folder / "paused").unlink()
+        job.finish()
+    assert_identical(run, unbroken[1])
 
 
 def test_a_second_ctrl_c_does_not_wait(toy):
@@ -102,6 +130,14 @@ def test_a_hung_or_dead_worker_names_its_sample(toy, unbroken, trouble, words, r
     assert run.output.count(f"{words} reading sample {index} of a, key row{index}.") == 1
     # A worker that dies takes with it the batches that it had read ahead.
     assert run.saved_steps() == [step] if trouble == "hang" else max(run.saved_steps(), default=0) <= step
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(1, []), (2, ["parallel=fsdp", "workers=1"])])
+def test_a_failed_remote_read_saves_and_replaces_nothing(toy, unbroken, ranks, settings):
+    step, _, _, index = [row for row in unbroken[1].seen() if row[2] == "a"][-1]
+    run = toy(*settings).train(f"train.a.offline=[{index}]", ranks=ranks, status=1)
+    assert run.output.count("error: Could not read the store.") == 1
+    assert (run.saved_steps(), run.records("bad_samples")) == ([step], [])
 
 
 def test_a_hung_decode_in_evaluation_names_its_sample(toy):

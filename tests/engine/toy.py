@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import Settings
+from metaloom.engine.config.settings import ConfigPath, Settings
 from metaloom.engine.distributed.ranks import own_rank
 from metaloom.engine.evaluation.evaluator import Scores, Validation
 from metaloom.engine.evaluation.outputs import csv_file
@@ -29,10 +29,15 @@ class Rows(Settings):
     bad: tuple[int, ...] = ()
     hang: tuple[int, ...] = ()
     die: tuple[int, ...] = ()
+    offline: tuple[int, ...] = ()
 
 
 class ToyEntry(TrainEntry, Rows):
     head: str = "left"
+
+
+class ToyValidationEntry(Rows):
+    file: ConfigPath | None = None
 
 
 class Fault(Settings):
@@ -47,12 +52,18 @@ def fault(do, *steps, rank=0, during="training"):
     return f"fault={{do: {do}, steps: {list(steps)}, rank: {rank}, during: {during}}}"
 
 
-class ToyConfig(RunConfig[ToyEntry, Rows]):
+def scores(*values):
+    """The setting that dictates the scores of steps 1, 2 and so on."""
+    return f"scores={dict(enumerate(values, 1))}"
+
+
+class ToyConfig(RunConfig[ToyEntry, ToyValidationEntry]):
     width: int = 48
     norm: bool = False
     fault: Fault | None = None
     scores: dict[int, float] | None = None
     """Dictates the score of each step's evaluation."""
+    lower_is_better: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,8 @@ class ToySource:
     def example(self, index, rng):
         if index in self.rows.bad:
             raise BadSampleError("it is torn")
+        if index in self.rows.offline:
+            raise RunError("Could not read the store.")
         if index in self.rows.hang:
             time.sleep(3600)
         if index in self.rows.die:
@@ -133,8 +146,12 @@ class ToyValidation(Validation):
     task: "ToyTask"
     name: str
 
+    @property
+    def lower_is_better(self):
+        return self.task.config.lower_is_better
+
     def metric_names(self):
-        return ["score", "toy_loss"]
+        return ["score", "toy_loss", "toy_mse"]
 
     def evaluate(self, model, evaluator):
         return self.task.evaluate(model, self.name, evaluator)
@@ -182,7 +199,8 @@ class ToyTask(Watching, Task):
         losses = [loss for batch in batches for loss in batch]
         loss = sum(losses) / len(losses)
         score = self.config.scores[self.done] if self.config.scores else -loss
-        values = {"score": score, "toy_loss": loss, "samples": len(losses), "unreadable": len(bad)}
+        values = {"score": score, "samples": len(losses), "unreadable": len(bad)}
+        values |= {"toy_loss": loss, "toy_mse": loss}
         return Scores(values, files={"../losses.csv": csv_file(["=loss"], [[loss]])})
 
     def describe(self, folder):

@@ -7,22 +7,14 @@ import subprocess
 
 import pytest
 from tests.engine.jobs import Run, assert_identical, contents
-from tests.engine.toy import fault
-
-
-def best(run):
-    return int((run.folder / "checkpoints" / "best").resolve(strict=True).name.removeprefix("step-"))
-
-
-def scores(*values):
-    return f"scores={dict(enumerate(values, 1))}"
+from tests.engine.toy import fault, scores
 
 
 @pytest.mark.parametrize("background", [True, False])
 def test_the_last_k_and_the_best_are_kept(toy, unbroken, background):
     run = toy("save_every=1", "eval_every=1", "keep=3", scores(1, 5, 2, 5, 3, 4, 1, 0))
     run.train(f"async_save={background}", "stop_after=5", ranks=2).train(ranks=2)
-    assert (run.saved_steps(), best(run)) == ([2, 6, 7, 8], 2)
+    assert (run.saved_steps(), run.best_step()) == ([2, 6, 7, 8], 2)
     assert len(list((run.folder / "checkpoints").iterdir())) == 5
 
 
@@ -32,16 +24,6 @@ def test_a_background_save_holds_the_state_of_its_own_step(toy, unbroken):
         shutil.rmtree(run.checkpoint(step))
     assert_identical(run.train(ranks=2), unbroken[2])
     assert list(run.series("resumed_from")) == [3]
-
-
-def test_a_loss_is_best_when_lowest_and_another_metric_starts_afresh(toy):
-    run = toy("eval_every=1", "keep=1", scores(900, *[0] * 7)).train("stop_after=3")
-    assert best(run) == 1
-    run.train("best_metric=held/toy_loss")
-    losses = {step: loss for step, loss in run.series("val/held/toy_loss").items() if step >= 3}
-    assert best(run) == min(losses, key=losses.get)
-    assert run.series("val/score")[8] == -losses[8]
-    assert 1 not in run.saved_steps()
 
 
 def test_saving_by_epochs_and_by_wall_time(toy):
@@ -59,7 +41,7 @@ def test_early_stopping_counts_across_restarts_and_is_final(toy):
     run = toy("eval_every=1", "patience=2", scores(1, 0, 3, 2, 3, 9, 9, 9))
     run.train("stop_after=4", ranks=2).train(ranks=2)
     assert "Finished at step 5, after 2 evaluations without a new best" in run.output
-    assert best(run) == 3
+    assert run.best_step() == 3
     assert "This run finished at step 5" in run.train().output
     assert run.train("patience=5").saved_steps()[-1] == 8
 

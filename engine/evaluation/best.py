@@ -1,0 +1,77 @@
+"""What makes a checkpoint the best: the run's score, its direction, and what it was measured on."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from metaloom.engine.evaluation.evaluator import Scores
+from metaloom.engine.task import Task
+
+_LOWER_SUFFIXES = ("loss", "rank", "error")
+_SAMPLED_BYTES = 1 << 20
+
+
+def run_score(task: Task[Any], results: Mapping[str, Scores]) -> float:
+    """`best_metric` averaged over the sets that have it, signed so that higher is better."""
+    values = [
+        -value if _is_lower_better(task, name) else value
+        for name, scores in results.items()
+        if (value := scores.values.get(_metric_of(task, name))) is not None
+    ]
+    return math.fsum(values) / len(values) if values else math.nan
+
+
+def direction_warnings(task: Task[Any]) -> list[str]:
+    return [
+        f"best_metric: val.{name} does not say which way '{metric}' improves, so going by its name, "
+        f"{'lower' if _is_lower_better(task, name) else 'higher'} is better. Give its Validation a "
+        "`lower_is_better`."
+        for name, metric in _scoring_sets(task)
+        if metric != "score" and task.validations[name].lower_is_better is None
+    ]
+
+
+def scoring_settings(task: Task[Any]) -> list[Any]:
+    """Without paths, since a run that is moved with its data is still the same run."""
+    sets = {name: entry.model_dump(exclude_defaults=True) for name, entry in task.config.val.items()}
+    sets = {name: {k: v for k, v in own.items() if not isinstance(v, Path)} for name, own in sets.items()}
+    # The first release went by the suffix alone, so its scores of these sets have the other sign.
+    turned = [
+        name
+        for name, metric in _scoring_sets(task)
+        if _is_lower_better(task, name) != metric.endswith(_LOWER_SUFFIXES)
+    ]
+    return [task.config.best_metric, sets, *sorted(turned)]
+
+
+def set_fingerprints(task: Task[Any]) -> dict[str, str]:
+    def of_files(name: str) -> str:
+        values = task.config.val[name].model_dump().values() if name in task.config.val else ()
+        return " ".join(str(_checksum(value)) for value in values if isinstance(value, Path))
+
+    return {name: each.fingerprint or of_files(name) for name, each in task.validations.items()}
+
+
+def _checksum(path: Path) -> int:
+    """Of a folder's names, or of a file's size and start. Every rank does this, on data of any size."""
+    if not path.is_file():
+        return zlib.crc32(b"/".join(sorted(bytes(each.relative_to(path)) for each in path.glob("*"))))
+    with path.open("rb") as file:
+        return zlib.crc32(b"%d " % path.stat().st_size + file.read(_SAMPLED_BYTES))
+
+
+def _scoring_sets(task: Task[Any]) -> Iterator[tuple[str, str]]:
+    for name, validation in task.validations.items():
+        if (metric := _metric_of(task, name)) in validation.metric_names():
+            yield name, metric
+
+
+def _metric_of(task: Task[Any], name: str) -> str:
+    return task.config.best_metric.removeprefix(f"{name}/")
+
+
+def _is_lower_better(task: Task[Any], name: str) -> bool:
+    metric, declared = _metric_of(task, name), task.validations[name].lower_is_better
+    return metric.endswith(_LOWER_SUFFIXES) if declared is None else metric in declared
