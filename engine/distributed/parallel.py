@@ -42,8 +42,6 @@ class ParallelModel:
         if task.config.compile:
             # Each shape of each block is a graph, and a mix of datasets has a few dozen.
             configure_compiler(_MOST_GRAPHS)
-            # Only this call sets Inductor's flag too. It is slow to import, so `Machine` makes another.
-            torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled())
             task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
         model.train()

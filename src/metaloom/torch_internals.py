@@ -45,9 +45,18 @@ def rebuild_tensor(*parts: Any) -> torch.Tensor:
 
 
 def configure_compiler(most_graphs: int) -> None:
-    """Dynamo's settings have no public home."""
+    """The compiler's settings have no public home, and no public way to hold in every thread."""
     import torch._dynamo
+    import torch._inductor.config
 
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = most_graphs
-    # Blocks are small enough to overlap with DDP's reduction as they are, without being cut up.
-    torch._dynamo.config.optimize_ddp = False
+    settings: list[tuple[Any, str, object]] = [
+        (torch._dynamo.config, "recompile_limit", most_graphs),
+        (torch._dynamo.config, "accumulated_recompile_limit", most_graphs),
+        # Blocks are small enough to overlap with DDP's reduction as they are, without being cut up.
+        (torch._dynamo.config, "optimize_ddp", False),
+        # Otherwise it chooses among reductions by timing them.
+        (torch._inductor.config, "deterministic", torch.are_deterministic_algorithms_enabled()),
+    ]
+    for config, name, value in settings:
+        setattr(config, name, value)
+        config._config[name].default = value  # For CUDA's backward thread, which compiles too.

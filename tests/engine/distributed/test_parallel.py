@@ -94,6 +94,7 @@ def compiled_as(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *a, **more: compile_as_given(*a, backend=backend, **more))
     threads, was_deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(torch._inductor.config._config["deterministic"], "default", False)
     yield graphs
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(was_deterministic)
@@ -105,6 +106,7 @@ def test_recomputed_blocks_compile_once_and_deterministically_with_backward_in_a
     parallel = parallel_model(Recomputed(), compiled=True)
     with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as device_thread:
         device_thread.submit(parallel(BATCH)["a"]["loss"].backward).result()
+        assert device_thread.submit(lambda: torch._inductor.config.deterministic).result()
     assert parallel.model.scale.grad == pytest.approx(3 * torch.tensor(0.5).cos())
     assert compiled_as == [True]
 
