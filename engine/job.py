@@ -15,11 +15,12 @@ from metaloom.datasets.loader.metaloader import MetaLoader
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import exported_step
+from metaloom.engine.checkpoint.mirror import Mirror
 from metaloom.engine.checkpoint.resume import load_model, load_optimizer
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.launch import StopRequest, handling
 from metaloom.engine.distributed.parallel import ParallelModel
-from metaloom.engine.distributed.ranks import joined_ranks
+from metaloom.engine.distributed.ranks import Ranks, joined_ranks
 from metaloom.engine.evaluation.best import direction_warnings
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
 from metaloom.engine.evaluation.run_sets import describe_with_sets
@@ -67,7 +68,7 @@ def run_job(task: Task[Any]) -> int:
 
 def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: float) -> bool:
     config, machine, ranks = task.config, evaluator.machine, evaluator.ranks
-    checkpoints = Checkpoints(folder.checkpoints, config.keep, ranks, partial(describe_with_sets, task))
+    checkpoints = _checkpoints(task, folder, ranks)
     checkpoint, stored = checkpoints.newest() or (None, None)
     state = stored.continued_by(task) if stored else TrainState.starting(task)
     loader = task.loader(state.origin, ranks.rank, ranks.size, machine.workers)
@@ -107,6 +108,7 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
             logger.info("Resuming from step %d.", state.step)
             trainer.report({"resumed_from": state.step})
         finished = trainer.run(started)
+    checkpoints.require_mirrored()
     if finished:
         early = f", after {config.patience} evaluations without a new best" if state.step < total else ""
         logger.info("Finished at step %d%s. The model is in %s.", state.step, early, folder.model)
@@ -131,6 +133,12 @@ def _reporting(trainer: Trainer, folder: RunFolder) -> Iterator[None]:
                 trainer.reporters.append(stack.enter_context(contextlib.closing(wandb)))
             stack.enter_context(console.showing())
         yield
+
+
+def _checkpoints(task: Task[Any], folder: RunFolder, ranks: Ranks) -> Checkpoints:
+    url, keep = task.config.mirror, task.config.keep
+    mirror = Mirror(url, folder, keep, lambda state: state.continued_by(task, "mirror")) if url else None
+    return Checkpoints(folder.checkpoints, keep, ranks, partial(describe_with_sets, task), mirror)
 
 
 def _warn(task: Task[Any], loader: MetaLoader, ranks: int) -> None:

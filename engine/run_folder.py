@@ -19,6 +19,7 @@ from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
 from metaloom.engine.checkpoint.train_state import TrainState, flattened
 from metaloom.engine.config.resolved import resolved_text
 from metaloom.engine.config.run import AnyRunConfig
+from metaloom.engine.monitoring.wandb_relay import ID_FILE
 from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
@@ -77,6 +78,12 @@ class RunFolder:
         self.evaluations = JsonLines(path / "evaluations.jsonl")
         self.bad_samples = JsonLines(path / "bad_samples.jsonl")
         self.skipped_steps = JsonLines(path / "skipped_steps.jsonl")
+        self._records = self.metrics, self.evaluations, self.bad_samples, self.skipped_steps
+
+    @property
+    def history(self) -> list[Path]:
+        """The small files that a run needs, beside a checkpoint, to go on as one run."""
+        return [self.config, self.examples, self.path / ID_FILE, *(each.path for each in self._records)]
 
     def evaluation_files(self, step: int, name: str) -> Path:
         return self.path / "evaluations" / checkpoint_name(step) / name
@@ -141,7 +148,7 @@ class RunFolder:
         if state.step:
             self._log_changes(config.model_dump(mode="json"))
         atomic.replace_text(self.config, resolved_text(config))
-        for records in (self.metrics, self.evaluations, self.bad_samples, self.skipped_steps):
+        for records in self._records:
             records.rewind(state)
 
     def _log_changes(self, resolved: dict[str, Any]) -> None:

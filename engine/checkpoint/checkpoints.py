@@ -22,6 +22,7 @@ from metaloom.engine.checkpoint.format import (
     read_manifest,
     verify,
 )
+from metaloom.engine.checkpoint.mirror import Mirror
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks, shared
 from metaloom.errors import InputError, RunError
@@ -32,29 +33,29 @@ logger = logging.getLogger("metaloom")
 class Checkpoints:
     """A checkpoint gets its name only when it is whole, and older ones go only after that."""
 
-    def __init__(self, folder: Path, keep: int, ranks: Ranks, describe: Callable[[Path], None]) -> None:
-        self.folder, self._keep, self._describe = folder, keep, describe
+    def __init__(
+        self,
+        folder: Path,
+        keep: int,
+        ranks: Ranks,
+        describe: Callable[[Path], None],
+        mirror: Mirror | None = None,
+    ) -> None:
+        self.folder, self._keep, self._describe, self._mirror = folder, keep, describe, mirror
+        self._mirror_failure: str | None = None
         self._ranks = ranks.with_own_group()
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
     def newest(self) -> tuple[Path, TrainState] | None:
-        """The latest whole checkpoint. Damaged ones after it are renamed, not deleted."""
-        damaged: dict[Path, str] = {}
-        for checkpoint in reversed(self._ranks.on_first(self._tidy_and_list)):
-            try:
-                manifest = verify(checkpoint, self._ranks)
-            except DamagedCheckpointError as error:
-                damaged[checkpoint] = str(error)
-                continue
-            self._ranks.on_first(lambda: self._set_aside(damaged, checkpoint, manifest.progress))  # noqa: B023
-            return checkpoint, manifest.progress
-        if damaged:
-            raise InputError(
-                *damaged.values(),
-                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output`.",
-            )
-        return None
+        """The latest whole checkpoint, here or in the mirror. Afterwards both have it."""
+        found = self._newest_here()
+        if mirror := self._mirror:
+            step = found[1].step if found else -1
+            if self._ranks.on_first(lambda: mirror.restore(after=step)):
+                return self._newest_here()
+            self._ranks.on_first(mirror.update)
+        return found
 
     def save(self, tensors: dict[str, Tensor], state: TrainState, background: bool) -> None:
         self.wait()
@@ -62,6 +63,7 @@ class Checkpoints:
         checkpoint = self.folder / checkpoint_name(state.step)
         if self._ranks.on_first(checkpoint.exists):
             self._ranks.on_first(lambda: self._amend(checkpoint, state))
+            self._update_mirror(self._ranks)
             return
         draft = atomic.draft_path(checkpoint, checkpoint.name)
         finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
@@ -102,6 +104,29 @@ class Checkpoints:
         if self._pending and self._pending.done():
             self.wait()
 
+    def require_mirrored(self) -> None:
+        """For the end of a job, after which this disk may be lost."""
+        if self._mirror_failure:
+            raise shared(RunError(f"The last checkpoint is only in {self.folder}. {self._mirror_failure}"))
+
+    def _newest_here(self) -> tuple[Path, TrainState] | None:
+        """Damaged ones after it are renamed, not deleted."""
+        damaged: dict[Path, str] = {}
+        for checkpoint in reversed(self._ranks.on_first(self._tidy_and_list)):
+            try:
+                manifest = verify(checkpoint, self._ranks)
+            except DamagedCheckpointError as error:
+                damaged[checkpoint] = str(error)
+                continue
+            self._ranks.on_first(lambda: self._set_aside(damaged, checkpoint, manifest.progress))  # noqa: B023
+            return checkpoint, manifest.progress
+        if damaged:
+            raise InputError(
+                *damaged.values(),
+                f"No checkpoint in {self.folder} is whole. Restore one, or set another `output`.",
+            )
+        return None
+
     def _complete(self, finish: Callable[[], object], draft: Path, state: TrainState, ranks: Ranks) -> None:
         def describe() -> list[str]:
             self._describe(draft)
@@ -123,6 +148,17 @@ class Checkpoints:
                 "are untouched. Mend that, then run the same command again."
             )
             raise shared(failure) from None
+        self._update_mirror(ranks)
+
+    def _update_mirror(self, ranks: Ranks) -> None:
+        """A store that is down is no reason to stop training, since the next save makes up for this one."""
+        try:
+            if self._mirror:
+                ranks.on_first(self._mirror.update)
+            self._mirror_failure = None
+        except RunError as error:
+            self._mirror_failure = str(error)
+            logger.warning("The mirror is behind: %s", error)
 
     def _amend(self, checkpoint: Path, state: TrainState) -> None:
         """The tensors of this step are on disk already, and an evaluation has been added since."""

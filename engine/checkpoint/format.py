@@ -49,15 +49,19 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 def read_manifest(checkpoint: Path) -> Manifest:
     path = checkpoint / MANIFEST
+    return parse_manifest(path.read_bytes() if path.exists() else b"", str(path))
+
+
+def parse_manifest(content: bytes, origin: str) -> Manifest:
     try:
-        values = json.loads(path.read_bytes())
+        values = json.loads(content)
         if values["format_version"] <= FORMAT_VERSION:
             if values.pop("own_checksum", None) not in (None, _checksum_of(values)):
                 raise ValueError("its numbers have changed")
             return Manifest.model_validate(values)
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        raise DamagedCheckpointError(f"{path} is missing or damaged.") from None
-    raise InputError(f"{path} has format version {values['format_version']}. Upgrade metaloom to read it.")
+    except (ValueError, LookupError, TypeError):
+        raise DamagedCheckpointError(f"{origin} is missing or damaged.") from None
+    raise InputError(f"{origin} has format version {values['format_version']}. Upgrade metaloom to read it.")
 
 
 def verify(checkpoint: Path, ranks: Ranks) -> Manifest:

@@ -1,7 +1,7 @@
 """What a run knows beside its tensors, and the rules for resuming it under a changed config."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -50,7 +50,7 @@ class TrainState(BaseModel):
         state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring, scored_data=scored_data)
         return cls.model_validate_json(state.model_dump_json())  # So that it compares equal to a stored one.
 
-    def continued_by(self, task: Task[Any]) -> "TrainState":
+    def continued_by(self, task: Task[Any], found_in: Literal["output", "mirror"] = "output") -> "TrainState":
         """This state under the task's config. A changed mix takes each dataset up where it stopped."""
         wanted = TrainState.starting(task)
         differing = [
@@ -61,9 +61,9 @@ class TrainState(BaseModel):
         ]
         if differing:
             raise InputError(
-                f"{task.config.output} holds a run at step {self.step} that this config cannot continue:",
+                f"{getattr(task.config, found_in)} holds a run at step {self.step} that this config cannot continue:",
                 *(_difference(key, self.fixed.get(key), wanted.fixed.get(key)) for key in differing),
-                "Undo the change, or set another `output` to start a new run.",
+                f"Undo the change, or set another `{found_in}` to start a new run.",
             )
         origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
         changes = {"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}

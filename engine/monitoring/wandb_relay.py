@@ -11,11 +11,13 @@ from typing import Any
 
 from metaloom.datasets.loader.processes import exit_with_parent
 
+ID_FILE = ".wandb-id"
+
 
 def relay(arguments: dict[str, Any]) -> None:
     import wandb
 
-    id_file = Path(arguments["dir"], ".wandb-id")
+    id_file = Path(arguments["dir"], ID_FILE)
     run_id = (id_file.exists() and id_file.read_text()) or secrets.token_hex(6)
     id_file.write_text(run_id)
     settings = wandb.Settings(console="off", silent=True, **arguments.pop("settings"))
