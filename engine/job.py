@@ -73,16 +73,16 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     state = stored.continued_by(task) if stored else TrainState.starting(task)
     loader = task.loader(state.origin, ranks.rank, ranks.size, machine.workers)
     total = config.total_steps(loader.plan)
+    ranks.on_first(lambda: folder.check_continuable(stored.step if stored else None, total))
     exported = ranks.on_first(lambda: exported_step(folder.model))
-    if state.step > total:
-        raise InputError(f"steps: {folder.path} is at step {state.step}, past {total}. Raise `steps`.")
-    if exported is not None and checkpoint is None:
-        raise InputError(f"output: a new run would overwrite {folder.model}. Set another `output`.")
     if exported == state.step and (state.step == total or state.is_out_of(config.patience)):
         logger.info("This run finished at step %d. Its model is %s.", state.step, folder.model)
         return True
 
     _warn(task, loader, ranks.size)
+    for entry in task.entries.values():
+        if state.started_ns and (watch := getattr(entry.source, "watch", None)):
+            watch(state.started_ns)
     if stored and stored.best_step is not None and state.best_step is None:
         logger.warning(
             "The validation sets or `best_metric` have changed, so step %d is no longer the best, and "

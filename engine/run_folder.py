@@ -14,7 +14,7 @@ from typing import Any
 
 from metaloom.datasets.files import atomic
 from metaloom.datasets.files.yaml import read_yaml
-from metaloom.engine.checkpoint.exports import DESCRIPTION, WEIGHTS
+from metaloom.engine.checkpoint.exports import DESCRIPTION, WEIGHTS, exported_step
 from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name
 from metaloom.engine.checkpoint.train_state import TrainState, flattened
 from metaloom.engine.config.resolved import resolved_text
@@ -94,14 +94,12 @@ class RunFolder:
 
         filelock takes a `flock`, which on Linux does not see this kind, the one that earlier releases take.
         """
-        self._refuse_other_files()
+        self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+b", buffering=0)
         except OSError as error:
-            raise InputError(
-                f"output: cannot write to {self.path} ({error.strerror}). Set another."
-            ) from None
+            raise self._unwritable(error.strerror) from None
         with file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -118,7 +116,14 @@ class RunFolder:
                 file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield
 
-    def _refuse_other_files(self) -> None:
+    def _unwritable(self, reason: str | None) -> InputError:
+        return InputError(f"output: cannot write to {self.path} ({reason}). Set another.")
+
+    def check_usable(self) -> None:
+        """That a run can be written here, and would overwrite nothing else. It changes nothing."""
+        nearest = next(filter(os.path.exists, [self.path, *self.path.absolute().parents]))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise self._unwritable(os.strerror(errno.EACCES if nearest.is_dir() else errno.ENOTDIR))
         is_a_run = self.checkpoints.is_dir() and (
             (self.path / ".lock").exists() or any(self.checkpoints.glob(f"*/{MANIFEST}"))
         )
@@ -134,6 +139,13 @@ class RunFolder:
                 f"output: {self.path} holds a {path.name} that is not a resumable run's, and training would "
                 "overwrite or hide it. Set another `output`."
             )
+
+    def check_continuable(self, step: int | None, total: int) -> None:
+        """`step` is that of the newest whole checkpoint, if there is one."""
+        if step is not None and step > total:
+            raise InputError(f"steps: {self.path} is at step {step}, past {total}. Raise `steps`.")
+        if step is None and exported_step(self.model) is not None:
+            raise InputError(f"output: a new run would overwrite {self.model}. Set another `output`.")
 
     def check_visible(self) -> None:
         """Every rank writes a part of each checkpoint."""

@@ -20,6 +20,7 @@ class Source(Protocol):
     It may also have:
     - `prefetch(indices)`, which starts the reads of samples that are wanted soon. It is told of each twice,
       and neither waits nor raises.
+    - `watch(since_ns)`, which is told when the run first started, so that it can notice files written since.
     - `order`, a `plan.Shuffle` to use in place of the exact one, or None.
     """
 

@@ -1,5 +1,6 @@
 """What a run knows beside its tensors, and the rules for resuming it under a changed config."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ class TrainState(BaseModel):
     """Stored as JSON in every checkpoint."""
 
     step: int = 0
+    started_ns: int | None = None
+    """When the run first started, by the wall clock."""
     positions: dict[str, int] = Field(default_factory=dict)
     """Samples drawn from each dataset so far."""
     mix: list[Any]
@@ -48,6 +51,7 @@ class TrainState(BaseModel):
         fixed["optimizer"] = {"kind": config.optimizer.kind}
         scoring, scored_data = scoring_settings(task), set_fingerprints(task)
         state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring, scored_data=scored_data)
+        state.started_ns = time.time_ns()
         return cls.model_validate_json(state.model_dump_json())  # So that it compares equal to a stored one.
 
     def continued_by(self, task: Task[Any], found_in: Literal["output", "mirror"] = "output") -> "TrainState":
@@ -60,8 +64,9 @@ class TrainState(BaseModel):
             and (not key.startswith("train.") or (key in self.fixed and key in wanted.fixed))
         ]
         if differing:
+            place = getattr(task.config, found_in)
             raise InputError(
-                f"{getattr(task.config, found_in)} holds a run at step {self.step} that this config cannot continue:",
+                f"{place} holds a run at step {self.step} that this config cannot continue:",
                 *(_difference(key, self.fixed.get(key), wanted.fixed.get(key)) for key in differing),
                 f"Undo the change, or set another `{found_in}` to start a new run.",
             )

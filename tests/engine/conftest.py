@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 from tests.engine.jobs import Run
+from tests.object_store import s3_server, store  # noqa: F401
 
 TOY_CONFIG = """\
 task: toy

@@ -2,8 +2,12 @@
 
 import shutil
 
+import pytest
 from tests.engine.jobs import assert_identical, contents, wait_until
 from tests.engine.toy import fault
+
+from metaloom.engine.run_folder import RunFolder
+from metaloom.errors import InputError
 
 
 def test_a_second_job_on_a_live_run_is_refused(toy, unbroken):
@@ -52,3 +56,11 @@ def test_a_model_without_checkpoints_is_never_overwritten(toy):
 def test_ranks_must_share_the_run_folder(toy, tmp_path):
     with toy(f"output={tmp_path}/disk{{rank}}").start(ranks=2) as job:
         assert "storage that all nodes share" in job.finish(2)
+
+
+def test_an_output_below_a_file_is_refused_without_writing(tmp_path):
+    (tmp_path / "file").touch()
+    RunFolder(tmp_path / "new" / "run").check_usable()
+    with pytest.raises(InputError, match=r"cannot write to .*file/run \(Not a directory\)"):
+        RunFolder(tmp_path / "file" / "run").check_usable()
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -1,6 +1,7 @@
 """The loop on a toy task: entries in every step, BatchNorm, freezing, failed evaluations and tracing."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -86,6 +87,8 @@ def test_tensorboard_timers_debug_lines_and_a_trace(toy):
     assert all(len(run.series(f"time/{part}_s")) == 8 for part in ("data", "forward", "backward", "update"))
     step, _, dataset, sample = run.seen()[0]
     assert f"step {step + 1}: {dataset}: row{sample} " in (run.folder / "log.txt").read_text()
+    watches = re.findall(r"Watching since \d+", (run.folder / "log.txt").read_text())
+    assert (len(watches), len(set(watches))) == (4, 1)  # Two sources, twice, from the first start.
     events = json.loads((run.folder / "profile/rank-0.json").read_text())["traceEvents"]
     assert sum(event["name"] == "backward" for event in events) == 2
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import resource
 import signal
@@ -76,6 +77,9 @@ class ToySource:
 
     def __len__(self):
         return self.rows.length
+
+    def watch(self, since_ns):
+        logging.getLogger("metaloom").debug("Watching since %d.", since_ns)
 
     def key(self, index):
         return f"row{index}"
