@@ -13,7 +13,7 @@ from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.media.images import (
     Pixels,
     Resample,
-    is_still,
+    media_kind,
     resize,
     resize_quickly,
     scaled_shape,
@@ -77,7 +77,7 @@ def is_image(source: MediaSource) -> bool:
         return len(_frames_in_memory(source)) == 1
     path = Path(source)
     try:
-        return len(frame_files(path)) == 1 if path.is_dir() else is_still(path)
+        return len(frame_files(path)) == 1 if path.is_dir() else media_kind(path) == "still"
     except BadSampleError:  # reading it will say why
         return False
 

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Literal, cast
 
 import numpy as np
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from metaloom.datasets.media.streams import MediaFile, open_stream
-from metaloom.errors import BadSampleError
+from metaloom.errors import BadSampleError, InputError, require_extra
 
 MAX_PIXELS = 80_000_000
 
@@ -22,6 +24,8 @@ Resample = Literal["bilinear", "bicubic"]
 
 # Pillow recognises these, but EPS would run Ghostscript on the file and MPEG is video.
 _NOT_STILLS = {"EPS", "MPEG"}
+_ANIMATED_FORMATS = {"GIF", "PNG", "WEBP", "AVIF"}  # the other frames of a TIFF or an MPO are not times
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftypmif1")
 _JPEG_START = b"\xff\xd8\xff"
 _EXIF_SEARCH_BYTES = 2**17
 
@@ -41,16 +45,11 @@ def decode_image(data: bytes, min_side: int | None = None) -> Pixels:
             # Pillow forgives harmless oddities, but it would also paint lost blocks grey.
             if any(word in str(error).lower() for word in ("premature", "bad ", "instead of rst")):
                 raise BadSampleError(f"the JPEG is damaged or cut short ({error})") from error
-    try:
-        with _open(io.BytesIO(data)) as image:
-            check_pixel_count(*image.size)
-            return to_rgb(image)
-    except BadSampleError:
-        raise
-    except UnidentifiedImageError as error:
-        raise BadSampleError("not an image in a known format" if data else "the image is empty") from error
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise BadSampleError(f"the image cannot be decoded ({error})") from error
+    if not data:
+        raise BadSampleError("the image is empty")
+    with pillow_errors(), open_image(io.BytesIO(data)) as image:
+        check_pixel_count(*image.size)
+        return to_rgb(image)
 
 
 def plain_jpeg_shape(data: bytes) -> tuple[int, int] | None:
@@ -74,18 +73,47 @@ def check_pixel_count(width: int, height: int) -> None:
         raise BadSampleError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS:,}")
 
 
-def is_still(media: MediaFile) -> bool:
-    """Judged from the header. An animated GIF counts as a video."""
+def media_kind(media: MediaFile) -> Literal["still", "animation", "video"]:
+    """Judged from the header. Whatever Pillow does not know is left to FFmpeg, and so is an animated GIF."""
     with open_stream(media) as stream:
-        if stream.read(len(_JPEG_START)) == _JPEG_START:  # much quicker than asking Pillow
-            return True
+        head = stream.read_at(0, 12)
+        if head.startswith(_JPEG_START):  # much quicker than asking Pillow
+            return "still"
         try:
-            with _open(stream) as image:
-                return not (image.format == "GIF" and getattr(image, "is_animated", False))
+            with open_image(stream) as image:
+                if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
+                    return "video" if image.format == "GIF" else "animation"
+                return "still"
         except Image.DecompressionBombError:
-            return True
+            return "still"
         except Exception:
-            return False
+            # FFmpeg would open these too, and give one of their tiles.
+            return "still" if head[4:] in (*_HEIC_BRANDS, b"ftypavif") else "video"
+
+
+@contextmanager
+def pillow_errors() -> Iterator[None]:
+    try:
+        yield
+    except BadSampleError:
+        raise
+    except UnidentifiedImageError as error:
+        raise BadSampleError("not an image in a known format") from error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise BadSampleError(f"the image cannot be decoded ({error})") from error
+
+
+def open_image(file: io.IOBase) -> Image.Image:
+    file.seek(0)
+    if file.read(12)[4:] in _HEIC_BRANDS:
+        _register_heic()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about size, which has its own limit here, and about odd metadata
+        image = Image.open(cast(IO[bytes], file))
+    if image.format in _NOT_STILLS:
+        image.close()
+        raise UnidentifiedImageError
+    return image
 
 
 def to_rgb(image: Image.Image) -> Pixels:
@@ -134,18 +162,18 @@ def _shrink_factor(height: int, width: int, min_side: int) -> int:
     return 1
 
 
-def _open(source: io.IOBase) -> Image.Image:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about size, which has its own limit here, and about odd metadata
-        image = Image.open(cast(IO[bytes], source))
-    if image.format in _NOT_STILLS:
-        image.close()
-        raise UnidentifiedImageError
-    return image
+def _register_heic() -> None:
+    try:
+        require_extra("heic", "pi_heif")
+    except InputError as error:
+        raise BadSampleError(f"it is a HEIC image, and {error}") from error
+    import pi_heif
+
+    pi_heif.register_heif_opener()
 
 
 def _is_turned(data: bytes) -> bool:
     try:
-        return bool(_open(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) != 1)
+        return bool(open_image(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) != 1)
     except Exception:
         return True  # let Pillow's full decode report it

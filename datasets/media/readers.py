@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from metaloom.datasets.captions.caption import WHOLE, Span
 from metaloom.datasets.captions.keys import IMAGE_EXTENSIONS
 from metaloom.datasets.files.text import missing_file
-from metaloom.datasets.media.images import Pixels, decode_image, is_still
+from metaloom.datasets.media.images import Pixels, decode_image, media_kind
 from metaloom.datasets.media.streams import MediaFile, read_all
 from metaloom.datasets.sampling import at_most
 from metaloom.errors import BadSampleError
@@ -62,11 +62,13 @@ def open_media(media: MediaFile, wanted: int, span: Span = WHOLE) -> VideoReader
     """
     if isinstance(media, Path) and not media.is_file():
         return _open_folder(media, wanted)
-    if is_still(media):
+    kind = media_kind(media)
+    if kind == "still":
         return FrameListReader(lambda _: read_all(media), [0])
-    from metaloom.datasets.media.videos import VideoFileReader
+    from metaloom.datasets.media.videos import AnimationReader, VideoFileReader
 
-    return VideoFileReader(media, max(PACKED_FRAMES, wanted), span)
+    reader = AnimationReader if kind == "animation" else VideoFileReader
+    return reader(media, max(PACKED_FRAMES, wanted), span)
 
 
 def _open_folder(folder: Path, wanted: int) -> VideoReader:

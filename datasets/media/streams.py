@@ -26,16 +26,20 @@ class MediaStream(io.RawIOBase):
             raise self._failure from self._failure.__cause__
 
     def read(self, size: int | None = -1) -> bytes:
-        left = self.size - self._position
-        size = left if size is None or size < 0 else min(size, left)
+        data = self.read_at(self._position, self.size if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def read_at(self, start: int, size: int) -> bytes:
+        """Leaves the position, which a decoder relies on, where it is."""
+        size = min(size, self.size - start) if start >= 0 else 0
         data = b""
         try:
             while len(data) < size and not self._failure:
-                self._file.seek(self._position)
+                self._file.seek(start + len(data))
                 if not (part := self._file.read(size - len(data))):
                     break
                 data += part
-                self._position += len(part)
         except BaseException as error:
             self._failure = error
         return data

@@ -1,0 +1,71 @@
+"""Finds frames lost from the middle of a video, which demuxers step over in silence.
+
+A gap in time proves nothing by itself, since a still scene may be stored as one long frame. So the bytes are
+looked at too: a broken download leaves zeros.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from metaloom.datasets.media.video.demuxer import Demuxer, Packet
+from metaloom.datasets.media.video.endings import BLANK_BYTES, AsfHeader, is_blank
+
+
+class Holes:
+    """Watches packets go by, and keeps the timestamps from each hole to the next key frame."""
+
+    def __init__(self, demuxer: Demuxer) -> None:
+        self._demuxer = demuxer
+        # Decoding times that FFmpeg infers lag behind the bytes, by as many frames as are reordered.
+        lag = demuxer.stream.codec_context.reorder_depth
+        self._recent: deque[Packet] = deque(maxlen=lag + 2)
+        self._places: deque[int] = deque(maxlen=lag + 3)
+        self._innocent_zeros = AsfHeader.read(demuxer.file).packet_size if demuxer.format == "asf" else 0
+        self._lost: list[tuple[int, float]] = []
+
+    def covers(self, timestamp: int) -> bool:
+        return any(start <= timestamp < end for start, end in self._lost)
+
+    def watch(self, packet: Packet) -> None:
+        if not self._demuxer.is_video(packet):
+            self._innocent_zeros = max(self._innocent_zeros, packet.size)  # silence can be all zeros
+        elif packet.pos is not None and self._demuxer.format == "avi":
+            self._check_against_index(packet, packet.pos)
+        elif packet.size:
+            self._check_gap(packet)
+
+    def _check_gap(self, packet: Packet) -> None:
+        if packet.pos is not None:
+            self._places.append(packet.pos)
+        if self._recent and _are_apart(self._recent[-1], packet):
+            around = [*self._recent, packet]
+            is_miscounted = any(each.is_corrupt for each in around)  # MPEG-TS numbers its packets
+            if is_miscounted or self._has_zeros(self._places, max(each.size for each in around)):
+                self._lost.append((min(map(_timestamp, self._recent)), math.inf))
+        if packet.is_keyframe:
+            self._lost = [(start, min(end, _timestamp(packet))) for start, end in self._lost]
+        self._recent.append(packet)
+
+    def _check_against_index(self, packet: Packet, place: int) -> None:
+        """AVI counts its frames instead of stamping them, so all that follow a hole come too early."""
+        index, count = self._demuxer.stream.index_entries, packet.dts or 0
+        number = index.search_timestamp(count, any_frame=True)
+        if number >= 0 and not self._lost and self._has_zeros((index[number].pos, place), packet.size):
+            self._lost.append((count - 1, math.inf))
+
+    def _has_zeros(self, places: Sequence[int], largest_packet: int) -> bool:
+        """Between the first place and the last, more in a row than a packet could hold."""
+        length = max(BLANK_BYTES, self._innocent_zeros + 1, largest_packet + 1)
+        starts = range(places[0], places[-1] - length + 1, length) if places else ()
+        return any(is_blank(self._demuxer.file, start, length) for start in starts)
+
+
+def _are_apart(first: Packet, second: Packet) -> bool:
+    if first.dts is None or second.dts is None:
+        return False
+    return second.dts - first.dts > 1.5 * (first.duration or 0)
+
+
+def _timestamp(packet: Packet) -> int:
+    return (packet.dts or 0) if packet.pts is None else packet.pts
