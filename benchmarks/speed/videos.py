@@ -1,6 +1,7 @@
-"""Four frames out of a video file: metaloom against OpenCV, seeking and reading straight through."""
+"""Four frames out of a video file: metaloom against OpenCV and, if it is installed, decord."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import av
@@ -10,6 +11,7 @@ import numpy as np
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom.datasets.captions.caption import WHOLE
+from metaloom.datasets.media.video.display import Display
 from metaloom.datasets.media.videos import VideoFileReader
 
 _FRAMES = 4
@@ -23,9 +25,13 @@ def compare_video_readers(clips: Clips, rounds: int) -> None:
         "OpenCV, straight through": lambda path: _opencv(path, numbers[path], seek=False),
         "metaloom": _ours,
     }
+    if find_spec("decord"):
+        readers["decord"] = lambda path: _decord(path, numbers[path])
     for path in clips.videos:
-        theirs, *others = (np.stack(read(path)).astype(int) for read in readers.values())
-        assert all(np.abs(frames - theirs).mean() < 1 for frames in others), f"other frames from {path}"
+        stored, shown = _decoded_in_full(path, numbers[path])
+        for name, read in readers.items():  # the others leave pixels that are not square as they are
+            expected = shown if read is _ours else stored
+            assert np.abs(np.stack(read(path)) - expected).mean() < 1, f"{name} took other frames from {path}"
 
     def passes(read: Callable[[Path], object]) -> Iterator[int]:
         while True:
@@ -47,6 +53,21 @@ def _frame_numbers(path: Path) -> list[int]:
     return [
         round(frame.moment * rate) for frame in VideoFileReader(path, _FRAMES, WHOLE).take(range(_FRAMES))
     ]
+
+
+def _decoded_in_full(path: Path, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The frames as they are stored, and as they are shown."""
+    with av.open(path) as container:
+        display = Display(container.streams.video[0].sample_aspect_ratio)
+        frames = [frame for number, frame in enumerate(container.decode(video=0)) if number in numbers]
+    stored = [frame.to_ndarray(format="rgb24") for frame in frames]
+    return np.array(stored, int), np.array([display.pixels(frame) for frame in frames], int)
+
+
+def _decord(path: Path, numbers: list[int]) -> list[np.ndarray]:
+    import decord
+
+    return list(decord.VideoReader(str(path), num_threads=1).get_batch(numbers).asnumpy())
 
 
 def _opencv(path: Path, numbers: list[int], seek: bool) -> list[np.ndarray]:

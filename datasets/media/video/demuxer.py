@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import av
-from av.stream import Disposition
+from av.stream import Discard, Disposition
 
 from metaloom.datasets.media.images import MAX_PIXELS, check_pixel_count
 from metaloom.datasets.media.streams import MediaStream
@@ -30,7 +30,6 @@ class Demuxer:
     def __init__(self, file: MediaStream) -> None:
         self.file = file
         self._open()
-        self.format = self.container.format.name.split(",")[0]
 
     def close(self) -> None:
         self.container.close()
@@ -43,7 +42,8 @@ class Demuxer:
         """Of every stream. The video's last one is empty, and drains the decoder."""
         # PyAV trips over a stream that appears in mid-file, once it has drained the others.
         with suppress(IndexError):
-            yield from self._on_one_clock(self.container.demux())
+            packets = self.container.demux()
+            yield from self._on_one_clock(packets) if self.format in JOINABLE_FORMATS else packets
 
     def is_video(self, packet: Packet) -> bool:
         return packet.stream is self.stream
@@ -51,7 +51,7 @@ class Demuxer:
     def _on_one_clock(self, packets: Iterator[Packet]) -> Iterator[Packet]:
         due, shift = None, 0
         for packet in packets:
-            if self.format in JOINABLE_FORMATS and self.is_video(packet) and packet.dts is not None:
+            if self.is_video(packet) and packet.dts is not None:
                 if due is not None and (due - packet.dts - shift) * self.tick > _CLOCK_RESTART_SECONDS:
                     shift = due - packet.dts
                 packet.dts += shift
@@ -63,10 +63,14 @@ class Demuxer:
     def _open(self) -> None:
         self.file.seek(0)
         self.container = av.open(self.file, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
+        self.format = self.container.format.name.split(",")[0]
         self.stream = _main_track(self.container)
         self.tick = float(self.stream.time_base or 0)
         check_pixel_count(self.stream.width, self.stream.height)
         self.stream.codec_context.thread_count = 1  # workers already fill the cores
+        if self.format == "mov":  # its index says all that the other streams' packets could
+            for stream in self.container.streams:
+                stream.discard = Discard.default if stream is self.stream else Discard.all
 
 
 def tagged_end(stream: av.VideoStream) -> float | None:

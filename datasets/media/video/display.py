@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
 from numpy.typing import NDArray
 
-from metaloom.datasets.media.images import Pixels, check_pixel_count, resize
+from metaloom.datasets.media.images import Pixels, check_pixel_count
 from metaloom.datasets.media.video.hdr import is_beyond_sdr, to_sdr
 from metaloom.errors import BadSampleError
 
@@ -22,24 +22,21 @@ _CONVERTIBLE = {_RGB, 1, 4, 5, 6, 7, 9}  # and BT.709, FCC, BT.601 twice, SMPTE 
 class Display:
     def __init__(self, pixel_aspect: Fraction | None) -> None:
         self._stretch = pixel_aspect if pixel_aspect and abs(pixel_aspect - 1) > _NEARLY_SQUARE else None
-        self._reformatter = VideoReformatter()
+        self._stretcher, self._converter = VideoReformatter(), VideoReformatter()  # each keeps its tables
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
-        if is_beyond_sdr(frame):
-            pixels = to_sdr(self._rgb(frame, "gbrp16le"), frame)
-        else:
-            pixels = self._rgb(frame, "rgb24")
-        if self._stretch:
+        matrix = _colour_matrix(frame)
+        options: dict[str, Any] = {"src_colorspace": matrix, "dst_colorspace": matrix, "threads": 1}
+        square = frame
+        if self._stretch:  # before converting to RGB, which is six times quicker than both at once
             width = max(1, round(frame.width * self._stretch))
             check_pixel_count(width, frame.height)
-            pixels = resize(pixels, frame.height, width, resample="bicubic")
-        return np.ascontiguousarray(_upright(pixels, frame))
-
-    def _rgb(self, frame: av.VideoFrame, pixel_format: str) -> NDArray[Any]:
-        matrix = _colour_matrix(frame)
-        return self._reformatter.reformat(
-            frame, format=pixel_format, src_colorspace=matrix, dst_colorspace=matrix, threads=1
-        ).to_ndarray()
+            kept = frame.format.name if frame.format.is_planar else "rgb24"
+            square = self._stretcher.reformat(frame, width, format=kept, interpolation="BICUBIC", **options)
+        needs_mapping = is_beyond_sdr(frame)
+        rgb_format = "gbrp16le" if needs_mapping else "rgb24"
+        rgb: NDArray[Any] = self._converter.reformat(square, format=rgb_format, **options).to_ndarray()
+        return np.ascontiguousarray(_upright(to_sdr(rgb, frame) if needs_mapping else rgb, frame))
 
 
 def _colour_matrix(frame: av.VideoFrame) -> Colorspace | None:

@@ -44,14 +44,15 @@ def is_cut_short(demuxer: Demuxer) -> bool:
 
 
 def is_complete(demuxer: Demuxer) -> bool:
-    """Whether the file has all that its header lists, so that an early last frame is one that stays up."""
-    file, stream = demuxer.file, demuxer.stream
+    """Whether the file has all the bytes that its header lists."""
+    file = demuxer.file
     if demuxer.format == "mov":
         has_all_bytes = not _is_fragmented(demuxer) and _indexed_end(demuxer) <= file.size
     elif demuxer.format == "asf":
         has_all_bytes = AsfHeader.read(file).file_size <= file.size
-    else:
-        has_all_bytes = demuxer.format == "avi" and stream.frames == stream.duration
+    else:  # an AVI of over 1 GiB has several RIFF chunks, and nothing states their sum
+        riff_size = 8 + int.from_bytes(file.read_at(4, 4), "little")
+        has_all_bytes = demuxer.format == "avi" and riff_size == file.size
     return has_all_bytes and not is_blank(file, file.size - BLANK_BYTES)
 
 

@@ -49,9 +49,13 @@ class Holes:
 
     def _check_against_index(self, packet: Packet, place: int) -> None:
         """AVI counts its frames instead of stamping them, so all that follow a hole come too early."""
+        skipped = place - self._places[-1] if self._places else math.inf
+        self._places.append(place + packet.size)
+        if self._lost or skipped < BLANK_BYTES:
+            return
         index, count = self._demuxer.stream.index_entries, packet.dts or 0
         number = index.search_timestamp(count, any_frame=True)
-        if number >= 0 and not self._lost and self._has_zeros((index[number].pos, place), packet.size):
+        if number >= 0 and self._has_zeros((index[number].pos, place), packet.size):
             self._lost.append((count - 1, math.inf))
 
     def _has_zeros(self, places: Sequence[int], largest_packet: int) -> bool:

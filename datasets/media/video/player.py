@@ -10,6 +10,7 @@ from metaloom.datasets.media.video.demuxer import Demuxer
 from metaloom.datasets.media.video.display import Display
 from metaloom.datasets.media.video.endings import is_complete
 from metaloom.datasets.media.video.holes import Holes
+from metaloom.datasets.media.video.skipping import Skipper
 from metaloom.datasets.media.video.timeline import SLACK_SECONDS, Timeline
 from metaloom.errors import BadSampleError
 
@@ -58,12 +59,18 @@ class Player:
         if frame.is_corrupt or self._holes.covers(self._timestamp(time)):
             raise BadSampleError(f"the video is damaged at {delay + self._shown_at:.2f} s")
         ends_at = self._shown_at + (frame.duration or 0) * self._tick
-        if self._next is None and time > ends_at + SLACK_SECONDS and not is_complete(self._demuxer):
+        if self._next is None and time > ends_at + SLACK_SECONDS and not self._is_last_frame(ends_at):
             duration = delay + self._timeline.duration
             raise BadSampleError(
                 f"the video is cut short: it stops at {delay + ends_at:.2f} of {duration:.2f} s"
             )
         return frame
+
+    def _is_last_frame(self, ends_at: float) -> bool:
+        """Whether the file is whole and lists no later frame, so that this one just stays up."""
+        index = self._demuxer.stream.index_entries
+        last_listed = index[-1].timestamp if len(index) else math.inf
+        return last_listed <= self._timestamp(ends_at) and is_complete(self._demuxer)
 
     def _seeking_helps(self, time: float) -> bool:
         if self._frames is None:
@@ -113,9 +120,11 @@ class Player:
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         self._holes = Holes(self._demuxer)
+        skipper = Skipper(self._demuxer, [self._timestamp(time) for time in self._times])
         for packet in self._demuxer.packets():
             self._holes.watch(packet)
             if self._demuxer.is_video(packet):
+                skipper.watch(packet)
                 yield from self._demuxer.stream.decode(packet)
 
     def _timestamp(self, time: float) -> int:

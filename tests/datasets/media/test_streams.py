@@ -3,6 +3,7 @@ import io
 import av
 import numpy as np
 import pytest
+from PIL import Image
 from tests.datasets.sample_files import image_bytes, noise, write_video
 
 from metaloom.datasets.media.clips import ClipSampling, cut_clip
@@ -31,11 +32,15 @@ def frames_of(media):
     return cut_clip(open_media(media, 4), ClipSampling(4, 16)).frames
 
 
-@pytest.fixture(params=["JPEG", "PNG", "GIF", "mp4", "mkv", "ts", "avi"])
+@pytest.fixture(params=["JPEG", "PNG", "GIF", "APNG", "mp4", "mkv", "ts", "avi"])
 def path(request, tmp_path):
     if request.param.islower():
         return write_video(tmp_path / f"a.{request.param}")
-    (tmp_path / "a").write_bytes(image_bytes(90, kind=request.param))
+    if request.param == "APNG":
+        first, *rest = (Image.fromarray(noise(seed)) for seed in range(3))
+        first.save(tmp_path / "a", "PNG", save_all=True, append_images=rest)
+    else:
+        (tmp_path / "a").write_bytes(image_bytes(90, kind=request.param))
     return tmp_path / "a"
 
 

@@ -85,6 +85,12 @@ def test_a_video_with_a_hole_is_refused(whole, form, zeros):
         numbers(whole[form][:start] + bytes(end - start) + whole[form][end:])
 
 
+def test_an_avi_that_lists_more_frames_than_it_gives_is_refused(whole):
+    third = len(whole["avi"]) // 3
+    with pytest.raises(BadSampleError, match="cut short"):
+        numbers(whole["avi"][:third] + b"\xaa" * third + whole["avi"][2 * third :], positions=[0, 10, 20, 31])
+
+
 def test_lost_transport_packets_spoil_only_their_own_seconds(whole):
     start, end = (len(whole["ts"]) // 188 * tenths // 10 * 188 for tenths in (3, 5))
     video = whole["ts"][:start] + whole["ts"][end:]
