@@ -11,7 +11,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from metaloom.datasets.media.streams import MediaFile, open_stream
+from metaloom.datasets.media.streams import MediaFile, MediaStream, open_stream
 from metaloom.errors import BadSampleError, InputError, require_extra
 
 MAX_PIXELS = 80_000_000
@@ -103,7 +103,7 @@ def pillow_errors() -> Iterator[None]:
         raise BadSampleError(f"the image cannot be decoded ({error})") from error
 
 
-def open_image(file: io.IOBase) -> Image.Image:
+def open_image(file: io.BytesIO | MediaStream) -> Image.Image:
     file.seek(0)
     if file.read(12)[4:] in _HEIC_BRANDS:
         _register_heic()

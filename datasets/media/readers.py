@@ -100,8 +100,9 @@ def is_image_name(name: str) -> bool:
 def in_number_order(names: Iterable[str]) -> list[str]:
     """Sorts 2.jpg before 10.jpg."""
 
-    def order(name: str) -> tuple[list[int | str], str]:
-        parts = re.split(r"([0-9]+)", name.casefold())
-        return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    def order(name: str) -> str:
+        """One string, which takes little memory. A number goes after its length, and before any letter."""
+        spelled = re.sub(r"0*([0-9]+)", lambda number: f"\0{len(number[1]):03}{number[1]}", name.casefold())
+        return f"{spelled}\0\0{name}"
 
     return sorted(names, key=order)

@@ -5,8 +5,8 @@ looked at too: a broken download leaves zeros.
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 
 from metaloom.datasets.media.video.demuxer import Demuxer, Packet
 from metaloom.datasets.media.video.endings import BLANK_BYTES, AsfHeader, is_blank
@@ -22,6 +22,7 @@ class Holes:
         self._recent: deque[Packet] = deque(maxlen=lag + 2)
         self._places: deque[int] = deque(maxlen=lag + 3)
         self._innocent_zeros = AsfHeader.read(demuxer.file).packet_size if demuxer.format == "asf" else 0
+        self._read_to = 0
         self._lost: list[tuple[int, float]] = []
 
     def covers(self, timestamp: int) -> bool:
@@ -41,7 +42,7 @@ class Holes:
         if self._recent and _are_apart(self._recent[-1], packet):
             around = [*self._recent, packet]
             is_miscounted = any(each.is_corrupt for each in around)  # MPEG-TS numbers its packets
-            if is_miscounted or self._has_zeros(self._places, max(each.size for each in around)):
+            if is_miscounted or self._has_zeros(max(each.size for each in around)):
                 self._lost.append((min(map(_timestamp, self._recent)), math.inf))
         if packet.is_keyframe:
             self._lost = [(start, min(end, _timestamp(packet))) for start, end in self._lost]
@@ -49,17 +50,18 @@ class Holes:
 
     def _check_against_index(self, packet: Packet, place: int) -> None:
         """AVI counts its frames instead of stamping them, so all that follow a hole come too early."""
-        skipped = place - self._places[-1] if self._places else math.inf
-        self._places.append(place + packet.size)
-        if self._lost or skipped < BLANK_BYTES:
+        read_to, self._read_to = self._read_to, place + packet.size
+        if self._lost or place - read_to < BLANK_BYTES:
             return
         index, count = self._demuxer.stream.index_entries, packet.dts or 0
-        number = index.search_timestamp(count, any_frame=True)
-        if number >= 0 and self._has_zeros((index[number].pos, place), packet.size):
+        number = bisect_left(range(len(index)), place, key=lambda n: index[n].pos) - 1
+        is_listed_later = number > 0 and index[number].pos + 8 == place and index[number].timestamp > count
+        if is_listed_later and index[number - 1].pos >= read_to:
             self._lost.append((count - 1, math.inf))
 
-    def _has_zeros(self, places: Sequence[int], largest_packet: int) -> bool:
-        """Between the first place and the last, more in a row than a packet could hold."""
+    def _has_zeros(self, largest_packet: int) -> bool:
+        """Among the last packets, more in a row than one of them could hold."""
+        places = self._places
         length = max(BLANK_BYTES, self._innocent_zeros + 1, largest_packet + 1)
         starts = range(places[0], places[-1] - length + 1, length) if places else ()
         return any(is_blank(self._demuxer.file, start, length) for start in starts)

@@ -75,10 +75,9 @@ def _measured_duration(demuxer: Demuxer, origin: float) -> float:
 
 def _promised_end(demuxer: Demuxer) -> float:
     """Where the header says that the longest stream ends; 0 if it does not say, or nothing can be missing."""
-    per_stream = (demuxer.stream.duration or 0) * demuxer.tick
-    if demuxer.format in (
-        "flv",
-        "matroska",
-    ):  # FFmpeg has one per stream only if it guessed from the bit rate
-        return 0.0 if per_stream else (demuxer.container.duration or 0) / av.time_base
-    return per_stream if demuxer.format in ("asf", "rm") and not is_complete(demuxer) else 0.0
+    if demuxer.format not in _ONE_LENGTH_FORMATS or is_complete(demuxer):
+        return 0.0
+    if demuxer.format in ("asf", "rm"):
+        return (demuxer.stream.duration or 0) * demuxer.tick
+    is_guess = bool(demuxer.stream.duration)  # from the bit rate; only then does FFmpeg give a stream one
+    return 0.0 if is_guess else (demuxer.container.duration or 0) / av.time_base

@@ -62,6 +62,16 @@ def test_a_last_frame_that_stays_up_is_no_missing_end(tmp_path):
     assert numbers(bytes(video)) == [min(99, number) for number in middles(0, 200)]
 
 
+@pytest.mark.parametrize(("form", "mark"), [("mkv", b"\x44\x89\x88"), ("flv", b"duration\0")])
+def test_a_stated_length_counts_only_if_bytes_are_missing(whole, form, mark):
+    video = bytearray(whole[form].replace(b"DURATION", b"UNLISTED"))
+    with pytest.raises(BadSampleError):
+        numbers(bytes(video[: len(video) * 7 // 10]))
+    place = video.index(mark) + len(mark)
+    struct.pack_into(">d", video, place, 2 * struct.unpack_from(">d", video, place)[0])
+    assert numbers(bytes(video)) == about(middles(0, 100))
+
+
 @pytest.mark.parametrize("first", [30, 70])
 def test_joined_recordings_play_on(first):
     parts = (write_numbered(io.BytesIO(), "ts", range(count)) for count in (first, 100 - first))
@@ -85,9 +95,9 @@ def test_a_video_with_a_hole_is_refused(whole, form, zeros):
         numbers(whole[form][:start] + bytes(end - start) + whole[form][end:])
 
 
-def test_an_avi_that_lists_more_frames_than_it_gives_is_refused(whole):
+def test_an_avi_is_checked_against_its_index(whole):
     third = len(whole["avi"]) // 3
-    with pytest.raises(BadSampleError, match="cut short"):
+    with pytest.raises(BadSampleError, match="damaged"):
         numbers(whole["avi"][:third] + b"\xaa" * third + whole["avi"][2 * third :], positions=[0, 10, 20, 31])
 
 
