@@ -36,6 +36,11 @@ from metaloom.errors import InputError
 
 logger = logging.getLogger("metaloom")
 
+_BEST_IS_VOID = (
+    "The validation sets or `best_metric` have changed, so step %d is no longer the best, and `patience` "
+    "starts afresh."
+)
+
 
 def run_job(task: Task[Any]) -> int:
     """Starts or resumes the task's run. Returns the signal that stopped it, or 0."""
@@ -80,15 +85,10 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
         return True
 
     _warn(task, loader, ranks.size)
-    for entry in task.entries.values():
-        if state.started_ns and (watch := getattr(entry.source, "watch", None)):
-            watch(state.started_ns)
     if stored and stored.best_step is not None and state.best_step is None:
-        logger.warning(
-            "The validation sets or `best_metric` have changed, so step %d is no longer the best, and "
-            "`patience` starts afresh.",
-            stored.best_step,
-        )
+        logger.warning(_BEST_IS_VOID, stored.best_step)
+    if state.started_ns:
+        loader.watch_files(state.started_ns)
 
     torch.manual_seed(keyed_seed(config.seed, "weights"))
     model = task.build_model(checkpoint).to(machine.device)

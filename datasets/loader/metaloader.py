@@ -226,6 +226,12 @@ class MetaLoader:
         source = self.entries[planned.dataset].source
         return [source.key(index) for index in self.plan.indices(planned).tolist()]
 
+    def watch_files(self, since_ns: int) -> None:
+        """Has the sources that can do so notice files which were written after that time."""
+        for entry in self.entries.values():
+            if watch := getattr(entry.source, "watch", None):
+                watch(since_ns)
+
     def _jobs(self, batches: Iterator[PlannedBatch]) -> Iterator[Job]:
         for planned in batches:
             for slots in self._slots[planned.dataset]:

@@ -36,7 +36,9 @@ def test_an_entry_in_every_step_leaves_the_mix_alone_and_goes_through_its_passes
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_shared_batch_norm_on_uneven_ranks_equals_torchs_on_one(toy, parallel):
     settings = (*SGD, COMPANION, "norm=true", "sync_batch_norm=true")  # Of three ranks, `a` fills only two.
-    assert_close(toy(*settings, f"parallel={parallel}").train(ranks=3), toy(*settings).train())
+    run = toy(*settings, f"parallel={parallel}").train(ranks=3)
+    assert_close(run, toy(*settings).train())
+    assert run.output.count("warning: train.a: 4 samples leave 1 of 3 ranks with only filler") == 1
 
 
 @pytest.mark.parametrize(("kind", "parallel"), [("adamax", "fsdp"), ("sgd", "ddp")])
