@@ -99,7 +99,8 @@ def captions_in(value: Any) -> list[Caption]:
             raise CaptionError(f"a record has no 'caption', only {', '.join(map(repr, item))}")
         chosen = next((name for name in present if item[name] != []), "caption")
         texts = item.get(chosen)
-        meta = {name: item[name] for name in item if name != chosen and not _NOT_META.fullmatch(name)}
+        others = (name for name in item if name != chosen and not _NOT_META.fullmatch(name))
+        meta = {name: item[name] for name in others if not _is_missing(item[name])}
         if "meta" in item:
             meta |= item["meta"] if isinstance(item["meta"], dict) else {"meta": item["meta"]}
         is_one_caption = chosen in ("caption", "question", "text") or not isinstance(texts, list)
@@ -125,12 +126,16 @@ def annotated_caption(
     return Caption(_paragraph(text), start, end, _name(record.get("label")), options, choice, answer, meta)
 
 
+def _is_missing(value: Any) -> bool:
+    return bool(value is None or value != value)  # pandas writes NaN
+
+
 def _paragraph(value: Any) -> str:
     if isinstance(value, list) and not any(isinstance(part, list) for part in value):
         return " ".join(filter(None, map(_paragraph, value)))
     if isinstance(value, dict | list | bool):
         raise CaptionError(f"a caption should be text, not {json.dumps(value)[:60]}")
-    if value is None or value != value:  # pandas writes a missing caption as NaN
+    if _is_missing(value):
         return ""
     text = str(value).replace("\0", "").strip()
     if len(text) > MAX_CHARACTERS:
@@ -187,6 +192,8 @@ def _choice(value: Any, options: tuple[str, ...]) -> int | None:
         return int(text)
     if text in options:
         return options.index(text)
+    if text.removesuffix(".0") in map(str, range(len(options))):  # pandas, in a column with a gap
+        return int(text.removesuffix(".0"))
     if re.fullmatch("[A-Z]", text) and (place := ord(text) - ord("A")) < len(options):
         return place
     raise CaptionError(f"the answer '{text}' is not an option number from 0 to {len(options) - 1}")

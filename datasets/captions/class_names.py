@@ -14,7 +14,7 @@ logger = logging.getLogger("metaloom")
 
 _NUMBER = r"-?\d+(?:[.,]0+)?"
 _NUMBER_BESIDE_NAME = re.compile(rf"({_NUMBER})[.:]? +(.+)|(.+?) +({_NUMBER})")
-_NO_NAME = re.compile(rf'[\s,;|]*""[\s,;|]*|{_NUMBER}\s*[,;|][\s,;|"]*|(?:"")?[,;|]\s*{_NUMBER}')
+_NO_NAME = re.compile(rf'[\s,;|"]*(?:{_NUMBER})?[\s,;|"]*')
 _HEADING = re.compile(
     r"((class|category|label)(e?s)?|categories)?[ _]?(names?|id|index|number)?", re.IGNORECASE
 )
@@ -71,8 +71,9 @@ def _split_at_number(row: Row) -> Row:
     return Row(row.line, [part for part in match.groups() if part]) if match else row
 
 
-def _warn_of_no_name(path: Path, row: Row) -> None:
-    logger.warning("%s, line %d: a class has no name, so the scores are wrong. Name it.", path, row.line)
+def _warn(path: Path, row: Row, problem: str) -> None:
+    """Not an error, because the other classes can still be scored."""
+    logger.warning("%s, line %d: %s.", path, row.line, problem)
 
 
 def _listed(lines: list[Row], path: Path) -> list[tuple[int, str, str]]:
@@ -83,16 +84,17 @@ def _listed(lines: list[Row], path: Path) -> list[tuple[int, str, str]]:
             f"{path}, line {lines[0].line}: there are several columns, and none holds whole numbers. "
             "Keep only the names, or the names and their numbers."
         )
-    for row in lines:
-        if _NO_NAME.fullmatch(row.cells[0]):
-            _warn_of_no_name(path, row)
+    if nameless := next((row for row in lines if _NO_NAME.fullmatch(row.cells[0])), None):
+        _warn(path, nameless, "a class has no name. Name it")
     return [(row.line, row.cells[0], str(place)) for place, row in enumerate(lines)]
 
 
 def _numbered(rows: list[Row], path: Path) -> list[tuple[int, str, str]]:
     while not _has_number(rows[0]) and (len(rows[0].cells) == 1 or _is_heading(rows[0])):
         if _is_number(rows[0].cells[0]):
-            _warn_of_no_name(path, rows[0])
+            _warn(path, rows[0], "a class has no name, and is left out. Name it")
+        elif not _is_heading(rows[0]) and _has_number(rows[1]):
+            _warn(path, rows[0], f"'{rows[0].cells[0]}' is taken for a title. If it is a class, number it")
         rows = rows[1:]
     layout = [_is_number(cell) for cell in next(filter(_has_number, rows)).cells]
     if sum(layout) > 1 or all(layout):

@@ -101,7 +101,9 @@ def json_value(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return None if isinstance(value, bytes) else json.loads(json.dumps(value, default=str))
+    if isinstance(value, bytes):
+        return None
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
 def _first_reply(turns: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from metaloom.datasets.captions.keys import is_file_name
 from metaloom.datasets.captions.records import Entry, RecordReader
 from metaloom.datasets.files.text import TextFile
 
-_CHARADES = re.compile(r"(?P<key>\S+) +(?P<start>\S+) +(?P<end>[^\s#]+) *##(?P<caption>.*)")
+_CHARADES = re.compile(r"(?P<key>\S+)\s+(?P<start>\S+)\s+(?P<end>[^\s#]+)\s*##(?P<caption>.*)")
 _NUMBERED = re.compile(r"(?P<key>.+?)(\s+(?P<number>[0-9]+))?")
 _HMDB_LIST = re.compile(r"(?P<label>.+)_test_split[123]")
 _HMDB_SPLITS = {"0": "unused", "1": "train", "2": "test"}

@@ -2,6 +2,7 @@
 
 import html
 import io
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,12 +12,14 @@ from metaloom.datasets.captions.caption import MAX_CHARACTERS, Caption
 from metaloom.datasets.captions.keys import KeyParts
 from metaloom.datasets.captions.records import CaptionFile, CaptionOptions, Entry, Rereadable
 from metaloom.datasets.captions.times import NO_TIMES
-from metaloom.datasets.files.text import Warn, decode_text, logger, read_bytes
+from metaloom.datasets.files.text import Warn, decode_text, read_bytes
 from metaloom.errors import InputError
+
+logger = logging.getLogger("metaloom")
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 SIDECAR_SUFFIXES = (".txt", *SUBTITLE_SUFFIXES)
-MAX_SUBTITLE_BYTES = 2**24
+MAX_SIDECAR_BYTES = 2**24
 
 _LANGUAGE = re.compile(r"(?P<owner>.+)\.(?P<language>[a-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*)")
 _MARKUP = re.compile(r"</?[A-Za-z][^<>]*>|<[\d:.]+>|\{\\[^{}]*\}")
@@ -43,8 +46,7 @@ def read_sidecars(
 
     def read() -> Iterator[Entry]:
         for (owner, language), name in chosen.items():
-            limit = MAX_CHARACTERS if _suffix(name) == ".txt" else MAX_SUBTITLE_BYTES
-            data = read_bytes(folder / name, limit)
+            data = read_bytes(folder / name, MAX_SIDECAR_BYTES)
             for caption in sidecar_captions(data, str(folder / name), options.encoding, warnings.setdefault):
                 if options.time_columns == NO_TIMES:
                     caption = Caption(caption.text)
@@ -62,6 +64,8 @@ def sidecar_captions(
     """The one caption of a text file, or a caption for each cue of a subtitle file."""
     text = decode_text(data, name, encoding, warn)
     if _suffix(name) not in SUBTITLE_SUFFIXES:
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters for a caption.")
         return [Caption(" ".join(text.split()))]
     cues = _cues(text, name)
     written = len(re.findall(r"^.*\d *--> *\d.*\n.*\S", text, re.MULTILINE))

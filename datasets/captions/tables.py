@@ -20,6 +20,7 @@ from metaloom.errors import InputError
 _SAMPLE_ROWS = 200
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # Flickr's name.jpg#0
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
+_DECIMAL_COMMA = re.compile(r"-?(0,[0-9]+|[1-9][0-9]*,(?![0-9]{3}$)[0-9]+)")  # 1,500 could be either
 
 
 def table_entries(file: TextFile, reader: RecordReader) -> Iterator[Entry]:
@@ -71,8 +72,8 @@ def _parts_most(rows: list[Row]) -> bool:
 def _is_parted_by_spaces(samples: dict[str, list[Row]], separator: str) -> bool:
     lines = [row.cells[0] for row in samples["\t"]]
     if _parts_most(samples[separator]):
-        return 2 * sum(bool(re.match(r"\S+ [\d.]+ [\d.]+##", line)) for line in lines) > len(lines)
-    return 2 * sum(bool(re.match(r"[^\s,;|]+ +\S|\S+/\S+\.avi$", line)) for line in lines) > len(lines)
+        return 2 * sum(bool(re.match(r"\S+\s+[\d.]+\s+[\d.]+##", line)) for line in lines) > len(lines)
+    return 2 * sum(bool(re.match(r"[^\s,;|]+\s+\S|\S+/\S+\.avi$", line)) for line in lines) > len(lines)
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -174,7 +175,10 @@ def _cell_value(cell: str) -> Any:
     """As metadata: a number or a list where it is spelled as one, and nothing where it is empty."""
     if _NUMBER.fullmatch(cell):
         return json.loads(cell)
-    return (as_list(cell) or cell) if cell else None
+    if _DECIMAL_COMMA.fullmatch(cell):
+        return float(cell.replace(",", "."))
+    listed = as_list(cell)
+    return cell or None if listed is None else listed
 
 
 def _without_caption_numbers(entries: Iterator[Entry]) -> Iterator[Entry]:

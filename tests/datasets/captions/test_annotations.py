@@ -46,7 +46,7 @@ FORMS = {
         {"video": "v", "description": UP, "times": [[0, 0], [1, 1], [1, 1]]},
         {"video": "v", "description": DOWN, "times": [[3, 4], [3, 3], [4, 4]]},
     ],
-    "charades": f"v 5.0 10.0##{UP}\nv 15 25##{DOWN}\n",
+    "charades": f"v 5.0 10.0##{UP}\nv\xa015 25##{DOWN}\n",
     "internvid": lines(
         {"YoutubeID": "v", "Start_timestamp": "00:00:05.000", "End_timestamp": "00:00:10.000", "Caption": UP},
         {
@@ -137,6 +137,7 @@ def test_a_choice_of_columns_that_cannot_act_is_refused(read, options, message):
     ("header", "cells", "flag"),
     [
         ("a0;a1;a2", "1;cup;kite;", None),
+        ("a0;a1", "1.0;cup;kite", None),
         ("options", "kite;['cup', 'kite']", None),
         ("A;B", "B;cup;kite", "A,B"),
         ("option1;option2", "2;cup;kite", "option1,option2"),
@@ -216,6 +217,11 @@ def test_metadata_is_the_same_from_a_table_json_and_parquet(read, tmp_path):
     (tmp_path / "table").write_bytes((tmp_path / "table").read_bytes()[:-20])
     with pytest.raises(InputError, match="table is not a whole Parquet file"):
         list(files[-1].entries)
+
+
+def test_a_cell_is_a_number_only_where_that_is_sure(read):
+    (entry,) = read("video;caption;a;bb;cc;dd;ee\nv;x;0,315;-2,5;1,500;1e5;1e-05\n").entries
+    assert list(entry.caption.meta.values()) == [0.315, -2.5, "1,500", "1e5", 1e-5]
 
 
 def test_a_list_beside_the_captions_gives_each_its_own_value(read):

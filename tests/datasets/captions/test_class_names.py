@@ -46,16 +46,17 @@ def test_what_is_unclear_is_refused(text, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
+    ("text", "warning"),
     [
-        ("0,\n1,news\n2,pets", 1),
-        ("id\tname\n0\n1\tnews\n2\tpets", 2),
-        ("0,music\n1,", 2),
-        ('music\n""\npets', 2),
+        ("0,\n1,news\n2,pets", "line 1: a class has no name"),
+        ("id\tname\n0\n1\tnews\n2\tpets", "line 2: a class has no name"),
+        ("id,name\n0,\n1,", "line 2: a class has no name"),
+        ('music\n""\npets', "line 2: a class has no name"),
+        ("music,\nnews,1\npets,2", "line 1: 'music' is taken for a title"),
     ],
 )
-def test_a_class_without_a_name_is_warned_of(text, line, tmp_path, monkeypatch):
+def test_half_a_class_is_warned_of(text, warning, tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr(class_names.logger, "warning", lambda form, *values: warnings.append(form % values))
     read(tmp_path, text)
-    assert len(warnings) == 1 and f"line {line}: a class has no name" in warnings[0]
+    assert len(warnings) == 1 and warning in warnings[0]

@@ -3,6 +3,7 @@ import pytest
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.captions.sidecars import read_sidecars, sidecar_captions
+from metaloom.errors import InputError
 
 CUES = [Caption("A café, R&D wing", 1.5, 4), Caption("2 < 3", 3600, 3602.25)]
 SRT = """1
@@ -50,6 +51,11 @@ def test_cues_become_timed_captions(name, text, encoding, line_end):
 def test_a_bad_cue_is_left_out_and_warned_of(name, text, warning):
     warnings = []
     assert sidecar_captions(text.encode(), name, warn=warnings.append) == CUES[:1] and warning in warnings[0]
+
+
+def test_a_text_past_the_limit_is_refused():
+    with pytest.raises(InputError, match=r"a\.txt is over the limit of 1,048,576 characters"):
+        sidecar_captions(b"word " * 2**18, "a.txt")
 
 
 def test_rolling_captions_give_each_line_once():
