@@ -64,7 +64,9 @@ def load(model: FilePath) -> Any:
     from metaloom.models.tasks.registry import trained_class_of
 
     folder, trained_class = trained_class_of(Path(model))
-    return trained_class(folder)
+    trained = trained_class(folder)
+    trained.module.eval()  # Some load their weights at first use, and damage should show now.
+    return trained
 
 
 def _run_on_ranks(arguments: list[str], ranks: int, stdout: int | None = None) -> None:

@@ -45,6 +45,8 @@ class Counts(NamedTuple):
     most_patches: int
     with_negatives: int
     stretched: int
+    cut: int
+    """Samples that lost some of their text to `max_tokens`."""
 
 
 class Attention(NamedTuple):
@@ -113,6 +115,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
             most_patches=int(patches.max()),
             with_negatives=int(np.isfinite(negative_noise).any(1).sum()),
             stretched=sum(example.stretched for example in examples),
+            cut=sum(any(text.is_cut for text in example.texts) for example in examples),
         ),
     )
 

@@ -91,11 +91,13 @@ class Tokenizer:
         """[CLS] prompt text [SEP], then `ending` and another [SEP] if given. The text is cut to fit."""
         if not text:
             text, ending = ending, ""
-        head = self._pieces(prompt)
-        tail = [self.sep_id, *self._pieces(ending)[: (max_tokens - len(head) - 2) * 2 // 3]] if ending else []
+        head, last = self._pieces(prompt), self._pieces(ending)
+        tail = [self.sep_id, *last[: (max_tokens - len(head) - 2) * 2 // 3]] if ending else []
         body = self._pieces(f" {text}" if prompt else text)
         room = max(0, max_tokens - 2 - len(head) - len(tail))
-        return self._frame(head, body[:room] + tail, max_tokens, len(body) > room)
+        return self._frame(
+            head, body[:room] + tail, max_tokens, len(body) > room or len(last) >= max(1, len(tail))
+        )
 
     def encode_blanks(self, text: str, max_tokens: int, prompt: str = "") -> Tokens:
         """Turns each `[MASK]` or `___` into the mask token, or appends one. The first is never cut off."""
@@ -103,10 +105,11 @@ class Tokenizer:
         head = self._pieces(prompt)
         room = max(1, max_tokens - 2 - len(head))
         body = self._pieces(f" {first}" if prompt else first)
-        body = body[max(0, len(body) - room + 1) :]
+        lost = max(0, len(body) - room + 1)
+        body = body[lost:]
         for part in rest or [""]:
             body += [self.mask_id, *self._pieces(part)]
-        return self._frame(head, body[:room], max_tokens, len(body) > room)
+        return self._frame(head, body[:room], max_tokens, lost > 0 or len(body) > room)
 
     def _frame(self, prompt: list[int], body: list[int], max_tokens: int, is_cut: bool) -> Tokens:
         ids = [self.cls_id, *prompt, *body, self.sep_id]

@@ -1,6 +1,5 @@
 """Freezing: parameters that do not train, and modules that stay in evaluation mode."""
 
-import logging
 from collections.abc import Collection, Iterable
 from functools import partial
 
@@ -8,8 +7,6 @@ from torch import nn
 
 from metaloom.errors import InputError, did_you_mean
 from metaloom.torch_internals import BatchNorm
-
-logger = logging.getLogger("metaloom")
 
 
 def freeze(module: nn.Module) -> None:
@@ -49,11 +46,8 @@ def refuse_unknown(prefixes: Iterable[str], model: nn.Module, names: Iterable[st
     """Each prefix must cover one of `names`, or lie in a part that the model has left empty."""
     known = {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
     empty = [name for name, part in model.named_modules() if isinstance(part, nn.ModuleList) and not part]
-    unknown = sorted(set(prefixes) - known)
-    for prefix in [p for p in unknown if any(matching([p], part) or matching([part], p) for part in empty)]:
-        logger.warning("%s No objective needs that part, so it is not built.", message.format(prefix))
-        unknown.remove(prefix)
-    if unknown:
+    in_empty = {p for p in prefixes for part in empty if matching([p], part) or matching([part], p)}
+    if unknown := sorted(set(prefixes) - known - in_empty):
         raise InputError(*(message.format(p) + (did_you_mean(p, known) or " Remove it.") for p in unknown))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from metaloom.datasets.files.pickles import refused_name, unpickle
 from metaloom.engine.checkpoint.exports import read_weights
+from metaloom.engine.checkpoint.names import for_model
 from metaloom.errors import InputError, some_of
 
 log = logging.getLogger("metaloom")
@@ -101,7 +102,7 @@ def take_weights(
     `unused` may have no place in the module. Any other difference is an error that ends with `fix`,
     unless `allow_mismatch`.
     """
-    own = module.state_dict()
+    own, tensors = module.state_dict(), for_model(module, tensors)
     absent = [name for name in own if name not in tensors]
     spare = [name for name in tensors if name not in own]
     common = [name for name in own if name in tensors]

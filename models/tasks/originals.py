@@ -25,12 +25,17 @@ class Originals:
         try:
             return original()
         except InputError as error:
-            for checkpoint in reversed(checkpoints_in(RunFolder(self.output).checkpoints).values()):
-                with contextlib.suppress(InputError):
-                    found = stored(checkpoint / self.problems.part)
-                    self.problems.warn([f"the run goes on with what its checkpoint holds. {error}"], *keys)
-                    return found
-            raise
+            if (found := self.stored(stored)) is None:
+                raise
+            self.problems.warn([f"the run goes on with what its checkpoint holds. {error}"], *keys)
+            return found
+
+    def stored(self, read: Callable[[Path], Read]) -> Read | None:
+        """What `read` finds in the run's newest checkpoint that has it."""
+        for checkpoint in reversed(checkpoints_in(RunFolder(self.output).checkpoints).values()):
+            with contextlib.suppress(InputError):
+                return read(checkpoint / self.problems.part)
+        return None
 
     def read_init(self, init: Path, read: Callable[[Path], Read]) -> Read:
         """The description of the model that `model.init` names."""

@@ -12,7 +12,8 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import Block, keeping_only_inputs
 from metaloom.models.nn.functional import attend
-from metaloom.models.pretrained.hub import load_pretrained_tensors, read_config
+from metaloom.models.pretrained.hub import read_config
+from metaloom.models.pretrained.loading import load_pretrained_tensors
 from metaloom.models.text.bert_weights import from_masked_lm
 from metaloom.models.text.encoder import TextConfig, TextEncoder, TextShape
 

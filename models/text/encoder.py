@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from metaloom.datasets.video_text.batch import Texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.config.settings import NameOrPath, Settings
+from metaloom.engine.config.settings import Depth, NameOrPath, Rate, Settings, Width
 from metaloom.models.nn.encoder import Encoder
 from metaloom.models.text.tokenizers import load_tokenizer
 
@@ -20,15 +20,15 @@ class TextConfig(Settings):
     """A BERT or RoBERTa model, by name or folder. Without one, the layers start from scratch."""
     tokenizer: NameOrPath | None = None
     """A model's name or folder, a tokenizer.json or a vocab.txt. By default `pretrained`'s, or BERT's."""
-    encoder_layers: NonNegativeInt = 0
+    encoder_layers: Annotated[int, Field(ge=0, le=2**10)] = 0
     """Layers that see the text alone, before fusion. They start as `pretrained`'s first."""
-    fusion_layers: PositiveInt | None = None
+    fusion_layers: Depth | None = None
     """Layers that see video and text. They start as `pretrained`'s last; by default all, or 12."""
-    width: PositiveInt | None = None
+    width: Width | None = None
     """From scratch only; by default 768."""
-    heads: PositiveInt | None = None
+    heads: Depth | None = None
     """From scratch only; by default one for every 64 of width."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    dropout: Rate | None = None
     """In the embeddings, layers and heads. By default `pretrained`'s, or 0.1."""
 
     def load_tokenizer(self) -> Tokenizer:

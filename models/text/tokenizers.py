@@ -6,6 +6,7 @@ from metaloom.datasets.files.text import read_text
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import find_file, read_config
+from metaloom.models.pretrained.loading import from_pretrained
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -17,10 +18,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     if file := find_file(name, "tokenizer.json"):
         return Tokenizer(read_text(file), name)
     read_config(name)  # Says what is wrong with a name or folder, without importing transformers.
-    from transformers import AutoTokenizer
-
     try:
-        converted = AutoTokenizer.from_pretrained(name, trust_remote_code=False).backend_tokenizer
+        converted = from_pretrained("AutoTokenizer", name).backend_tokenizer
     except (OSError, ValueError, AttributeError, TypeError):
         converted = None
     # Given no vocabulary file, transformers makes a tokenizer of the special tokens alone.

@@ -1,17 +1,18 @@
 """The seam for vision encoders: the `model.vision` section, the shape that it leads to, and the module."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
-from metaloom.engine.config.settings import AnyCase, NameOrPath, Rate, Settings
+from metaloom.engine.config.settings import AnyCase, Depth, NameOrPath, Rate, Settings, Width
 from metaloom.errors import InputError
 from metaloom.models.nn.encoder import Encoder
 from metaloom.models.pretrained.weights import LoadReport
 
-PerStage = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+PerStage = tuple[Depth, Depth, Depth, Depth]
+Subdivision = Annotated[int, Field(gt=0, le=32)]
 FrameSize = Annotated[int, Field(gt=0, le=4096)]
 
 
@@ -19,7 +20,7 @@ class VisionConfig(Settings):
     """A Video Swin, or, with `pretrained`, a transformers image model run on each frame."""
 
     swin: Annotated[Literal["tiny", "small", "base", "large"], AnyCase] = "base"
-    width: PositiveInt | None = None
+    width: Width | None = None
     """Replaces the size's own first-stage width."""
     depths: PerStage | None = None
     heads: PerStage | None = None
@@ -29,13 +30,16 @@ class VisionConfig(Settings):
     """The Swin's starting weights: a Kinetics Video Swin file, or an image Swin to inflate."""
     pretrained: NameOrPath | None = None
     """A transformers image model to use in place of the Swin."""
-    subdivide: PositiveInt | None = None
+    subdivide: Subdivision | None = None
     """How many of that model's patches span a side of one 32 px patch. By default, its native scale."""
     freeze: bool = False
 
 
 class VisionShape(Settings, ABC):
     """All that rebuilds an encoder offline. A saved model stores it, and `kind` finds its class again."""
+
+    sees_time: ClassVar[bool] = True
+    """Whether a frame's tokens depend on the frames around it."""
 
     kind: str
 

@@ -10,12 +10,12 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import (
-    Colour,
+from metaloom.models.nn.resizing import resize_positions_deterministically
+from metaloom.models.pretrained.hub import Colour, is_video_model, read_pixel_statistics
+from metaloom.models.pretrained.loading import (
     build_from_config,
-    is_video_model,
     load_pretrained_tensors,
-    read_pixel_statistics,
+    published_names,
     read_vision_config,
 )
 from metaloom.models.pretrained.weights import LoadReport, idle_parameters, take_weights
@@ -41,6 +41,8 @@ class Preparation(nn.Module):
 
 
 class ImageModelShape(VisionShape):
+    sees_time = False
+
     kind: Literal["transformers"] = "transformers"
     config: dict[str, Any]
     mean: Colour
@@ -102,6 +104,8 @@ class ImageModel(VisionEncoder):
             self.model.register_module("pooler", None)
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizes else {}
+        self._published = published_names(self.model)
+        resize_positions_deterministically(self.model)
         self._probe(shape.config["model_type"])
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -130,6 +134,9 @@ class ImageModel(VisionEncoder):
         return take_weights(
             self.model, tensors, source=name, new=self.idle, unused=["pooler."], allow_mismatch=allow_mismatch
         )
+
+    def stored_name(self, name: str) -> str:
+        return "model." + self._published(name.removeprefix("model."))
 
     def blocks(self) -> list[nn.Module]:
         def holds_a_list(module: nn.Module) -> bool:

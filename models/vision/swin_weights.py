@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import is_weights_file, load_pretrained_tensors
+from metaloom.models.pretrained.hub import is_weights_file
+from metaloom.models.pretrained.loading import load_pretrained_tensors
 from metaloom.models.pretrained.weights import read_tensors
 from metaloom.models.vision.swin_windows import OFFSETS
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_pretrained, read_pixel_statistics, read_vision_config
+from metaloom.models.pretrained.hub import read_pixel_statistics
+from metaloom.models.pretrained.loading import load_pretrained, read_vision_config
 from metaloom.models.vision.frames import patch_grid
 from metaloom.models.vision.image_model import Preparation
 

@@ -30,6 +30,7 @@ model:
   max_tokens: 32
   embedding_width: 64
   vision: {width: 16, depths: [1, 1, 1, 1], heads: [1, 1, 2, 4], drop_path: 0}
+  # Word order means nothing in these captions, so no layer reads them before fusion, whatever the warning says.
   text: {tokenizer: data/vocab.txt, width: 64, heads: 2, fusion_layers: 2, dropout: 0}
 
 masks: {kinds: [random, block], patch_rate: 0.15, word_rate: 0.15}

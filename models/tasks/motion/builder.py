@@ -12,7 +12,8 @@ from metaloom.datasets.files.text import read_text
 from metaloom.engine.checkpoint.exports import find_model, reading_description, write_description
 from metaloom.engine.config.settings import Settings
 from metaloom.errors import InputError, require_extra
-from metaloom.models.pretrained.hub import build_from_config, find_file, load_pretrained, read_config
+from metaloom.models.pretrained.hub import find_file, read_config
+from metaloom.models.pretrained.loading import build_from_config, load_pretrained
 from metaloom.models.pretrained.weights import take_saved_weights
 from metaloom.models.tasks.motion.config import Lora, ModelConfig
 from metaloom.models.tasks.motion.data import Experts, MotionClips, Segment, read_records

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, Settings
+from metaloom.engine.config.settings import AnyCase, ConfigPath, FactorOrZero, PoolSize, Settings, Width
 from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, TokenCount, ValEntry
 from metaloom.models.tasks.pretrain.model.saved import Crop
 from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, MatchingConfig
@@ -24,7 +24,7 @@ class ModelConfig(Settings):
     """The side of a frame in pixels, a multiple of the encoder's patch. By default 224."""
     max_tokens: TokenCount | None = None
     """The longest text, with [CLS] and [SEP]. By default 32."""
-    embedding_width: PositiveInt | None = None
+    embedding_width: Width | None = None
     """Of the `vtc` embeddings. By default 256."""
     vision: VisionConfig = VisionConfig()
     text: TextConfig = TextConfig()
@@ -43,7 +43,7 @@ class PretrainEntry(TrainEntry):
     """`center` and `pad` (to a square) also fix which frames are taken."""
     prompt: str = ""
     """Goes in front of every text, and is never masked."""
-    contrastive_pool: Annotated[int, Field(ge=2)] | None = None
+    contrastive_pool: PoolSize | None = None
     """How many samples `vtc` sets against each other. By default the whole batch."""
     cache: bool = False
     """Run the frozen vision encoder once per clip and keep its output on disk."""
@@ -54,7 +54,7 @@ class PretrainConfig(RunConfig[PretrainEntry, ValEntry]):
     masks: MaskConfig = MaskConfig()
     matching: MatchingConfig = MatchingConfig()
     targets: TargetsConfig = TargetsConfig()
-    loss_weights: dict[ObjectiveName, NonNegativeFloat] = Field(default_factory=dict)
+    loss_weights: dict[ObjectiveName, FactorOrZero] = Field(default_factory=dict)
     """Multiplies each objective's loss. By default 1."""
     cache_dir: ConfigPath | None = None
     """Where cached encoder outputs go, shared by all ranks. By default in the user's cache folder."""

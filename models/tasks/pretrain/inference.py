@@ -1,7 +1,10 @@
 """A trained model, ready to embed, score and fill in blanks."""
 
+import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, r
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
+from metaloom.engine.checkpoint.exports import find_model
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import BadSampleError, InputError
@@ -19,7 +23,7 @@ from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig, load_model
 from metaloom.models.tasks.pretrain.objectives.registry import load_teachers, objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.encoder import check_size
@@ -34,14 +38,20 @@ class TrainedModel(Trained):
     """Preprocesses as training did. `frames` and `size` override that, and are seldom needed."""
 
     eval_settings = EvaluationSettings
-    module: VideoLanguageModel
 
     def __init__(self, folder: Path) -> None:
-        self.module, saved_config = load_model(folder)
-        self._preprocessing, self._tokenizer = saved_config.preprocessing, saved_config.tokenizer
+        self._folder = find_model(folder)
+        saved = SavedConfig.read(self._folder)
+        self._architecture, self._preprocessing = saved.architecture, saved.preprocessing
+        self._tokenizer = saved.tokenizer
+
+    @cached_property
+    def module(self) -> VideoLanguageModel:  # type: ignore[override]
+        """Loaded at first use, so that `eval` has checked its datasets by then."""
+        return load_model(self._folder)[0]
 
     def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
-        architecture, preprocessing = self.module.architecture, self._preprocessing
+        architecture, preprocessing = self._architecture, self._preprocessing
         architecture.text.check_length(settings.max_tokens or preprocessing.max_tokens)
         dataset, heads = MediaDataset(data, settings.captions), architecture.heads.names()
         targets: dict[str, VisualTarget] = {}
@@ -78,13 +88,22 @@ class TrainedModel(Trained):
     def score(
         self, media: Media, text: str | Sequence[str], *, frames: int | None = None, size: int | None = None
     ) -> np.ndarray:
-        """The matching head's raw output for each text. Higher is better; only differences mean anything."""
-        self._require("match", "vtm")
+        """For each text, the matching head's raw output; without that head, the embeddings' cosine.
+
+        Higher is better, and only differences mean anything.
+        """
+        model = self.module
+        self._require("contrast" if "contrast" in model.heads else "match", "vtm")
         video, prompt = self._video(media, frames, size)
         scores = []
         for texts in self._captions(text, prompt):
-            rows = torch.arange(len(texts.ids))
-            scores.append(self.module.match(video, self.module.text(texts), texts.present, rows * 0, rows))
+            rows, tokens = torch.arange(len(texts.ids)), model.text(texts)
+            if "match" in model.heads:
+                scores.append(model.match(video, tokens, texts.present, rows * 0, rows))
+            else:
+                scores.append(
+                    model.contrast.embed_text(tokens, texts.present) @ model.contrast.embed_video(video)[0]
+                )
         return _one_or_many(scores, text)
 
     @torch.no_grad()
@@ -102,9 +121,10 @@ class TrainedModel(Trained):
         video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
         tokens = self._tokenizer.encode_blanks(text, self._preprocessing.max_tokens, prompt)
         if tokens.is_cut:
-            raise InputError(
-                f"The text goes on past the model's {self._preprocessing.max_tokens} tokens. Shorten it."
-            )
+            excess = f"The text goes on past the model's {self._preprocessing.max_tokens} tokens."
+            if self._tokenizer.mask_id in self._tokenizer.encode_blanks(text, sys.maxsize).ids[:-2]:
+                raise InputError(f"{excess} Shorten it.")
+            logging.getLogger("metaloom").warning("%s The question's start is left out.", excess)
         texts = self._batch([tokens])
         places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
         inputs = self.module.fusion.inputs(video, self.module.text(texts), texts.present)

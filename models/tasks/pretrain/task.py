@@ -14,14 +14,15 @@ from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.datasets.video_text.source import PATCH, lacking, some_captions
-from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.datasets.video_text.source import PATCH
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import all_gather_rows
 from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import compile_blocks
+from metaloom.models.tasks.originals import Originals
+from metaloom.models.tasks.pretrain import checks
 from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.inference import TrainedModel
@@ -36,7 +37,7 @@ from metaloom.models.tasks.pretrain.objectives.registry import (
     needs_of,
     objectives_named,
 )
-from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.vision.feature_store import FeatureStore
 
 logger = logging.getLogger("metaloom")
@@ -54,6 +55,7 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
         self.config = config
+        config = config.model_copy(update={"targets": _targets(config, problems)})
         self._builder = builder = ModelBuilder(config, problems)
         self.starts_from_weights = builder.has_starting_weights
         objectives = dict.fromkeys(name for entry in config.train.values() for name in entry.objectives)
@@ -78,7 +80,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         self.entries: dict[str, Entry] = {}
         self.validations: dict[str, ValidationSet] = {}
         for name, usage in usages.items():
-            problems.add(self._entry_problems(config.train[name], usage), "train", name)
+            problems.add(checks.entry_problems(config.train[name], usage, config.masks), "train", name)
         if builder.is_complete:
             for name, dataset in train.items():
                 with problems.at("train", name):
@@ -86,10 +88,9 @@ class PretrainTask(Task[VideoLanguageModel]):
             for name, dataset in val.items():
                 with problems.at("val", name):
                     self._add_validation(name, dataset)
-        for objective in objectives_named(self._all_objectives()):
-            problems.add(objective.teacher_problems(config.targets), "targets")
-        if config.matching.hard and not any(needs.negatives == "pool" for needs in needs_of(objectives)):
-            problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
+        checks.check_objectives(config, objectives_named(self._all_objectives()), problems)
+        if builder.is_complete:
+            checks.check_model(config, builder, self._head_names, usages, problems)
 
     def _open(self, section: str, problems: Problems) -> dict[str, MediaDataset]:
         datasets = {}
@@ -98,24 +99,11 @@ class PretrainTask(Task[VideoLanguageModel]):
                 datasets[name] = MediaDataset(entry.data, entry.captions)
         return datasets
 
-    def _entry_problems(self, entry: PretrainEntry, usage: Usage) -> list[str]:
-        objectives = objectives_named(usage.objectives)
-        problems = [text for each in objectives for text in each.problems(usage.frames, self.config.masks)]
-        if entry.cache and (entry.crop == "random" or any(each.needs.masked_patches for each in objectives)):
-            problems.append(
-                "`cache` needs frames that never vary: `crop: center` or `pad`, and no `mvm_` objective."
-            )
-        if entry.batch == 1 and (names := [f"`{each.name}`" for each in objectives if each.needs.negatives]):
-            problems.append(
-                f"the negatives of {' and '.join(names)} come from the batch. Raise `batch` above 1."
-            )
-        return problems
-
     def _add_entry(self, name: str, dataset: MediaDataset, usage: Usage) -> None:
         entry, preprocessing = self.config.train[name], self._preprocessing
         tokenizer = self._builder.tokenizer
         tokenizer.encode("", preprocessing.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
-        _check_annotations(dataset, usage, tokenizer)
+        checks.check_annotations(dataset, usage, tokenizer)
         features = FeatureCache() if entry.cache else None
         self._plan_cache(features, entry.data, preprocessing.sampling(usage), whole_media=False)
         source = preprocessing.source(dataset, tokenizer, usage, features)
@@ -160,17 +148,25 @@ class PretrainTask(Task[VideoLanguageModel]):
     def identity(self) -> dict[str, Any]:
         return {"model": self._builder.identity()}
 
-    def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
-        names, targets = self._all_objectives(), self.config.targets
-        self._teachers |= load_teachers(names, targets, self._preprocessing.patch)
-        if checkpoint and any(teacher.head.kind == "codes" for teacher in self._teachers.values()):
-            _check_same_codebook(checkpoint, targets.vq.codebook)
+    def bare_model(self, checkpoint: Path | None = None) -> VideoLanguageModel:
         frames = max(usage.frames for usage in self._preprocessing.usages)
-        model = self._builder.build(objectives_named(names), self._teachers, frames, checkpoint)
+        return self._builder.build(
+            objectives_named(self._all_objectives()), self._teachers, frames, checkpoint
+        )
+
+    def build_model(self, checkpoint: Path | None) -> VideoLanguageModel:
+        targets = self._preprocessing.targets
+        self._teachers |= load_teachers(self._all_objectives(), targets, self._preprocessing.patch)
+        model = self.bare_model(checkpoint)
+        self._builder.load_weights(model, is_resumed=checkpoint is not None)
         self.new_parts = self._builder.new_parts
         if self.config.activation_checkpointing:
             model.checkpoint_activations()
-        self._saved_config = SavedConfig(model.architecture, self._preprocessing, self._builder.tokenizer)
+        has_codes = any(head.kind == "codes" for head in model.architecture.heads.visual.values())
+        codebook = _codebook(targets.vq.codebook, checkpoint) if has_codes else None
+        self._saved_config = SavedConfig(
+            model.architecture, self._preprocessing, self._builder.tokenizer, codebook
+        )
         return model
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
@@ -219,23 +215,33 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._saved_config.write(folder)
 
 
-def _check_annotations(dataset: MediaDataset, usage: Usage, tokenizer: Tokenizer) -> None:
-    """Without its kind of text an objective has no targets, and would train on nothing in silence."""
-    captions = some_captions(dataset)
-    for objective in objectives_named(usage.objectives):
-        field = "text" if objective.needs.text == "caption" else objective.needs.text
-        if field and (problems := lacking(dataset, captions, field, objective.name)):
-            raise InputError(*problems)
-        objective.check_captions(captions, tokenizer, dataset.path)
+def _targets(config: PretrainConfig, problems: Problems) -> TargetsConfig:
+    """A codebook whose file is gone is taken from the run's checkpoint."""
+    targets, given = config.targets, config.targets.vq.codebook
+    stored = (
+        Originals(config.output, problems).stored(_stored_codebook) if given and not given.exists() else None
+    )
+    if stored is None:
+        return targets
+    problems.warn(
+        [f"{given} is gone, so the run goes on with its checkpoint's."], "targets", "vq", "codebook"
+    )
+    return targets.model_copy(update={"vq": targets.vq.model_copy(update={"codebook": stored})})
 
 
-def _check_same_codebook(checkpoint: Path, codebook: Path | None) -> None:
-    stored = SavedConfig.read(checkpoint).preprocessing.targets.vq.codebook
-    if stored and codebook and stored.read_bytes() != codebook.read_bytes():
+def _codebook(given: Path | None, checkpoint: Path | None) -> bytes | None:
+    stored = _stored_codebook(checkpoint) if checkpoint else None
+    contents = {path.read_bytes() for path in (given, stored) if path and path.is_file()}
+    if len(contents) > 1:
         raise InputError(
-            f"targets.vq.codebook: {codebook} is not the one that this run has learned to predict. "
+            f"targets.vq.codebook: {given} is not the one that this run has learned to predict. "
             f"Put back a copy of {stored}, or set another `output` to start a new run."
         )
+    return next(iter(contents), None)
+
+
+def _stored_codebook(folder: Path) -> Path | None:
+    return SavedConfig.read(folder).preprocessing.targets.vq.codebook
 
 
 def _usage(entry: PretrainEntry, dataset: MediaDataset | None) -> Usage:

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ import torch
 import transformers as hf
 from PIL import Image
 from pydantic import TypeAdapter
+from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
+from metaloom.models.nn.resizing import separably
 from metaloom.models.vision.encoder import VisionConfig
 from metaloom.models.vision.frames import normalize
 from metaloom.models.vision.registry import AnyVisionShape, vision_shape
@@ -142,3 +145,34 @@ def test_wrong_settings_are_explained(tmp_path, monkeypatch, settings, message):
         config.save_pretrained(config.model_type)
     with pytest.raises(InputError, match=message):
         vision_shape(VisionConfig(**settings))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_tensors_are_stored_under_their_published_names(tmp_path, kind):
+    encoder = start(save(MODELS[kind](), tmp_path))
+    published = {
+        re.sub(r"^(vit|resnet|vision_model)\.", "", name)
+        for name in load_file(tmp_path / "model.safetensors")
+    }
+    stored = {encoder.stored_name(name) for name in encoder.state_dict()}
+    assert {name.removeprefix("model.") for name in stored} <= published
+    assert {encoder.stored_name(name) for name in stored} == stored
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "registers", "clip", "siglip"])
+def test_off_the_cpu_positions_are_resized_without_a_kernel_that_is_not_deterministic(tmp_path, kind):
+    encoder = start(save(MODELS[kind](), tmp_path)).to("meta")
+    with torch.profiler.profile() as trace:
+        encoder(torch.zeros(1, 1, 3, 96, 96, device="meta")).sum().backward()
+    kernels = {event.name for event in trace.events()}
+    assert [name for name in kernels if "upsample_bicubic" in name]
+    assert [name for name in kernels if "upsample" in name.lower() and "backward" in name.lower()] == []
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resizing_by_products_equals_torchs(antialias):
+    def resize(images):
+        return F.interpolate(images, (4, 9), mode="bicubic", antialias=antialias)
+
+    table = torch.randn(1, 5, 7, 6)
+    torch.testing.assert_close(separably(resize, table), resize(table))

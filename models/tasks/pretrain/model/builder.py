@@ -8,21 +8,24 @@ from pydantic import ValidationError
 from torch import nn
 
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.checkpoint.exports import find_start, read_weights
+from metaloom.engine.checkpoint.exports import find_model, read_weights
+from metaloom.engine.checkpoint.train_state import flattened
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import InputError
+from metaloom.models.nn.resizing import resampled
 from metaloom.models.pretrained.weights import take_weights
-from metaloom.models.tasks.pretrain.config import PretrainConfig
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel, resampled
+from metaloom.models.tasks.originals import Originals
+from metaloom.models.tasks.pretrain.config import ModelConfig, PretrainConfig
+from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import SavedConfig
 from metaloom.models.tasks.pretrain.objectives.base import Objective
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.text.bert_weights import under
 from metaloom.models.text.encoder import TextShape
 from metaloom.models.text.registry import text_shape
-from metaloom.models.vision.encoder import VisionShape, check_size
+from metaloom.models.vision.encoder import VisionConfig, VisionShape, check_size
 from metaloom.models.vision.registry import vision_shape
 
 Shape = TypeVar("Shape", bound=Settings)
@@ -32,11 +35,12 @@ class ModelBuilder:
     def __init__(self, run: PretrainConfig, problems: Problems) -> None:
         """Reads small files only, and notes all that is wrong with them."""
         self._config = config = run.model
+        self._problems = problems
+        self._originals = Originals(run.output, problems)
         self._init: SavedConfig | None = None
         with problems.at("model", "init") as attempt:
             if config.init:
-                self._init_folder = find_start(config.init, run)
-                self._init = SavedConfig.read(self._init_folder)
+                self._init = self._originals.read_init(config.init, SavedConfig.read)
         self.size = config.size or (self._init.preprocessing.size if self._init else 224)
         self.max_tokens = config.max_tokens or (self._init.preprocessing.max_tokens if self._init else 32)
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
@@ -55,27 +59,47 @@ class ModelBuilder:
 
     def _vision_shape(self) -> VisionShape:
         vision = self._config.vision
-        changes = vision.model_dump(exclude_defaults=True, exclude={"freeze"})
-        if not self._init or changes.keys() & {"swin", "pretrained"}:
-            return vision_shape(vision)
-        return _changed(self._init.architecture.vision, changes)
+        if self._init and not vision.pretrained and vision.swin == VisionConfig().swin:
+            changes = vision.model_dump(exclude_unset=True, exclude_none=True, exclude={"freeze"})
+            return self._laid_over(self._init.architecture.vision, changes, "vision")
+        shape = self._originals.read(lambda: vision_shape(vision), _stored_vision, "model", "vision")
+        stored = self._originals.stored(_stored_vision)
+        # Each version of transformers spells out other defaults in a tower's config.
+        return stored if stored and _agree(stored, shape) else shape
 
     def _text_side(self) -> tuple[Tokenizer, TextShape]:
-        text = self._config.text
-        if not self._init or text.pretrained:
-            tokenizer = text.load_tokenizer()
-            shape = text_shape(text, tokenizer)
+        text, read = self._config.text, self._originals.read
+        if self._init and not (text.tokenizer or text.pretrained):
+            tokenizer = self._init.tokenizer
         else:
-            tokenizer = text.load_tokenizer() if text.tokenizer else self._init.tokenizer
-            shape = _changed(
-                self._init.architecture.text, text.model_dump(exclude_defaults=True, exclude={"tokenizer"})
+            tokenizer = read(
+                text.load_tokenizer, lambda folder: SavedConfig.read(folder).tokenizer, "model", "text"
             )
+        changes = text.model_dump(exclude_unset=True, exclude_none=True, exclude={"tokenizer", "pretrained"})
+        if self._init and not text.pretrained:
+            shape = self._laid_over(self._init.architecture.text, changes, "text")
             if tokenizer.fingerprint != self._init.tokenizer.fingerprint:
                 raise InputError("`tokenizer` is not the one that `model.init` was trained with. Remove it.")
+        else:
+            shape = read(
+                lambda: text_shape(text, tokenizer),
+                lambda folder: _changed(SavedConfig.read(folder).architecture.text, changes),
+                "model",
+                "text",
+            )
         shape.check_length(self.max_tokens)
         if text.dropout is not None:
             shape = shape.model_copy(update={"dropout": text.dropout, "attention_dropout": text.dropout})
         return tokenizer, shape
+
+    def _laid_over(self, shape: Shape, changes: dict[str, Any], section: str) -> Shape:
+        """`model.init`'s shape with the config's settings. A default that misfits its weights gives way."""
+        defaults = getattr(ModelConfig(), section).model_dump()
+        for key in [key for key, value in changes.items() if value == defaults[key]]:
+            fits = hasattr(shape, key) and (key == "drop_path" or self._config.allow_mismatch)
+            if not fits and getattr(shape, key, None) != changes.pop(key):
+                self._problems.unused({key: "`model.init` decides it"}, "model", section)
+        return _changed(shape, changes)
 
     @property
     def has_starting_weights(self) -> bool:
@@ -103,15 +127,18 @@ class ModelBuilder:
         architecture = self._architecture(objectives, teachers, frames)
         if earlier:
             architecture = _grown(earlier.architecture, architecture, checkpoint)
-        model = VideoLanguageModel(architecture)
-        if earlier and "fusion" in _new_parts(earlier.architecture, architecture):
-            self._load_fusion(model)
-        if checkpoint is None:
-            self._load_starting_weights(model)
         self.new_parts = _new_parts(earlier.architecture, architecture) if earlier else []
+        model = VideoLanguageModel(architecture)
         if self._config.vision.freeze:
             freeze(model.vision)
         return model
+
+    def load_weights(self, model: VideoLanguageModel, is_resumed: bool) -> None:
+        """Into the model last built. A resumed one gets only those that its checkpoint lacks."""
+        if "fusion" in self.new_parts and (source := model.architecture.fusion_source):
+            take_weights(model.fusion, under(self.text.starting_tensors(source), "fusion."), source=source)
+        if not is_resumed:
+            self._load_starting_weights(model)
 
     def _architecture(
         self, objectives: Sequence[Objective], teachers: Mapping[str, VisualTarget], frames: int
@@ -134,10 +161,6 @@ class ModelBuilder:
             fusion_source=self._config.text.pretrained,
         )
 
-    def _load_fusion(self, model: VideoLanguageModel) -> None:
-        if source := model.architecture.fusion_source:
-            take_weights(model.fusion, under(self.text.starting_tensors(source), "fusion."), source=source)
-
     def _load_starting_weights(self, model: VideoLanguageModel) -> None:
         config = self._config
         model.vision.load_start_weights(config.vision, config.allow_mismatch)
@@ -153,15 +176,16 @@ class ModelBuilder:
                 unused=("heads.words.", *optional),
                 allow_mismatch=config.allow_mismatch,
             )
-        if self._init:
-            tensors = read_weights(self._init_folder)
+        if config.init:
+            folder = find_model(config.init)
+            tensors = read_weights(folder)
             # Each frame needs a row of its own to learn order with, which a model of images lacks.
             times = resampled(tensors["video_tokens.times"], model.architecture.frames)
             take_weights(
                 model,
                 tensors | {"video_tokens.times": times},
-                source=str(self._init_folder),
-                new=[f"{part}." for part in _new_parts(self._init.architecture, model.architecture)],
+                source=str(folder),
+                new=[f"{part}." for part in self.new_parts],
                 allow_mismatch=config.allow_mismatch,
             )
 
@@ -186,6 +210,17 @@ def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None)
 def _new_parts(earlier: Architecture, now: Architecture) -> list[str]:
     heads = [f"heads.{name}" for name in sorted(now.heads.names() - earlier.heads.names())]
     return heads + ["fusion"] * (now.fusion and not earlier.fusion)
+
+
+def _stored_vision(folder: Path) -> VisionShape:
+    return SavedConfig.read(folder).architecture.vision
+
+
+def _agree(stored: Settings, shape: Settings) -> bool:
+    first, second = (dict(flattened(each.model_dump(mode="json"))) for each in (stored, shape))
+    return all(
+        first[key] == second[key] for key in first.keys() & second.keys() - {"config.transformers_version"}
+    )
 
 
 def _changed(shape: Shape, changes: dict[str, Any]) -> Shape:

@@ -64,14 +64,23 @@ class ContrastHead(nn.Module):
         return F.normalize(self.text(self.dropout(pooled)).float())
 
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        # Past the limit it is mirrored back. Clamped, it would get no gradient and stay there for ever.
+        mirrored = -2 * math.log(_LOWEST_TEMPERATURE) - self.log_scale
         with full_precision(queries):
-            return queries @ candidates.T * self.log_scale.clamp(max=-math.log(_LOWEST_TEMPERATURE)).exp()
+            return (
+                queries
+                @ candidates.T
+                * torch.where(mirrored < self.log_scale, mirrored, self.log_scale).exp()
+            )
+
+
+HeadKind = Literal["linear", "mlp", "codes"]
 
 
 class HeadShape(Settings):
     """All that is needed to rebuild an objective's own head without its teacher."""
 
-    kind: Literal["linear", "mlp", "codes"]
+    kind: HeadKind
     """`linear` and `mlp` predict [N, outputs]; `codes` predicts logits [N, cells, outputs]."""
     outputs: PositiveInt
     span: PositiveInt = 1

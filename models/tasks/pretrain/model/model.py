@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.optim.freezing import is_frozen
+from metaloom.models.nn.resizing import resampled
 from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, summary_pairing
 from metaloom.models.tasks.pretrain.model.heads import (
     ContrastHead,
@@ -146,10 +146,3 @@ class VideoTokens(nn.Module):
         grid = self.positions[1 : 1 + self._grid**2].unflatten(0, (self._grid, self._grid))
         grid = resampled(resampled(grid, side).transpose(0, 1), side).transpose(0, 1)
         return torch.cat([self.positions[:1], grid.flatten(0, 1)])
-
-
-def resampled(table: Tensor, rows: int) -> Tensor:
-    """Linear interpolation along the first axis, as a product, whose backward pass is deterministic."""
-    identity = torch.eye(len(table), device=table.device)
-    weights = F.interpolate(identity[None], size=rows, mode="linear")[0]
-    return torch.einsum("ij,i...->j...", weights, table)

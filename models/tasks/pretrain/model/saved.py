@@ -1,6 +1,5 @@
 """model.json and its companions: all that a saved model needs, beside its weights, to be used offline."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,12 +102,13 @@ class SavedConfig:
     architecture: Architecture
     preprocessing: PreprocessingConfig
     tokenizer: Tokenizer
+    codebook: bytes | None = None
+    """To write. It is held here, because its file may be gone by the time of a save."""
 
     def write(self, folder: Path) -> None:
         preprocessing = self.preprocessing.model_dump(mode="json")
-        has_codes = any(head.kind == "codes" for head in self.architecture.heads.visual.values())
-        if (codebook := self.preprocessing.targets.vq.codebook) and has_codes:
-            shutil.copyfile(codebook, folder / _CODEBOOK)
+        if self.codebook:
+            (folder / _CODEBOOK).write_bytes(self.codebook)
             preprocessing["targets"]["vq"]["codebook"] = _CODEBOOK
         self.tokenizer.save(folder / _TOKENIZER)
         architecture = self.architecture.model_dump(mode="json")

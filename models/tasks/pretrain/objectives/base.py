@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,7 +13,7 @@ from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.video_text.batch import VideoTextBatch
 from metaloom.datasets.video_text.source import MaskKind, TextForm
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.config.settings import AnyCase, CommaList, Settings
+from metaloom.engine.config.settings import AnyCase, BatchSize, CommaList, Factor, PoolSize, Settings
 from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 
@@ -36,15 +36,15 @@ class MaskConfig(Settings):
 
 
 class MatchingConfig(Settings):
-    negatives: PositiveInt = 3
+    negatives: BatchSize = 3
     """Captions that a video's own is set against in `vtm`. Fewer than `negative_group`."""
-    negative_group: Annotated[int, Field(ge=2)] = 4
+    negative_group: PoolSize = 4
     """They come from the sample's run of this many slots of the batch."""
     hard: bool = False
     """Draw them in proportion to their `vtc` likelihood, in entries that have `vtc`."""
     both_ways: bool | None = None
     """Also set each caption's video against the others fused with it. By default in entries with `vtc`."""
-    temperature: PositiveFloat = 0.05
+    temperature: Factor = 0.05
     """Divides the matching head's output."""
 
     @model_validator(mode="after")
@@ -114,6 +114,8 @@ class Objective(ABC):
     """One of the heads that inference uses too. Without one it has its own, of `head_shape`."""
     figures: tuple[str, ...] = ("loss", "accuracy")
     """What its output's `compare` gives."""
+    target_settings: str | None = None
+    """The section of `targets` that it reads."""
     is_illustrated: ClassVar[bool] = False
 
     def __init__(self, name: str) -> None:
@@ -125,6 +127,7 @@ class Objective(ABC):
         return self.shared_head or self.name
 
     def head_shape(self, teacher: VisualTarget | None) -> HeadShape | None:
+        """Also asked before the teacher is loaded, to check names. Then any size will do."""
         return None
 
     def problems(self, frames: int, masks: MaskConfig) -> list[str]:

@@ -21,7 +21,7 @@ class MaskedPatches(Objective):
 
     def __init__(self, name: str, target: type[VisualTarget]) -> None:
         super().__init__(name)
-        self._target, self.figures = target, target.figures
+        self._target, self.figures, self.target_settings = target, target.figures, target.settings
         self.needs = Needs(text=None, masked_patches=True, fusion="own pair", frames=target.span)
 
     def problems(self, frames: int, masks: MaskConfig) -> list[str]:
@@ -48,8 +48,8 @@ class MaskedPatches(Objective):
         freeze(teacher)
         return teacher
 
-    def head_shape(self, teacher: VisualTarget | None) -> HeadShape | None:
-        return teacher.head if teacher else None
+    def head_shape(self, teacher: VisualTarget | None) -> HeadShape:
+        return teacher.head if teacher else HeadShape(kind=self._target.head_kind, outputs=1)
 
     def count(self, batch: VideoTextBatch, forward: ForwardPass) -> int:
         return batch.counts.patch_pairs if self.needs.frames == 2 else batch.counts.patches

@@ -27,7 +27,7 @@ def test_a_new_objective_trains_and_is_evaluated(train_tiny, monkeypatch):
     monkeypatch.setitem(OBJECTIVES, "brightness", Brightness("brightness"))
     settings = ("train.images.objectives=[brightness]", "steps=20", "eval_first=true", "optimizer.lr=1e-2")
     losses = Run(None, train_tiny(*ONLY_IMAGES, *settings)).series("val/images/brightness_loss")
-    assert losses[20] < losses[0] / 4
+    assert losses[20] < min(losses[0], 0.01)
 
 
 @pytest.mark.parametrize("stride", [16, 14])
@@ -54,12 +54,12 @@ def test_a_new_text_encoder_trains_and_loads(train_tiny, monkeypatch):
     assert first @ second < 0.999
 
 
-def test_fusion_is_built_when_an_objective_first_needs_it(train_tiny, tiny_data, shared, caplog):
+def test_fusion_is_built_when_an_objective_first_needs_it(train_tiny, tiny_data, shared):
     bert = shared / "reference/text_model"
     text = ("model.text=null", f"model.text.pretrained={bert}", "val=null", "train.videos=null")
     run = train_tiny(*text, "train.images.objectives=[vtc]", "optimizer.groups.fusion.lr_scale=2", "steps=1")
     assert not [name for name in weights(run) if name.startswith("fusion.")]
-    assert "so it is not built" in (run / "log.txt").read_text()
+    assert "optimizer.groups.fusion" in (run / "log.txt").read_text()
 
     fresh = weights(train_tiny(*text, "steps=0"))
     fusion = {name: value for name, value in fresh.items() if name.startswith("fusion.")}

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
+from metaloom.models.tasks.pretrain.model.heads import HeadKind, HeadShape
+from metaloom.models.vision.encoder import FrameSize, Subdivision
 
 
 class VqConfig(Settings):
@@ -25,14 +25,14 @@ class VqConfig(Settings):
 class FeatureConfig(Settings):
     teacher: NameOrPath | None = None
     """A transformers image or video model, by name or folder, or a Video Swin file."""
-    subdivide: PositiveInt | None = None
-    """For an image model: how many of its patches span a side of one 32 px patch."""
+    subdivide: Subdivision | None = None
+    """For an image model: how many of its patches span a side of one of the encoder's."""
 
 
 class DepthConfig(Settings):
     teacher: NameOrPath | None = None
     """A transformers depth-estimation model, by name or folder."""
-    size: PositiveInt | None = None
+    size: FrameSize | None = None
     """The side of the square that the teacher is shown. By default, close to the frames' own size."""
 
 
@@ -50,14 +50,22 @@ class VisualTarget(nn.Module, ABC):
     """Makes what a head should predict at masked patches. It is never trained or saved."""
 
     span: ClassVar[int] = 1
+    settings: ClassVar[str | None] = None
+    """Its section of `targets`, if it has one."""
     figures: ClassVar[tuple[str, ...]] = ("loss",)
     """What `compare` gives."""
-    head: HeadShape
+    head_kind: ClassVar[HeadKind] = "linear"
+    outputs: int
+    """How many values its head predicts at a patch; for codes, at each cell."""
 
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         """`patch` is a multiple of CELL."""
         super().__init__()
         self.patch, self.cells = patch, patch // CELL
+
+    @property
+    def head(self) -> HeadShape:
+        return HeadShape(kind=self.head_kind, outputs=self.outputs, span=self.span, cells=self.cells**2)
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:

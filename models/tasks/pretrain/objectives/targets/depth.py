@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import load_with_gaps, read_config, read_pixel_statistics, refuse_gaps
+from metaloom.models.pretrained.hub import read_config, read_pixel_statistics
+from metaloom.models.pretrained.loading import load_with_gaps, refuse_gaps
 from metaloom.models.pretrained.weights import idle_parameters
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     TargetsConfig,
     VisualTarget,
@@ -22,9 +22,11 @@ from metaloom.models.vision.image_model import Preparation
 class DepthTarget(VisualTarget):
     """One value per pixel, in the teacher's own units, under L1."""
 
+    settings = "depth"
+
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
-        self.head = HeadShape(kind="linear", outputs=patch**2)
+        self.outputs = patch**2
         assert config.depth.teacher is not None
         self.name, self.size = config.depth.teacher, config.depth.size
         self.teacher, missing = load_with_gaps(self.name, "AutoModelForDepthEstimation")
@@ -46,7 +48,7 @@ class DepthTarget(VisualTarget):
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
-            return frames.new_zeros(0, self.head.outputs).float()
+            return frames.new_zeros(0, self.outputs).float()
         return patches_at(*on_needed_clips(self._depth, frames, where, per_frame=True), self.patch).flatten(1)
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:

@@ -3,15 +3,9 @@
 from torch import Tensor
 
 from metaloom.errors import InputError
-from metaloom.models.pretrained.hub import (
-    is_video_model,
-    is_weights_file,
-    load_with_gaps,
-    read_vision_config,
-    refuse_gaps,
-)
+from metaloom.models.pretrained.hub import is_video_model, is_weights_file
+from metaloom.models.pretrained.loading import load_with_gaps, read_vision_config, refuse_gaps
 from metaloom.models.pretrained.weights import take_weights
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     FeatureConfig,
     TargetsConfig,
@@ -28,10 +22,12 @@ from metaloom.models.vision.video_model import VideoTeacher
 class FeatureTarget(VisualTarget):
     """Features [N, the teacher's width] from an image model, a video model or a Video Swin, under L1."""
 
+    settings, head_kind = "feature", "mlp"
+
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
         self.teacher = _load_teacher(config.feature, patch)
-        self.head = HeadShape(kind="mlp", outputs=self.teacher.width)
+        self.outputs = self.teacher.width
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
@@ -47,7 +43,7 @@ class FeatureTarget(VisualTarget):
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
-            return frames.new_zeros(0, self.head.outputs).float()
+            return frames.new_zeros(0, self.outputs).float()
         rows, columns = patch_grid(frames, self.patch)
         side = self.teacher.patch
         frames = resize(frames.flatten(0, 1), (rows * side, columns * side)).unflatten(0, frames.shape[:2])

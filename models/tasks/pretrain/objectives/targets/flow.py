@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from metaloom.errors import require_extra
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     TargetsConfig,
     VisualTarget,
@@ -27,7 +26,7 @@ class FlowTarget(VisualTarget):
 
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
-        self.head = HeadShape(kind="linear", outputs=2 * patch**2, span=self.span)
+        self.outputs = 2 * patch**2
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
@@ -35,7 +34,7 @@ class FlowTarget(VisualTarget):
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
-            return frames.new_zeros(0, self.head.outputs).float()
+            return frames.new_zeros(0, self.outputs).float()
         # OpenCV works on the CPU, so this target does wait for the device.
         where = where.cpu()
         pairs, pair = where[:, :2].unique(dim=0, return_inverse=True)

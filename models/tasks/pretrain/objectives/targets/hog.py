@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.models.nn.functional import full_precision
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     CELL,
     TargetsConfig,
@@ -26,7 +25,7 @@ class HogTarget(VisualTarget):
 
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
-        self.head = HeadShape(kind="linear", outputs=3 * self.cells**2 * ORIENTATIONS)
+        self.outputs = 3 * self.cells**2 * ORIENTATIONS
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         histograms = _histograms(*_gradients(patches_at(frames, where, self.patch, margin=1)))
@@ -49,7 +48,7 @@ class HogImageTarget(VisualTarget):
 
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
-        self.head = HeadShape(kind="linear", outputs=patch**2)
+        self.outputs = patch**2
         self.register_buffer("strokes", _strokes(), persistent=False)
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:

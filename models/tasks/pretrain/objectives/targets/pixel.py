@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.vision.frames import denormalize, patches_at
 
@@ -13,7 +12,7 @@ class PixelTarget(VisualTarget):
 
     def __init__(self, config: TargetsConfig, patch: int) -> None:
         super().__init__(config, patch)
-        self.head = HeadShape(kind="linear", outputs=3 * patch**2)
+        self.outputs = 3 * patch**2
 
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         return patches_at(frames, where, self.patch).flatten(1).float()

@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.errors import InputError
-from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     CELL,
     TargetsConfig,
@@ -19,6 +18,7 @@ from metaloom.models.tasks.pretrain.objectives.targets.dvae import DvaeEncoder, 
 class VqTarget(VisualTarget):
     """Codes [N, cells] from a codebook fitted to the data, or from DALL-E's discrete VAE."""
 
+    settings, head_kind = "vq", "codes"
     figures = ("loss", "accuracy")
     quantizer: Codebook | DvaeEncoder
 
@@ -29,7 +29,7 @@ class VqTarget(VisualTarget):
         else:
             assert config.vq.dvae is not None
             self.quantizer = DvaeEncoder.from_tensors(read_dvae(config.vq.dvae), str(config.vq.dvae))
-        self.head = HeadShape(kind="codes", outputs=self.quantizer.codes, cells=self.cells**2)
+        self.outputs = self.quantizer.codes
 
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
@@ -64,6 +64,6 @@ class VqTarget(VisualTarget):
         if isinstance(self.quantizer, Codebook):
             cells = self.quantizer.pictures[codes] / 255
         else:  # The dVAE's decoder is not at hand, so each code gets a colour.
-            colours = torch.rand(self.head.outputs, 1, 1, 3, generator=torch.Generator().manual_seed(0))
+            colours = torch.rand(self.outputs, 1, 1, 3, generator=torch.Generator().manual_seed(0))
             cells = colours.expand(-1, CELL, CELL, -1)[codes.cpu()]
         return rearrange(cells, "two n (h w) y x c -> two n (h y) (w x) c", h=self.cells)

@@ -24,7 +24,7 @@ def cells_of(clip):
 
 def test_each_cell_gets_exactly_its_nearest_code():
     codebook, clip = fit_codebook([noise()], codes=50, seed=0), noise(1)
-    codes = codebook(normalize(torch.from_numpy(clip)[None]), torch.ones(1, 2, 2, 3).nonzero())
+    codes = codebook(normalize(torch.from_numpy(clip)[None]), torch.ones(1, 2, 2, 3).nonzero(), patch=32)
     expected, _ = vq(cells_of(clip), codebook.pictures.flatten(1).double().numpy())
     assert codes.flatten().tolist() == expected.tolist()
 

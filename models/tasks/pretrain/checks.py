@@ -1,0 +1,114 @@
+"""What a pretraining config is told at start-up: its mistakes, its idle settings and its traps."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.video_text.source import lacking, some_captions
+from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.engine.config.reading import Problems
+from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
+from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
+from metaloom.models.tasks.pretrain.model.saved import Usage
+from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, Objective
+from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named
+
+
+def entry_problems(entry: PretrainEntry, usage: Usage, masks: MaskConfig) -> list[str]:
+    objectives = objectives_named(usage.objectives)
+    problems = [text for each in objectives for text in each.problems(usage.frames, masks)]
+    if entry.cache and (usage.crop == "random" or any(each.needs.masked_patches for each in objectives)):
+        problems.append(
+            "`cache` needs frames that never vary: `crop: center` or `pad`, and no `mvm_` objective."
+        )
+    if entry.batch == 1 and (names := [f"`{each.name}`" for each in objectives if each.needs.negatives]):
+        problems.append(f"the negatives of {' and '.join(names)} come from the batch. Raise `batch` above 1.")
+    return problems
+
+
+def check_annotations(dataset: MediaDataset, usage: Usage, tokenizer: Tokenizer) -> None:
+    """Without its kind of text an objective has no targets, and would train on nothing in silence."""
+    captions = some_captions(dataset)
+    for objective in objectives_named(usage.objectives):
+        field = "text" if objective.needs.text == "caption" else objective.needs.text
+        if field and (problems := lacking(dataset, captions, field, objective.name)):
+            raise InputError(*problems)
+        objective.check_captions(captions, tokenizer, dataset.path)
+
+
+def check_objectives(config: PretrainConfig, objectives: Sequence[Objective], problems: Problems) -> None:
+    """`objectives` are those that are trained or evaluated."""
+    for objective in objectives:
+        problems.add(objective.teacher_problems(config.targets), "targets")
+    read = {objective.target_settings for objective in objectives}
+    problems.unused({key: "no objective uses it" for key, _ in config.targets if key not in read}, "targets")
+    trained = {name for entry in config.train.values() for name in entry.objectives}
+    untrained = {name: "no entry has that objective" for name in config.loss_weights if name not in trained}
+    problems.unused(untrained, "loss_weights")
+    problems.unused(_idle_masks(config.masks, objectives), "masks")
+    _check_negatives(config, objectives, problems)
+
+
+def _idle_masks(masks: MaskConfig, objectives: Sequence[Objective]) -> dict[str, str]:
+    idle = {}
+    hides_words = any(each.needs.masked_words and each.needs.text == "caption" for each in objectives)
+    if not hides_words:
+        idle["word_rate"] = "no objective hides words of captions"
+    if not any(each.needs.masked_patches for each in objectives):
+        keys = ["patch_rate"] if hides_words and "attended" in masks.kinds else ["patch_rate", "kinds"]
+        idle |= dict.fromkeys(keys, "no objective hides patches")
+    elif set(masks.kinds) == {"block"}:
+        idle["patch_rate"] = "a block mask draws its own size"
+    return idle
+
+
+def _check_negatives(config: PretrainConfig, objectives: Sequence[Objective], problems: Problems) -> None:
+    by_entry = {name: {n.negatives for n in needs_of(each.objectives)} for name, each in config.train.items()}
+    for name in (name for name, kinds in by_entry.items() if "pool" not in kinds):
+        problems.unused({"contrastive_pool": "this entry has no `vtc`"}, "train", name)
+    if config.matching.hard and not any("pool" in kinds for kinds in by_entry.values()):
+        problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
+    elif config.matching.hard and not any({"pool", "group"} <= kinds for kinds in by_entry.values()):
+        problems.unused({"hard": "no entry has both `vtm` and `vtc`"}, "matching")
+    if not any(each.needs.negatives == "group" for each in objectives):
+        keys = ["negatives", "negative_group", "both_ways"]
+        problems.unused(dict.fromkeys(keys, "no entry has `vtm`"), "matching")
+
+
+def check_model(
+    config: PretrainConfig,
+    builder: ModelBuilder,
+    heads: set[str],
+    usages: Mapping[str, Usage],
+    problems: Problems,
+) -> None:
+    idle = {}
+    if "match" not in heads:
+        idle["matching.temperature"] = "the model has no matching head"
+    if "contrast" not in heads:
+        idle["model.embedding_width"] = "no entry has `vtc`"
+    if heads == {"contrast"} and not config.model.init:
+        idle["model.text.fusion_layers"] = "no objective needs fusion"
+    if not builder.has_starting_weights:
+        idle["model.allow_mismatch"] = "the model starts from no weights"
+    if config.model.init and not config.model.allow_mismatch:
+        idle["model.vision.weights"] = "`model.init` has all the weights"
+    if config.model.vision.freeze:
+        idle["model.vision.drop_path"] = "the encoder is frozen"
+    if not any(entry.cache for entry in itertools.chain(config.train.values(), config.val.values())):
+        idle["cache_dir"] = "no entry has `cache`"
+    problems.unused(idle)
+
+    contrasted = [
+        usage for usage in usages.values() if "pool" in {n.negatives for n in needs_of(usage.objectives)}
+    ]
+    if contrasted and not builder.text.encoder_layers:
+        trap = "it is 0, so `vtc` embeds a bag of words, all but blind to their order. Set 2 or more."
+        problems.warn([trap], "model", "text", "encoder_layers")
+    if any(usage.frames > 1 for usage in contrasted) and not builder.vision.sees_time:
+        trap = (
+            "an image encoder sees each frame alone, so `vtc`'s video embedding is all but blind to their "
+            "order. Where order matters, use the Video Swin, or re-rank with `vtm`."
+        )
+        problems.warn([trap], "model", "vision")
