@@ -97,11 +97,13 @@ def _check_machine(task: Task[Any], problems: Problems, ranks: int | None) -> No
 
 
 def _check_length(task: Task[Any], problems: Problems) -> None:
-    """The settings that name a step which the run never reaches."""
+    """The settings that the run is too short for."""
     config = task.config
     with problems.at("train"):
         plan = task.loader(Origin(), world_size=max(entry.batch for entry in task.entries.values())).plan
         total = config.total_steps(plan)
+        if config.optimizer.warmup_steps(total) <= 1:
+            problems.unused({"warmup_from": "the warm-up is over after one step"}, "optimizer")
         if config.profile and config.profile.after >= total:
             problems.warn(
                 [f"the run ends after {total:,} steps, before the trace starts. Lower `after`."], "profile"

@@ -17,7 +17,7 @@ FilePath = str | os.PathLike[str]
 def train(config: FilePath, overrides: Sequence[str] = (), *, nproc: int = 1) -> None:
     """Trains, or resumes, as `metaloom train` does. `overrides` are `dotted.key=value` strings.
 
-    After saving on SIGTERM, SIGUSR1 or Ctrl-C, it raises SystemExit.
+    After saving on SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C, it raises SystemExit.
     """
     log_to_console()
     overrides = [overrides] if isinstance(overrides, str) else overrides

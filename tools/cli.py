@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from metaloom.engine.distributed.launch import follow_launcher, is_first_to_say
-from metaloom.engine.monitoring.logs import log_to_console
+from metaloom.engine.monitoring.logs import discard_output, log_to_console
 from metaloom.errors import InputError, RunError, printable
 from metaloom.tools import api
 from metaloom.tools.data.commands import app as data_commands
@@ -29,7 +29,7 @@ app.add_typer(data_commands, name="data")
 _Config = Annotated[Path, Argument(metavar="CONFIG", help="A training config.")]
 _Overrides = Annotated[list[str] | None, Argument(metavar="[key=value ...]", help="Settings to override.")]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="An exported model, a checkpoint or a run folder.")]
-_Nproc = Annotated[int, Option(min=1, help="Ranks to start on this machine.")]
+_Nproc = Annotated[int, Option(min=1, max=1024, help="Ranks to start on this machine.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
 
@@ -157,8 +157,12 @@ def score(
     model: _Model,
     media: Annotated[Path, Argument(metavar="MEDIA", help="An image, a video or a folder of frames.")],
     texts: Annotated[list[str], Option("--text", help="A text to score. Repeat it for more.")],
-    frames: Annotated[int | None, Option(min=1, help="Frames to take.", show_default="the model's")] = None,
-    size: Annotated[int | None, Option(help="Their side in pixels.", show_default="the model's")] = None,
+    frames: Annotated[
+        int | None, Option(min=1, max=1024, help="Frames to take.", show_default="the model's")
+    ] = None,
+    size: Annotated[
+        int | None, Option(max=4096, help="Their side in pixels.", show_default="the model's")
+    ] = None,
     as_json: _Json = False,
 ) -> None:
     """Score texts against one image or video. Higher is a better match.
@@ -201,8 +205,8 @@ def codebook(
     data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="The datasets to fit it to.")],
     out: Annotated[Path, Option(metavar="FILE", help="The safetensors file to write.")],
     codes: Annotated[int, Option(help="How many codes.")] = 1024,
-    size: Annotated[int, Option(min=32, help="The frame size that training will use.")] = 224,
-    samples: Annotated[int, Option(min=1, help="Frames to look at in each dataset.")] = 2000,
+    size: Annotated[int, Option(min=32, max=4096, help="The frame size that training will use.")] = 224,
+    samples: Annotated[int, Option(min=1, max=2**20, help="Frames to look at in each dataset.")] = 2000,
     seed: Annotated[int, Option(min=0, help="Decides the frames and the starting codes.")] = 0,
 ) -> None:
     """Fit a codebook for the mvm_vq objective to your own data.
@@ -217,10 +221,12 @@ def codebook(
 @app.command()
 def bench(
     data: Annotated[Path, Argument(metavar="DATA.yaml", help="A dataset.")],
-    frames: Annotated[int | None, Option(min=1, help="Frames per sample.", show_default="1 or 4")] = None,
-    size: Annotated[int, Option(min=32, help="Their side in pixels.")] = 224,
-    workers: Annotated[int, Option(min=0, help="Loader processes; 0 reads in this one.")] = 0,
-    batch: Annotated[int, Option(min=1, help="Samples per batch.")] = 16,
+    frames: Annotated[
+        int | None, Option(min=1, max=1024, help="Frames per sample.", show_default="1 or 4")
+    ] = None,
+    size: Annotated[int, Option(min=32, max=4096, help="Their side in pixels.")] = 224,
+    workers: Annotated[int, Option(min=0, max=1024, help="Loader processes; 0 reads in this one.")] = 0,
+    batch: Annotated[int, Option(min=1, max=2**20, help="Samples per batch.")] = 16,
     seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 5,
     tokenizer: Annotated[str | None, Option(help="A name or folder.", show_default="the demo's")] = None,
     as_json: _Json = False,
@@ -288,12 +294,15 @@ def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `datas
     """
     from metaloom.tools.commands.schema import schema_of
 
-    print(json.dumps(schema_of(name), indent=1))
+    _print(json.dumps(schema_of(name), indent=1).split("\n"))
 
 
 def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(printable(line))
+    try:
+        for line in lines:
+            print(printable(line), flush=True)
+    except BrokenPipeError:  # As after `| head`, which is no failure.
+        discard_output(sys.stdout)
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ from pydantic import (
     model_validator,
 )
 
-from metaloom.datasets.files.remote import check_url, is_url
 from metaloom.datasets.loader.metaloader import Entry
 from metaloom.datasets.loader.plan import Order, StepPlan
 from metaloom.datasets.loader.source import Source
+from metaloom.engine.checkpoint.bucket import check_bucket
 from metaloom.engine.config.settings import (
     AnyCase,
     BatchSize,
@@ -39,10 +39,8 @@ def _starts_at_zero(value: Any) -> Any:
     return value
 
 
-def _plain_address(address: str) -> str:
-    """Here, because the config is written to the run folder, where no password may end up."""
-    if is_url(address):
-        check_url(address)
+def _bucket(address: str) -> str:
+    check_bucket(address)  # Before the config is written to the run folder, where no password may end up.
     return address
 
 
@@ -123,7 +121,7 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """How many of the latest checkpoints to keep, beside the best."""
     async_save: bool = True
     """Write checkpoints while training goes on, from a copy in host memory."""
-    mirror: Annotated[str, AfterValidator(_plain_address)] | None = None
+    mirror: Annotated[str, AfterValidator(_bucket)] | None = None
     """A bucket address such as `s3://bucket/runs/one`. Checkpoints are copied there, and resumed from it."""
     stop_after: Period = 0
     """Save and exit after this much of one invocation, for queues with a time limit."""

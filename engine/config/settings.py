@@ -102,6 +102,12 @@ def _resolve_name_or_path(value: Any) -> Any:
     return str(path) if path.exists() or text.startswith((".", "/", "~")) else text
 
 
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if type(value) in (int, float) else value
+
+
 ConfigPath = Annotated[Path, BeforeValidator(_resolve_path)]
 """A path relative to the file that names it, or to the working folder on the command line."""
 
@@ -111,10 +117,8 @@ NameOrPath = Annotated[str, BeforeValidator(_resolve_name_or_path)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 """Marks a choice of lower-case words that may be written in any case."""
 
-CommaList = BeforeValidator(
-    lambda value: [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-)
-"""Marks a list that may be written as `a,b`."""
+CommaList = BeforeValidator(_as_list)
+"""Marks a list that may be written as `a,b`, or as its one item."""
 
 
 def _checked_period(value: Any) -> int | str:

@@ -90,8 +90,6 @@ class OptimizerConfig(Settings):
         )
         if not (self.drop_every or self.milestones):
             unused["gamma"] = f"a {self.schedule} schedule has no drops"
-        if not self.warmup:
-            unused["warmup_from"] = "`warmup` is 0"
         return unused
 
     def rules(self, model: nn.Module) -> dict[str, Rule]:

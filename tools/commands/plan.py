@@ -1,37 +1,50 @@
 """`metaloom plan`: the mix and the schedule, or the samples of some steps. It decodes nothing."""
 
+import contextlib
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from metaloom.datasets.loader.advice import mix_warnings
 from metaloom.datasets.loader.metaloader import MetaLoader
 from metaloom.datasets.loader.plan import Origin
 from metaloom.engine.checkpoint.format import DamagedCheckpointError, checkpoints_in, read_manifest
+from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.config.settings import Cadence
+from metaloom.engine.evaluation.best import direction_warnings
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
 from metaloom.errors import InputError
 from metaloom.tools.terminal import table
+
+logger = logging.getLogger("metaloom")
 
 _COLUMNS = {"samples": ",", "batch": ",", "share": ".2%", "steps": ",", "passes": ".2f"}
 
 
 def planned_loader(task: Task[Any]) -> MetaLoader:
     """As training would make it, so a mix that changed on resuming starts where it changed."""
-    origin = Origin()
-    for checkpoint in reversed(checkpoints_in(RunFolder(task.config.output).checkpoints).values()):
-        try:
-            origin = read_manifest(checkpoint).progress.continued_by(task).origin
-        except DamagedCheckpointError:
-            continue
-        except InputError:
-            pass  # This config cannot continue that run, so its plan is that of a new one.
-        break
-    return task.loader(origin, world_size=max(entry.batch for entry in task.entries.values()))
+    folder = RunFolder(task.config.output)
+    folder.check_usable()
+    stored = _newest_state(folder)
+    origin = stored.continued_by(task).origin if stored else Origin()
+    loader = task.loader(origin, world_size=max(entry.batch for entry in task.entries.values()))
+    folder.check_continuable(stored.step if stored else None, task.config.total_steps(loader.plan))
+    for warning in [*mix_warnings(loader, ranks=None), *direction_warnings(task)]:
+        logger.warning("%s", warning)
+    return loader
+
+
+def _newest_state(folder: RunFolder) -> TrainState | None:
+    for checkpoint in reversed(checkpoints_in(folder.checkpoints).values()):
+        with contextlib.suppress(DamagedCheckpointError):
+            return read_manifest(checkpoint).progress
+    return None
 
 
 def steps_of(loader: MetaLoader, text: str, total: int) -> Iterator[dict[str, Any]]:
-    match, first = re.fullmatch(r"(\d*):(\d*)", text), loader.plan.origin.step
+    match, first = re.fullmatch(r"(\d{0,15}):(\d{0,15})", text), loader.plan.origin.step
     if not match:
         raise InputError(f"--steps: write a range such as 0:10, not '{text}'.")
     start, stop = int(match[1] or first), int(match[2] or total)

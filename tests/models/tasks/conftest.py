@@ -51,9 +51,9 @@ tasks:
     model: {{width: 8, size: 32, vision: {SWIN}, text: {{word_width: 8, letter_width: 4, hidden: [8]}}}}
   other: {{<<: *small, task: retrieval}}
 train:
-  a: {{task: retrieval, data: data/images.train.yaml, batch: 4}}
-  b: {{task: other, data: data/images.train.yaml, batch: 4}}
-  c: {{task: retrieval, data: data/images.val.yaml, batch: 2}}
+  a: {{task: retrieval, data: data/images.train.yaml, batch: 4, weight: 1}}
+  b: {{task: other, data: data/images.train.yaml, batch: 4, weight: 1}}
+  c: {{task: retrieval, data: data/images.val.yaml, batch: 2, every_step: true}}
 val: {{a: {{task: retrieval, data: data/images.val.yaml, limit: 4}}}}
 """,
 }

@@ -1,0 +1,41 @@
+"""`plan` refuses what `train` does, in every task."""
+
+import pytest
+from typer.testing import CliRunner
+
+from metaloom.errors import InputError
+from metaloom.models.tasks.registry import open_task
+from metaloom.tools.cli import app
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        ("pretrain", "freeze=vision.layers.9", "freeze: no parameter is named 'vision.layers.9'"),
+        ("motion", "optimizer.groups.t5.decodr.lr_scale=2", "Did you mean 't5.decoder'"),
+        ("colorization", "freeze=encoder,decoder", "nothing is left to train"),
+        ("retrieval", "model.text.min_count=9999", "nothing occurs 9999 times"),
+        ("retrieval", "model.init={model} model.width=4", "does not fit the model"),
+        (
+            "retrieval",
+            "model.vision=null train.a.data=retrieval/dev_caps.en.txt val=null compile=true",
+            "nothing to",
+        ),
+        ("joint", "share=vison", "no two tasks have a module 'vison'"),
+        ("retrieval", "output=retrieval.yaml", "cannot write to"),
+        ("retrieval", "output={model}", "would overwrite or hide it"),
+        ("retrieval", "output={model}/.. seed=1", "this config cannot continue"),
+    ],
+)
+def test_both_refuse(every_task, model_of, monkeypatch, task, settings, message):
+    monkeypatch.chdir(every_task)
+    arguments = [f"{task}.yaml", *settings.format(model=model_of("retrieval")).split()]
+    for command in ("plan", "train"):
+        with pytest.raises(InputError, match=message):
+            CliRunner().invoke(app, [command, *arguments], catch_exceptions=False)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(every_task):
+    settings = ["model.width=16384", "model.layers=200"]
+    with pytest.raises(InputError, match=r"model: its weights take 3,902 GB"):
+        open_task(every_task / "segmentation.yaml", settings, ranks=1)
