@@ -46,7 +46,7 @@ def texts_in(record: Mapping[str, Any], fields: Fields, is_paragraph: bool) -> l
     texts = []
     for name in fields.captions:
         value = record[name]
-        if name == "conversations":
+        if name.lower() == "conversations":
             value = _first_reply(as_list(value) or [])
         texts += value if isinstance(value, list) and not (is_paragraph and name == "caption") else [value]
     if len(fields.captions) > 1:

@@ -95,7 +95,7 @@ class Fields:
         if len(options) < 2:
             options = [name for name in others if _OPTION_LIST.fullmatch(plain_name(name))]
         if (listed := self.annotations.get("options")) and record[listed] and as_list(record[listed]) is None:
-            warnings.append(f'\'{listed}\' is not a list, so it is not used. Write it as ["one", "two"].')
+            warnings.append(f"'{listed}' is not a list, so it is not used. Write it as ['one', 'two'].")
         if options:
             warnings.append(
                 f"{_quoted(options)} may hold a question's options, which are not used. To use them, give "

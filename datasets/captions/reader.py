@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from metaloom.datasets.captions.records import (
 from metaloom.datasets.captions.sidecars import SUBTITLE_SUFFIXES, read_sidecars
 from metaloom.datasets.captions.tables import table_entries
 from metaloom.datasets.files.rows import HEADER_SEARCH_ROWS, first_rows, read_rows
-from metaloom.datasets.files.text import TextFile
+from metaloom.datasets.files.text import TextFile, Warn
 from metaloom.errors import InputError
 
 # Comments and code fences are not JSON, but what follows them should be reported as JSON, not as a table.
@@ -32,16 +32,22 @@ _PARQUET_BATCH_ROWS = 4096
 
 def read_caption_files(paths: Sequence[Path], options: CaptionOptions) -> CaptionFile:
     """The captions of all the files, in order. Nothing is read until they are asked for."""
+    pipes: dict[Path, TextFile] = {}
+
+    def opened(path: Path, warn: Warn) -> TextFile:
+        text = pipes.get(path) or TextFile(path, options.encoding, warn)
+        return text if path.is_file() else pipes.setdefault(path, text)  # a pipe can be read only once
 
     def read() -> Iterator[Entry]:
         for path in paths:
             reader, is_empty = RecordReader(options, str(path)), True
-            for entry in _entries(path, reader):
+            for entry in _entries(path, reader, opened):
                 is_empty = False
                 yield _with_split_as_meta(entry) if entry.split else entry
             if is_empty:
                 chosen = f" under '{options.caption_column}'" if options.caption_column else ""
                 raise InputError(next(iter(reader.left_out), f"{path} holds no captions{chosen}."))
+            reader.warn_of_unused_options()
             file.left_out.update(dict.fromkeys(reader.left_out))
             file.warnings.update(reader.warnings)
 
@@ -49,7 +55,7 @@ def read_caption_files(paths: Sequence[Path], options: CaptionOptions) -> Captio
     return file
 
 
-def _entries(path: Path, reader: RecordReader) -> Iterator[Entry]:
+def _entries(path: Path, reader: RecordReader, opened: Callable[[Path, Warn], TextFile]) -> Iterator[Entry]:
     if path.suffix.lower() in SUBTITLE_SUFFIXES:
         subtitles = read_sidecars(path.parent, [path.name], reader.options)
         yield from subtitles.entries
@@ -59,7 +65,7 @@ def _entries(path: Path, reader: RecordReader) -> Iterator[Entry]:
             ((f"row {n}", row) for n, row in enumerate(_parquet_rows(path))), reader.entries
         )
     else:
-        file = TextFile(path, reader.options.encoding, reader.warnings.setdefault)
+        file = opened(path, reader.warnings.setdefault)
         if file.head.strip():
             yield from (json_entries if _JSON_START.match(file.head) else table_entries)(file, reader)
 

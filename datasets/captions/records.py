@@ -15,6 +15,7 @@ from metaloom.datasets.captions.drafts import (
     timed_drafts,
 )
 from metaloom.datasets.captions.fields import Fields
+from metaloom.datasets.captions.times import NO_TIMES
 from metaloom.errors import InputError
 
 MAX_LEFT_OUT = 1000
@@ -148,6 +149,12 @@ class RecordReader:
             else:
                 self._kept += len(entries)
                 yield from entries
+
+    def warn_of_unused_options(self) -> None:
+        """After the last record. A file of bare keys and texts has no columns to choose from."""
+        for option, value in self.options._asdict().items():
+            if not self._inspected and option != "encoding" and value not in (None, NO_TIMES):
+                self.warn(f"it has no named columns or fields, so {option} '{value}' is not used.")
 
     def warn(self, message: str) -> None:
         self.warnings[f"{self.name}: {message}" if self.name else message] = None

@@ -105,6 +105,11 @@ class _NamedRows:
                 f"{reader.name}, line {header.line}: the header has two key or caption columns of one name. "
                 "Number them: caption1, caption2."
             )
+        for name, count in Counter(filter(None, names)).items():
+            if count > 1:
+                reader.warn(
+                    f"{count} columns are named '{name}', and only the last is used. Rename the others."
+                )
         self._cells_before_captions = min(map(names.index, self._fields.captions), default=0)
         reader.meta_value = _cell_value
 

@@ -110,6 +110,11 @@ def test_unused_times_are_warned_of_with_the_flag_that_uses_them(read, header, c
     assert (pairs(file), file.warnings) == (TIMED[:1], {})
 
 
+def test_what_else_has_no_effect_is_warned_of(read):
+    assert "time_columns 'a,b' is not used" in next(iter(read({"v": UP}, time_columns="a,b").warnings))
+    assert "2 columns are named 'end'" in next(iter(read("video,text,end,end\nv,a,1,2").warnings))
+
+
 def test_what_only_resembles_a_time_is_metadata(read):
     file = read("video,caption,duration,num_segments,begin,stop\nv,a,00:30,6,2020-01-01,2020-01-02\n")
     assert (pairs(file), file.warnings) == ([("v", Caption("a"))], {})

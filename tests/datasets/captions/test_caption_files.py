@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -98,6 +100,15 @@ def test_large_json_is_streamed_to_the_same_captions(read, monkeypatch):
         read('[{"image": "a", "caption": "x"},\n{"imag"')
     monkeypatch.delattr("metaloom.datasets.captions.json_shapes.json_values")
     assert read(document).entries == held and len(held) == 21
+
+
+def test_a_pipe_can_be_read_twice():
+    source, sink = os.pipe()
+    with os.fdopen(source), os.fdopen(sink, "w", encoding="utf-8") as writer:
+        writer.write(table(ROWS))
+        writer.close()
+        file = read_caption_files([Path(f"/dev/fd/{source}")], CaptionOptions())
+        assert texts(file) == texts(file) == ROWS
 
 
 def test_unquoted_tsv_keeps_its_quotes(read):

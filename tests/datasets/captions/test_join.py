@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from metaloom import TsvDataset
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.join import CaptionJoin
 from metaloom.datasets.captions.keys import join_keys
@@ -98,3 +99,11 @@ def test_the_report_counts_all_and_shows_a_few(read):
 def test_a_join_that_comes_out_empty_shows_both_sides(read):
     with pytest.raises(InputError, match=r"keys such as \['7'\], and the media \['007'\]"):
         joined(read({"7": "a"}), ["007"])
+
+
+def test_a_joined_dataset_keeps_the_fingerprint_that_its_stopped_runs_hold(tmp_path):
+    rows = "b,a café,12,1.5,val\na,a dog,9,,val\nb,a cat,12,,val\nz,gone,1,,val\n"
+    (tmp_path / "c.csv").write_text(f"videoid,name,duration,start,split\n{rows}", "utf-8")
+    (tmp_path / "a.img.tsv").write_text("a\tAAAA\nb\tBBBB\nc\tCCCC\n")
+    (tmp_path / "d.yaml").write_text("img: a.img.tsv\ncaption: c.csv\n")
+    assert TsvDataset(tmp_path / "d.yaml").fingerprint == "7dad03c621964eff"  # from version 0.1.0
