@@ -15,7 +15,6 @@ from metaloom.datasets.files import atomic
 from metaloom.datasets.files.text import read_text
 from metaloom.engine.checkpoint.format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
 from metaloom.engine.checkpoint.names import stored_names
-from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError, RunError
 
@@ -94,15 +93,6 @@ def find_model(path: Path) -> Path:
         )
     state = "holds no model or checkpoint" if path.exists() else "does not exist"
     raise InputError(f"{path} {state}. Give a run folder or an exported model folder.")
-
-
-def find_start(init: Path, config: AnyRunConfig) -> Path:
-    """What describes the model that a run starts from. If that is gone, the run's own checkpoint does."""
-    if not init.exists() and (saved := checkpoints_in(config.output / "checkpoints")):
-        with reading_description(saved[max(saved)]) as values:
-            if values["task"] == config.task:  # In a joint run it is not.
-                return saved[max(saved)]
-    return find_model(init)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
