@@ -59,3 +59,8 @@ def with_progress(items: Iterable[_T], what: str, total: int, done: int = 0) -> 
         if time.monotonic() - last_line > _PLAIN_LINE_SECONDS:
             say(f"{what}: {count:,} of {total:,}")
             last_line = time.monotonic()
+
+
+def flags_of(**values: object) -> list[str]:
+    """The flags of those that were given."""
+    return [f"--{name.replace('_', '-')}" for name, value in values.items() if value is not None]

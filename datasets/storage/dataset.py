@@ -3,7 +3,8 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,10 +19,12 @@ from metaloom.datasets.media.clips import Clip, ClipSampling, cut_clip
 from metaloom.datasets.media.readers import VideoReader
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
-from metaloom.datasets.storage.samples import open_sample_table, read_linelist
-from metaloom.datasets.storage.shards import Shard, open_shards
+from metaloom.datasets.storage.samples.linelist import read_linelist
+from metaloom.datasets.storage.samples.order import BlockOrder
+from metaloom.datasets.storage.samples.selection import open_selection
+from metaloom.datasets.storage.shards import Shard
 from metaloom.datasets.storage.storage import placed
-from metaloom.errors import BadSampleError, InputError
+from metaloom.errors import BadSampleError, InputError, RunError
 
 CaptionMode = Literal["all", "first", "random"]
 
@@ -50,18 +53,27 @@ class MediaDataset:
     """
 
     def __init__(
-        self, path: Path | str, captions: CaptionMode = "all", sampling: ClipSampling | None = None
+        self,
+        path: Path | str,
+        captions: CaptionMode = "all",
+        sampling: ClipSampling | None = None,
+        *,
+        keep_meta: bool = False,
     ) -> None:
-        """`sampling` is what `dataset[index]` uses: by default 224 px and 4 frames, or 1 for images."""
+        """`sampling` is what `dataset[index]` uses: by default 224 px and 4 frames, or 1 for images.
+
+        With `keep_meta`, captions that are joined on opening keep their file's other columns as `meta`.
+        """
         if captions not in ("all", "first", "random"):
             raise InputError(f"captions must be all, first or random, not {captions!r}.")
         self.path = Path(path)
         self.captions = captions
         self._sampling = sampling
-        description = read_dataset_yaml(self.path)
-        self.shards = open_shards(description)
-        self.table = open_sample_table(description, self.shards)
+        selection = open_selection(read_dataset_yaml(self.path), keep_meta)
+        self.shards, self.table = selection.shards, selection.table
         self.shard_starts = [0, *itertools.accumulate(shard.visual.rows for shard in self.shards)]
+        self._is_remote = not all(isinstance(shard.visual.path, Path) for shard in self.shards)
+        self.watch(time.time_ns())
 
     def __len__(self) -> int:
         return len(self.table.pairs) if self.captions == "all" else len(self.table.group_starts) - 1
@@ -89,9 +101,18 @@ class MediaDataset:
         return hashlib.sha256(f"{self.table.summary['digest']} {self.captions}".encode()).hexdigest()[:16]
 
     @cached_property
+    def order(self) -> BlockOrder | None:
+        """The shuffle to use in place of the exact one, where that would read a block for each sample."""
+        return self.table.block_order(by_group=self.captions != "all")
+
+    def affordable(self, rows: int) -> int:
+        """How many scattered rows a check that wants `rows` should read, as each may cost a whole block."""
+        return min(rows, 2) if self.order else rows
+
+    @cached_property
     def is_images(self) -> bool:
         frame_counts = set()
-        for index in at_most(_ROWS_TO_JUDGE, len(self)):
+        for index in at_most(self.affordable(_ROWS_TO_JUDGE), len(self)):
             with suppress(BadSampleError):
                 frame_counts.add(len(self.reader(self.media_of(index))))
         return frame_counts == {1}
@@ -106,14 +127,12 @@ class MediaDataset:
 
     def used_media(self) -> NDArray[np.int64]:
         """The media numbers that have a sample, ascending."""
-        is_used = np.zeros(self.media_count, bool)
-        is_used[self.table.pairs[:, 0]] = True
-        return np.flatnonzero(is_used)
+        return np.asarray(self.table.used_media[:], np.int64)
 
     def chosen_media(self) -> NDArray[np.int64]:
         """The media numbers that the yaml chooses, ascending, whether or not they have captions."""
         description = read_dataset_yaml(self.path)
-        if description.split:  # Only the caption file knows which rows are in it.
+        if description.split or description.where or description.parts:  # Only the samples tell.
             return self.used_media()
         uncounted_captions = np.full(self.media_count, -1, np.int32)
         rows = [shard.visual.rows for shard in self.shards]
@@ -122,25 +141,42 @@ class MediaDataset:
     def media_numbers(self) -> NDArray[np.uint32]:
         """`media_of` every sample, as one array."""
         if self.captions == "all":
-            return self.table.pairs[:, 0]
-        return self.table.grouped_pairs[:, 0].take(self.table.group_starts[:-1])
+            return np.array(self.table.pairs[:][:, 0])
+        return np.array(self.table.grouped_pairs[:][self.table.group_starts[:-1], 0])
 
     def all_captions(self) -> Iterator[Caption]:
         """Those that can be read, media by media. Parses each row once, where `sample` would for each."""
-        for media, pairs in itertools.groupby(self.table.grouped_pairs, key=lambda pair: pair[0]):
-            shard, row = self.locate(int(media))
+        pairs = (pair for chunk in self.table.grouped_pairs.chunks() for pair in chunk.tolist())
+        for media, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+            shard, row = self.locate(media)
             with suppress(BadSampleError, IndexError):
                 captions = shard.row(row)[1]
-                yield from (captions[number] for _, number in pairs)
+                yield from (captions[number] for _, number in group)
+
+    def prefetch(self, indices: Sequence[int]) -> None:
+        """Starts reading these samples' media from their object store, if they are in one."""
+        with suppress(RunError):  # reading the sample will say so
+            for index in indices if self._is_remote else ():
+                shard, row = self.locate(self.media_of(index))
+                shard.visual.prefetch(row)
+
+    def watch(self, since: int) -> None:
+        """From now on, warns of a media file that was written after this `time.time_ns()`."""
+        for shard in self.shards:
+            if shard.visual.named_files:
+                shard.visual.named_files.since = since
 
     def key(self, index: int) -> str:
-        return self.media_key(self.media_of(index))
+        try:
+            return self.media_key(self.media_of(index))
+        except RunError:
+            return f"sample {index}"
 
     def media_key(self, media: int) -> str:
         shard, row = self.locate(media)
         try:
             return shard.visual.key(row)
-        except BadSampleError:
+        except RunError:
             return f"{shard.visual.path.name}, row {row}"
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> Sample:
@@ -152,6 +188,12 @@ class MediaDataset:
             with placed(shard.visual, row):
                 raise BadSampleError(f"caption {number} has gone since the dataset was opened")
         return Sample(key, media, captions[0])
+
+    def caption_with_meta(self, index: int) -> Caption:
+        """With the metadata of the media's row too, where the caption is from another file."""
+        sample = self.sample(index)
+        shard, row = self.locate(sample.media)
+        return shard.with_meta(row, [sample.caption])[0]
 
     def read_clip(
         self,
@@ -193,9 +235,9 @@ class MediaDataset:
         return self.shards[shard], int(media) - self.shard_starts[shard]
 
     def _pair(self, index: int, rng: np.random.Generator | None = None) -> tuple[int, int]:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"{self.path} has {len(self)} samples, so no number {index}")
-        index %= len(self)
+        if not -(length := len(self)) <= index < length:
+            raise IndexError(f"{self.path} has {length} samples, so no number {index}")
+        index = int(index) % length
         if self.captions == "all":
             pair = self.table.pairs[index]
         else:

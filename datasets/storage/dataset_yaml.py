@@ -1,34 +1,61 @@
 """Reads a dataset yaml: which files make up the dataset."""
 
-from dataclasses import dataclass
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from braceexpand import braceexpand
+
 from metaloom.datasets.captions.records import CaptionOptions
+from metaloom.datasets.files.ranges import File, on_disk
+from metaloom.datasets.files.remote import find_files, is_url
 from metaloom.datasets.files.text import TextFile, missing_file, read_text
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.storage.registry import STORAGES
+from metaloom.datasets.storage.samples.where import Where
 from metaloom.errors import InputError, did_you_mean
 
 DATASET_FORMAT = 1
+MAX_SHARDS = 1_000_000
+MAX_PARTS = 1000
+"""Yamls in a `concat`, with theirs."""
 
 _SIDECARS = ("label", "hw", "labelmap", "caption_coco_format")
 DATASET_KEYS = {
     "format": "The version of this file's format.",
-    "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
     **dict.fromkeys(STORAGES, "The files of this format that hold the media."),
     "img": "The TSV of images, frames or paths. Like all paths here, relative to this file.",
+    "webdataset": "WebDataset tars: paths or URLs, which may have brace ranges.",
+    "parquet": "Parquet files with a column of images or videos: paths or URLs.",
+    "media_folder": "A folder of images, videos or folders of frames.",
+    "concat": "Other dataset yamls, whose samples together are this dataset.",
+    "where": "Which samples to keep, such as 'similarity >= 0.3 and language in [en, de]'.",
+    "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
     "caption": "A caption TSV with the same rows, or any caption file to join by key.",
     "linelist": "A file of the rows to use.",
     "caption_linelist": "A file of the (row, caption) pairs to use, each after its shard in a composite.",
-    "split": "Which split of a caption file to use.",
-    "key_column": "The caption table's column of keys, where its header does not tell.",
-    "caption_column": "The caption table's column of captions, where its header does not tell.",
+    "split": "Which split of a caption file, of a media folder, or of a column `split` to use.",
+    "key_column": "The column or field of keys, where its name does not tell.",
+    "caption_column": "The column or field of captions, where its name does not tell.",
+    "time_columns": "The columns with each caption's times, or one column of pairs, or 'none'.",
+    "option_columns": "The columns with a question's options.",
     "encoding": "The caption file's encoding, such as cp1250. Unicode and Windows-1252 need none.",
+    "media_column": "The Parquet column, or the ending of the tar members, to take the media from.",
+    "frame_folders": "Whether each folder of images in a media folder is one clip.",
+    "index_folder": "What `metaloom data yaml` indexed. A missing or stale index is built in the cache.",
     **dict.fromkeys(
         _SIDECARS, "A file of other tools. Lint checks that it exists; training does not read it."
     ),
+}
+ONLY_FOR = {
+    "media_column": ("webdataset", "parquet"),
+    "frame_folders": ("media_folder",),
 }
 _LIST_FILE_BYTES = 8 * 2**20
 
@@ -36,44 +63,89 @@ _LIST_FILE_BYTES = 8 * 2**20
 @dataclass(frozen=True)
 class DatasetYaml:
     path: Path
-    composite: bool
     storage: str
     """The key of STORAGES that names the media's files."""
-    files: list[Path]
-    caption: list[Path]
-    linelist: Path | None
-    caption_linelist: Path | None
-    split: str | None
-    options: CaptionOptions
-    errors: list[str]
+    files: list[File]
+    caption: list[Path] = field(default_factory=list)
+    split: str | None = None
+    options: CaptionOptions = field(default_factory=CaptionOptions)
+    media_column: str | None = None
+    frame_folders: bool | None = None
+    index_folder: Path | None = None
+    composite: bool = False
+    linelist: Path | None = None
+    caption_linelist: Path | None = None
+    where: str | None = None
+    parts: list["DatasetYaml"] = field(default_factory=list)
+    """Those of `concat`, which stand in place of `files`."""
+    errors: list[str] = field(default_factory=list)
     """Files that do not exist are reported here and left out above, so that the rest can still be checked."""
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def folder(self) -> Path:
         return self.path.parent.resolve()
 
+    @property
+    def row_options(self) -> CaptionOptions:
+        """For the shards' own captions. Where there is a caption file, the options are that file's."""
+        return CaptionOptions() if self.caption else self.options
+
+    def name_of(self, file: File) -> str:
+        """As the yaml has it."""
+        folder = self.path.parent.absolute()
+        return "." if file == folder else str(file).removeprefix(f"{folder}/")
+
 
 def read_dataset_yaml(path: Path) -> DatasetYaml:
+    return _read(path, (), count())
+
+
+def expand_braces(name: str) -> list[str]:
+    """`{00..02}.tar` is three names."""
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", name)
+    lists = (choices.count(",") + 1 for choices in re.findall(r"\{([^{]*)", name))
+    if math.prod(abs(float(a) - float(b)) + 1 for a, b in ranges) * math.prod(lists) > MAX_SHARDS:
+        raise InputError(f"{name[:200]} stands for more than the limit of {MAX_SHARDS:,} files.")
+    try:
+        return list(braceexpand(name, escape=False)) if "{" in name else [name]
+    except ValueError:  # a brace without its partner is part of the name
+        return [name]
+
+
+def _read(path: Path, outer: tuple[Path, ...], numbers: Iterator[int]) -> DatasetYaml:
+    if path.resolve() in outer:
+        raise InputError(f"{path} is part of itself, through `concat` in {outer[-1]}. Remove it there.")
+    if next(numbers) > MAX_PARTS or len(outer) > 32:
+        raise InputError(f"{outer[0]}: `concat` is over the limit of {MAX_PARTS:,} yamls or 32 levels.")
     reader = _Reader(path)
-    composite = reader.composite()
-    storage = reader.storage()
-    files, caption = reader.shards(storage, composite), reader.shards("caption", composite)
-    linelist, caption_linelist = reader.file("linelist"), reader.file("caption_linelist")
-    reader.check_sidecars()
-    return DatasetYaml(
+    storage, composite = reader.storage(), bool(reader.switch("composite"))
+    if parts := reader.parts():
+        inner = [_read(part, (*outer, path.resolve()), numbers) for part in parts]
+        warnings = reader.warnings + [warning for part in inner for warning in part.warnings]
+        return DatasetYaml(
+            path, storage, [], where=reader.where(), parts=inner, errors=reader.errors, warnings=warnings
+        )
+    files, index_folder = reader.shards(storage, composite), reader.text("index_folder")
+    description = DatasetYaml(
         path=path,
-        composite=composite or len(files) > 1,
         storage=storage,
         files=files,
-        caption=caption,
-        linelist=linelist,
-        caption_linelist=caption_linelist,
+        caption=[on_disk(file) for file in reader.shards("caption", composite)],
         split=reader.text("split"),
         options=CaptionOptions(*map(reader.text, CaptionOptions._fields)),
+        media_column=reader.text("media_column"),
+        frame_folders=reader.switch("frame_folders"),
+        index_folder=_resolve(path.parent, index_folder).absolute() if index_folder else None,
+        composite=composite or len(files) > 1,
+        linelist=reader.file("linelist"),
+        caption_linelist=reader.file("caption_linelist"),
+        where=reader.where(),
         errors=reader.errors,
         warnings=reader.warnings,
     )
+    reader.check_the_rest(storage)
+    return description
 
 
 class _Reader:
@@ -83,8 +155,8 @@ class _Reader:
         self._path = path
         self._values: dict[str, Any] = {}
         self._lines: dict[str, int] = {}
-        if path.suffix.lower() == ".tsv":
-            raise InputError(f"{path} is a TSV, not a dataset yaml. Write one with `metaloom data yaml`.")
+        if path.is_dir() or path.suffix.lower() in (".tsv", ".tar", ".parquet"):
+            raise InputError(f"{path} is data, not a dataset yaml. Write one with `metaloom data yaml`.")
         document = read_yaml(path)
         if not isinstance(document.data, dict):
             raise InputError(f"{path} is not a dataset yaml, which has lines such as 'img: train.img.tsv'.")
@@ -96,21 +168,54 @@ class _Reader:
             )
 
     def storage(self) -> str:
-        named = [key for key in STORAGES if self._values.get(key)]
+        named = [key for key in (*STORAGES, "concat") if self._values.get(key)]
         if not named:
-            self.errors.insert(0, f"{self._path} names no media. Add 'img: NAME.img.tsv'.")
+            self.errors.insert(0, f"{self._path} names no media. Add one of {', '.join(STORAGES)} or concat.")
         elif len(named) > 1:
-            self.errors.append(f"{self._place(named[1])}: '{named[0]}' names the media already. Keep one.")
-        return named[0] if named else "img"
+            self.errors.append(
+                f"{self._place(named[1])}: '{named[0]}' names the media already. Give each its own yaml, "
+                "and list those under 'concat' in a third."
+            )
+        return named[0] if named and named[0] in STORAGES else "img"
 
-    def composite(self) -> bool:
-        word = str(self._values.get("composite") or False).lower()
+    def parts(self) -> list[Path]:
+        if not self._values.get("concat"):
+            return []
+        for key in self._values.keys() & DATASET_KEYS.keys() - {"format", "concat", "where", *STORAGES}:
+            self.errors.append(
+                f"{self._place(key)} does not go with 'concat'. Set it in the yamls listed there."
+            )
+        found = self.shards("concat", False)
+        self.errors += [
+            f"{self._place('concat')}: {file} is in a store. Copy it here."
+            for file in found
+            if not isinstance(file, Path)
+        ]
+        return [file for file in found if isinstance(file, Path)]
+
+    def where(self) -> str | None:
+        if "where" not in self._values:
+            return None
+        value = self._values["where"]
+        text = " and ".join(f"({each})" for each in value) if isinstance(value, list) else str(value or "")
+        try:
+            Where(text, self._place("where"))
+        except InputError as error:
+            self.errors += error.problems
+        return text
+
+    def switch(self, key: str) -> bool | None:
+        if (value := self._values.get(key)) is None:
+            return None
+        word = str(value or False).lower()
         if word not in ("true", "yes", "on", "1", "false", "no", "off"):
-            self.errors.append(f"{self._place('composite')} should be true or false.")
+            self.errors.append(f"{self._place(key)} should be true or false.")
         return word in ("true", "yes", "on", "1")
 
     def text(self, key: str) -> str | None:
         value = self._values.get(key)
+        if isinstance(value, list) and key.endswith("_columns"):
+            return ",".join(map(str, value))
         if isinstance(value, dict | list):
             self.errors.append(f"{self._place(key)} should be a single name.")
             return None
@@ -118,19 +223,26 @@ class _Reader:
 
     def file(self, key: str) -> Path | None:
         name = self.text(key)
-        return self._existing(self._path.parent, name, self._place(key)) if name else None
+        (found,) = self._existing([name], key) if name else [None]
+        return on_disk(found) if found else None
 
-    def shards(self, key: str, composite: bool) -> list[Path]:
+    def shards(self, key: str, composite: bool) -> list[File]:
         """Every file under `key`, or none if any is missing: the rest would be numbered wrongly."""
         value = self._values.get(key)
-        if isinstance(value, list):
-            found = [self._existing(self._path.parent, str(name), self._place(key)) for name in value]
-        else:
-            path = self.file(key)
-            found = self._listed_in(path) if path and composite and _is_list_file(path) else [path]
-        return [path for path in found if path] if all(found) else []
+        written = map(str, value) if isinstance(value, list) else filter(None, [self.text(key)])
+        found = self._existing([each for name in written for each in self._expanded(name)], key)
+        is_one_file = len(found) == 1 and not isinstance(value, list)
+        if composite and is_one_file and isinstance(found[0], Path) and _is_list_file(found[0]):
+            found = self._listed_in(found[0])
+        return [file for file in found if file] if all(found) else []
 
-    def check_sidecars(self) -> None:
+    def check_the_rest(self, storage: str) -> None:
+        unused = [key for key, formats in ONLY_FOR.items() if storage not in formats]
+        if storage == "img" and not self._values.get("caption"):
+            unused += ["split", *CaptionOptions._fields]
+        self.warnings += [
+            f"{self._place(key)} has no use here, and is ignored." for key in unused if key in self._values
+        ]
         for key in _SIDECARS:
             value = self._values.get(key)
             for name in filter(None, value if isinstance(value, list) else [value]):
@@ -153,22 +265,43 @@ class _Reader:
             )
         self._values[key], self._lines[key] = value, line
 
-    def _listed_in(self, list_file: Path) -> list[Path | None]:
-        found = []
+    def _expanded(self, name: str) -> list[str]:
+        return (
+            [name] if "{" not in name or _is_file(_resolve(self._path.parent, name)) else expand_braces(name)
+        )
+
+    def _existing(self, names: list[str], key: str) -> list[File | None]:
+        urls = [name for name in names if is_url(name)]
+        remote = dict(zip(urls, find_files(urls), strict=True)) if urls else {}
+        self.errors += [f"{self._place(key)}: {url} does not exist." for url in remote if not remote[url]]
+        return [
+            remote[name]
+            if name in remote
+            else self._local(self._path.parent, name, self._place(key), key == "media_folder")
+            for name in names
+        ]
+
+    def _listed_in(self, list_file: Path) -> list[File | None]:
+        found: list[File | None] = []
         for number, line in enumerate(read_text(list_file, _LIST_FILE_BYTES).split("\n"), 1):
             if name := line.strip():
                 folders = (self._path.parent, list_file.parent)
                 folder = next((f for f in folders if _is_file(_resolve(f, name))), folders[0])
-                found.append(self._existing(folder, name, f"{list_file}, line {number}"))
+                found.append(self._local(folder, name, f"{list_file}, line {number}"))
         if not found:
             self.errors.append(f"{list_file} lists no shards. Write one path per line.")
         return found
 
-    def _existing(self, folder: Path, name: str, place: str) -> Path | None:
+    def _local(self, folder: Path, name: str, place: str, is_folder: bool = False) -> Path | None:
         path = _resolve(folder, name)
-        if _is_file(path):
+        if os.path.isdir(path) if is_folder else _is_file(path):  # noqa: PTH112 (Path.is_dir raises for some names)
             return path.absolute()
-        self.errors.append(f"{place}: {missing_file(path)}")
+        if is_url(name):
+            self.errors.append(f"{place}: a URL is followed only in the yaml itself. List the shards there.")
+        else:
+            self.errors.append(
+                f"{place}: {f'{path} is not a folder.' if _is_file(path) else missing_file(path)}"
+            )
         return None
 
     def _place(self, key: str) -> str:

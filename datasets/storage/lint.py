@@ -1,5 +1,6 @@
 """Checks a dataset: its files, indexes and joins always, and then a sample of its rows or all of them."""
 
+import bisect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -8,13 +9,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from metaloom.datasets.captions.caption import WHOLE, Span
+from metaloom.datasets.files.ranges import File
 from metaloom.datasets.loader.processes import map_in_order
 from metaloom.datasets.media.images import plain_jpeg_shape
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml, read_dataset_yaml
-from metaloom.datasets.storage.storage import KeyMismatchError, MissingMediaError
-from metaloom.datasets.storage.tsv.caption_rows import join_reports
+from metaloom.datasets.storage.named_files import MissingMediaError
+from metaloom.datasets.storage.shards import Shard, shard_splits, shard_warnings
+from metaloom.datasets.storage.storage import KeyMismatchError
 from metaloom.errors import BadSampleError, InputError, some_of
 
 Severity = Literal["error", "warning"]
@@ -76,11 +79,9 @@ def check_row(dataset: MediaDataset, media: int, every_frame: bool) -> RowReport
 
 def sample_of_rows(dataset: MediaDataset, count: int) -> list[int]:
     """Evenly spaced media, and the last in use in as many shards, where files are cut short."""
-    used = dataset.used_media()
-    evenly = used[[0, *at_most(count, len(used))]]
-    ends = dataset.shard_starts[1:]
-    last = used[used.searchsorted([ends[shard] for shard in at_most(count, len(ends))]) - 1]
-    return sorted({*evenly.tolist(), *last.tolist()})
+    used, ends = dataset.table.used_media, dataset.shard_starts[1:]
+    last = [bisect.bisect_left(used, ends[shard]) - 1 for shard in at_most(count, len(ends))]
+    return sorted({int(used[place]) for place in (0, *at_most(count, len(used)), *last)})
 
 
 @dataclass
@@ -158,13 +159,12 @@ def lint(path: Path, quick: bool, workers: int | None = None, progress: Progress
         report.problems += [Problem("error", message) for message in error.problems]
         return report
     report.problems += [Problem("warning", message) for message in _caption_warnings(description, dataset)]
-    used = dataset.used_media()
-    media = sample_of_rows(dataset, _SAMPLED_ROWS) if quick else used
+    media = sample_of_rows(dataset, dataset.affordable(_SAMPLED_ROWS)) if quick else dataset.used_media()
     rows = map_in_order(lambda number: check_row(dataset, int(number), not quick), media, workers)
     tally = _tally(progress(rows, len(media)) if progress else rows, dataset, report)
     report.summary = {
         "shards": dataset.shard_count,
-        "rows": len(used),
+        "rows": len(dataset.table.used_media),
         "samples": len(dataset),
         **tally.summary(),
     }
@@ -177,14 +177,19 @@ def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterat
         yield f"{path} names no captions, so every caption is empty. Add 'caption: FILE' to train on text."
     if description.linelist and description.caption_linelist:
         yield f"{path}: 'linelist' is ignored, because 'caption_linelist' chooses the samples."
-    if census["empty_captions"]:
-        yield f"{path}: {census['empty_captions']:,} captions are empty. A caption_linelist can omit them."
+    if census["empty_captions"] and not description.where:
+        empty = census["empty_captions"]
+        yield f"{path}: {empty:,} captions are empty. Omit them with \"where: caption != ''\"."
     if census["uncaptioned_rows"] and not description.split:
         yield f"{path}: {census['uncaptioned_rows']:,} rows have no caption and are never used."
-    joins = join_reports([shard.captions for shard in dataset.shards])
-    yield from (f"{path}: {warning}" for join in joins for warning in join.warnings)
-    if len(splits := sorted({split for join in joins for split in join.splits})) > 1:
+    yield from (f"{path}: {warning}" for warning in shard_warnings(dataset.shards))
+    yield from census["warnings"]
+    is_chosen = description.split or description.where or description.parts
+    if len(splits := shard_splits(dataset.shards)) > 1 and not is_chosen:
         yield f"{path} mixes the splits {', '.join(splits)}. Choose one with 'split: {splits[0]}'."
+    is_unused = description.options.key_column or description.options.caption_column
+    if is_unused and any(shard.captions and not shard.captions.join_report for shard in dataset.shards):
+        yield f"{path}: its columns are ignored, because the caption TSV has the same rows as the media."
 
 
 def _tally(rows: Iterable[RowReport], dataset: MediaDataset, report: LintReport) -> Tally:
@@ -193,7 +198,7 @@ def _tally(rows: Iterable[RowReport], dataset: MediaDataset, report: LintReport)
     bad = 0
     for row in rows:
         tally.add(row)
-        keys.add(dataset.locate(row.media)[0].visual.path, row.key)
+        keys.add(dataset.locate(row.media)[0], row.key)
         bad += bool(row.errors)
         errors.update({str(error): error.with_traceback(None) for error in row.errors})
     for message in dataset.table.summary["damage"]:  # found while indexing, so not only in the sample
@@ -224,14 +229,14 @@ class _RepeatedKeys:
     """Remembers one shard's keys at a time."""
 
     def __init__(self) -> None:
-        self.repeats: dict[Path, dict[str, None]] = {}
-        self._shard: Path | None = None
+        self.repeats: dict[File, dict[str, None]] = {}
+        self._shard: Shard | None = None
         self._seen: set[str] = set()
 
-    def add(self, shard: Path, key: str | None) -> None:
-        if shard != self._shard:
+    def add(self, shard: Shard, key: str | None) -> None:
+        if shard is not self._shard:
             self._shard, self._seen = shard, set()
         if key in self._seen:
-            self.repeats.setdefault(shard, {})[key] = None
+            self.repeats.setdefault(shard.visual.path, {})[key] = None
         elif key is not None:
             self._seen.add(key)

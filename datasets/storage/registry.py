@@ -6,6 +6,9 @@ from metaloom.datasets.storage.storage import Storage
 
 STORAGES = {
     "img": "metaloom.datasets.storage.tsv.shards:TsvStorage",
+    "webdataset": "metaloom.datasets.storage.indexed.tar:TarStorage",
+    "parquet": "metaloom.datasets.storage.indexed.parquet:ParquetStorage",
+    "media_folder": "metaloom.datasets.storage.indexed.folder:FolderStorage",
 }
 
 

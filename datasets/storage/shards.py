@@ -1,19 +1,22 @@
 """Opens the files that a dataset yaml names, and gives each its captions."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import EVERY, Caption
+from metaloom.datasets.files.ranges import File
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.registry import storage_class
 from metaloom.datasets.storage.storage import CaptionCensus, Storage, placed
-from metaloom.datasets.storage.tsv.caption_rows import CaptionRows, caption_rows_for
+from metaloom.datasets.storage.tsv.caption_rows import CaptionRows, caption_rows_for, join_reports
 from metaloom.datasets.storage.tsv.joined_captions import pairings
-from metaloom.errors import InputError
+from metaloom.errors import BadSampleError, InputError, some_of
 
 
 @dataclass(frozen=True)
@@ -38,32 +41,68 @@ class Shard:
                 return key, self.visual.captions(row)[wanted]
         return key, self.captions.of(row, key, self.visual.path.name, wanted)
 
+    def row_with_meta(self, row: int) -> tuple[str, list[Caption]]:
+        key, captions = self.row(row)
+        return key, self.with_meta(row, captions)
+
+    def with_meta(self, row: int, captions: list[Caption]) -> list[Caption]:
+        """Gives captions from a file the metadata that the storage has for their row."""
+        with suppress(BadSampleError):
+            if self.captions and (meta := self.visual.captions(row)[0].meta):
+                return [replace(caption, meta={**meta, **caption.meta}) for caption in captions]
+        return captions
+
     def count_captions(self, census: CaptionCensus) -> NDArray[np.int32]:
         """Captions per row; -1 where the row is damaged."""
-        if not self.has_captions:
-            return np.ones(self.visual.rows, np.int32)
         return (self.captions or self.visual).count_captions(census)
 
     def digest(self, budget: int) -> bytes:
         return self.visual.digest(budget) + (self.captions.digest() if self.captions else b"")
 
 
-def open_shards(description: DatasetYaml) -> list[Shard]:
+def open_storage(file: File, description: DatasetYaml) -> Storage:
+    kind = storage_class(description.storage)
+    return kind.open(file, description) if isinstance(file, Path) else kind.open_remote(file, description)
+
+
+def open_shards(description: DatasetYaml, keep_meta: bool) -> list[Shard]:
     """Raises one InputError that lists everything wrong with the yaml and its shards."""
     problems = list(description.errors)
     visuals, shards = [], []
-    for path in description.files:
+    for file in description.files:
         with collected(problems):
-            visuals.append(storage_class(description.storage).open(path, description))
-    if not description.caption:
+            visuals.append(open_storage(file, description))
+    if not description.caption or storage_class(description.storage).reads_caption_files:
         shards = [Shard(visual) for visual in visuals]
     elif visuals and len(visuals) == len(description.files):
         for group, sources in pairings(visuals, description.caption):
             with collected(problems):
-                shards += map(Shard, group, caption_rows_for(group, sources, description))
+                shards += map(Shard, group, caption_rows_for(group, sources, description, keep_meta))
     if problems:
         raise InputError(*problems)
     return shards
+
+
+def shard_splits(shards: Sequence[Shard]) -> list[str]:
+    """Those that the shards' captions come from."""
+    joined = {split for join in join_reports([shard.captions for shard in shards]) for split in join.splits}
+    return sorted(joined.union(*(shard.visual.splits for shard in shards if not shard.captions)))
+
+
+def shard_warnings(shards: Sequence[Shard], with_left_out: bool = True) -> list[str]:
+    """What indexing and joining came across, each kind once however many shards have it."""
+    warnings = [warning for shard in shards for warning in shard.visual.warnings]
+    counts, examples = Counter[str](), defaultdict[str, list[str]](list)
+    for shard in shards if with_left_out else ():
+        for kind, (count, first) in shard.visual.left_out.items():
+            counts[kind] += count
+            examples[kind] += first
+    for kind, count in counts.items():
+        more = ", ..." if count > len(examples[kind][:5]) else ""
+        warnings.append(f"left out, {kind}: {count:,} ({some_of(examples[kind][:5])}{more}).")
+    for join in join_reports([shard.captions for shard in shards]):
+        warnings += join.warnings
+    return list(dict.fromkeys(warnings))
 
 
 @contextmanager

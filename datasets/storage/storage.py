@@ -2,19 +2,22 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import Caption, Span
-from metaloom.datasets.files.cache import file_stamp
+from metaloom.datasets.files.ranges import File, RangedFile, ranged
+from metaloom.datasets.files.remote import RemoteFile
 from metaloom.datasets.media.readers import VideoReader
-from metaloom.errors import BadSampleError
+from metaloom.datasets.storage.named_files import NamedFiles
+from metaloom.errors import BadSampleError, InputError
 
 if TYPE_CHECKING:
     from metaloom.datasets.storage.dataset_yaml import DatasetYaml
@@ -30,14 +33,32 @@ class Storage(ABC):
     raises BadSampleError with the reason alone, and the caller adds the place.
     """
 
-    path: Path
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    """The endings by which `data yaml --from` knows the format's files."""
+    reads_caption_files: ClassVar[bool] = False
+    """Whether the format itself takes care of the yaml's `caption` and `split`."""
+
+    path: File
     rows: int
     has_captions = False
     """Whether the rows hold captions of their own. A yaml's `caption` replaces them."""
+    named_files: NamedFiles | None = None
+    """For a format whose rows may name their media by path."""
+    blocks: Sequence[tuple[int, int]] = ()
+    """For a format that can only read many rows at once: the rows and the bytes of each such block."""
+    splits: Sequence[str] = ()
+    """The values of `split` in the rows' metadata."""
+    warnings: Sequence[str] = ()
+    left_out: Mapping[str, tuple[int, list[str]]] = MappingProxyType({})
+    """For each kind of thing in the file that did not become a row, how many there are, and the first few."""
 
     @classmethod
     @abstractmethod
     def open(cls, path: Path, description: "DatasetYaml") -> "Storage": ...
+
+    @classmethod
+    def open_remote(cls, file: RemoteFile, description: "DatasetYaml") -> "Storage":
+        raise InputError(f"{file}: '{description.storage}' cannot be read from a store. Copy it to a disk.")
 
     @abstractmethod
     def key(self, row: int) -> str: ...
@@ -47,7 +68,11 @@ class Storage(ABC):
         """The row's frames within `span`, not yet decoded, of which the caller will take `wanted`."""
 
     def captions(self, row: int) -> list[Caption]:
+        """A row without any has one empty caption, which holds its metadata."""
         return [Caption("")]
+
+    def prefetch(self, row: int) -> None:  # noqa: B027
+        """Hears of a row that will be read soon. It must not wait."""
 
     def keys(self) -> Iterator[str | None]:
         """Every row's key, or None where the row is damaged."""
@@ -63,11 +88,11 @@ class Storage(ABC):
     @property
     def stamp(self) -> Hashable:
         """Changes whenever the file does, and is cheap. What is derived from the rows is cached under it."""
-        return file_stamp(self.path)
+        return ranged(self.path).stamp
 
     def digest(self, budget: int) -> bytes:
         """Of the content, never of paths or times. It may read about `budget` bytes."""
-        return sampled_digest(self.path, budget)
+        return hashlib.sha256(b"".join(sampled_content(ranged(self.path), budget))).digest()
 
     def pixel_stamps(self) -> Iterator[Hashable]:
         """The stamps of all files that hold the rows' pixels."""
@@ -80,7 +105,7 @@ class Storage(ABC):
 
 class Rows(Protocol):
     @property
-    def path(self) -> Path: ...
+    def path(self) -> File: ...
 
     @property
     def rows(self) -> int: ...
@@ -104,18 +129,17 @@ class CaptionCensus:
                 captions = captions_of(row)
             except BadSampleError as error:
                 counts[row] = -1
-                self.damaged_rows += 1
-                if len(self.damage) < _KEPT_EXAMPLES:
-                    self.damage.append(_with_place(error, file, row))
+                self.add_damage(file, row, error)
                 continue
             counts[row] = len(captions)
             self.uncaptioned_rows += not captions
             self.empty_captions += sum(not caption.text for caption in captions)
         return counts
 
-
-class MissingMediaError(BadSampleError):
-    """A row names a file that is not there."""
+    def add_damage(self, file: Rows, row: int, error: BadSampleError) -> None:
+        self.damaged_rows += 1
+        if len(self.damage) < _KEPT_EXAMPLES:
+            self.damage.append(_with_place(error, file, row))
 
 
 class KeyMismatchError(BadSampleError):
@@ -132,17 +156,12 @@ def placed(file: Rows, row: int) -> Iterator[None]:
         raise
 
 
-def sampled_digest(path: Path, budget: int, prefix: bytes | memoryview = b"") -> bytes:
-    """Hashes all of a file, or as many evenly spaced windows as `budget` buys."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(prefix)
-    digest.update(str(size).encode())
-    stride = max(_WINDOW_BYTES, size * _WINDOW_BYTES // max(budget, _WINDOW_BYTES))
-    with path.open("rb", buffering=0) as content:
-        for start in range(0, size, stride):
-            content.seek(start)
-            digest.update(content.read(_WINDOW_BYTES))
-    return digest.digest()
+def sampled_content(file: RangedFile, budget: int) -> Iterator[bytes]:
+    """What to hash of a file: its size, and all of it or as many evenly spaced windows as `budget` buys."""
+    yield str(file.size).encode()
+    stride = max(_WINDOW_BYTES, file.size * _WINDOW_BYTES // max(budget, _WINDOW_BYTES))
+    for start in range(0, file.size, stride):
+        yield file.read(start, min(start + _WINDOW_BYTES, file.size))
 
 
 def _with_place(error: BadSampleError, file: Rows, row: int) -> str:

@@ -1,4 +1,4 @@
-"""A frozen encoder's output for every clip of a dataset, in memory-mapped files."""
+"""A frozen encoder's output for every clip of a dataset, kept in files."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from metaloom.datasets.files.ranges import ArrayFile
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.datasets.storage.dataset import Sample
 from metaloom.errors import BadSampleError
@@ -27,15 +28,15 @@ class FeatureCache:
 
     def open(self, folder: Path) -> None:
         self._folder = folder
-        self._features = np.load(folder / FEATURES, mmap_mode="r")
-        self._clip_ids = np.load(folder / CLIP_IDS, mmap_mode="r")
+        self._features = ArrayFile.of_npy(folder / FEATURES)
+        self._clip_ids = np.load(folder / CLIP_IDS)
         self._unreadable: dict[str, str] = json.loads((folder / UNREADABLE).read_bytes())
 
     def read(self, sample: Sample) -> np.ndarray:
         wanted = clip_id(sample)
         if reason := self._unreadable.get(str(wanted)):
             raise BadSampleError(reason)
-        row = self._clip_ids.searchsorted(wanted)
+        row = int(self._clip_ids.searchsorted(wanted))
         assert self._clip_ids[row] == wanted
         return np.asarray(self._features[row])
 

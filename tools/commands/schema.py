@@ -3,10 +3,22 @@
 from typing import Any
 
 from metaloom.datasets.storage.dataset_yaml import DATASET_KEYS
+from metaloom.datasets.storage.registry import STORAGES
 from metaloom.models.tasks.registry import DEFAULT_TASK, task_class
 
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-_FILE_KEYS = {"img", "caption", "label", "hw", "labelmap", "caption_coco_format"}
+_LIST_KEYS = {
+    *STORAGES,
+    "concat",
+    "where",
+    "caption",
+    "time_columns",
+    "option_columns",
+    "label",
+    "hw",
+    "labelmap",
+    "caption_coco_format",
+}
 
 
 def schema_of(name: str) -> dict[str, Any]:
@@ -35,11 +47,16 @@ def _as_written(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dataset_schema() -> dict[str, Any]:
-    types: dict[str, Any] = {key: ["string", "array"] for key in _FILE_KEYS}
-    types |= {"format": "integer", "composite": "boolean"}
+    types: dict[str, Any] = {key: ["string", "array"] for key in _LIST_KEYS}
+    types |= {"format": "integer", "composite": "boolean", "frame_folders": "boolean"}
     types |= {key: ["string", "integer"] for key in ("split", "key_column", "caption_column")}
     properties = {
         key: {"type": types.get(key, "string"), "description": meaning}
         for key, meaning in DATASET_KEYS.items()
     }
-    return {"title": "metaloom dataset", "type": "object", "properties": properties, "required": ["img"]}
+    return {
+        "title": "metaloom dataset",
+        "type": "object",
+        "properties": properties,
+        "anyOf": [{"required": [key]} for key in (*STORAGES, "concat")],
+    }

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,18 +11,30 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from metaloom.errors import printable
+from metaloom.errors import InputError, printable
+from metaloom.tools.terminal import flags_of, say, warn
 
 app = typer.Typer(no_args_is_help=True, help="Make, check and look at datasets.")
 
 _Dataset = Annotated[Path, Argument(metavar="DATA.yaml", help="A dataset yaml.")]
 _Out = Annotated[Path, Option(metavar="NAME.yaml", help="The dataset yaml to write.")]
-_Split = Annotated[str | None, Option(metavar="NAME", help="Use only this split of the caption file.")]
+_Split = Annotated[str | None, Option(metavar="NAME", help="Use only this split.")]
 _KeyColumn = Annotated[str | None, Option(metavar="NAME", help="The column or field that names the media.")]
 _CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="The column or field with the captions.")]
+_TimeColumns = Annotated[
+    str | None,
+    Option(metavar="START,END", help="The columns of times, or one of pairs, or 'none' for whole videos."),
+]
+_OptionColumns = Annotated[str | None, Option(metavar="A,B,...", help="The columns of a question's options.")]
 _Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="The captions' encoding, such as cp1250. Unicode and cp1252 need none."),
+]
+_MediaColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The Parquet column, or the tar members' ending, with the media.")
+]
+_FrameFolders = Annotated[
+    bool | None, Option(help="Whether each folder of images is one clip.", show_default="told from the names")
 ]
 _Workers = Annotated[int | None, Option(min=0, help="Decoding threads.", show_default="one per core")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
@@ -33,13 +46,34 @@ def _print_any_caption() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal's encoding may be ASCII
 
 
-@app.command()
+class _Command(TyperCommand):
+    """Lets `--img a b` mean `--img a --img b`, so that shell wildcards work. Warns of a lost value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        flag = ""
+        for word in args:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+            elif flag in ("--from", "--img", "--caption") and words[-1] != flag:
+                words.append(flag)
+            words.append(word)
+        uses = Counter(word.partition("=")[0] for word in words)
+        for option in self.params:
+            if uses[option.opts[0]] > 1 and option.opts[0].startswith("-") and not option.multiple:
+                say(f"warning: {option.opts[0]} is given more than once, and only the last is used.")
+        return super().parse_args(ctx, words)
+
+
+@app.command(cls=_Command)
 def pack(
-    media: Annotated[Path, Argument(metavar="MEDIA_DIR", help="Images, videos or folders of frames.")],
+    source: Annotated[
+        list[str], Argument(metavar="SOURCE ...", help="A media folder, or tars or Parquet files.")
+    ],
     out: _Out,
     captions: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="JSON, JSON Lines, CSV or TSV.", show_default="a .txt beside each file"),
+        list[str] | None,
+        Option(metavar="FILE", help="A caption file. Repeat it for more.", show_default="the source's own"),
     ] = None,
     frames: Annotated[int, Option(help="Frames to keep from each video.")] = 32,
     size: Annotated[int, Option(help="The short side in pixels. Smaller media are not enlarged.")] = 256,
@@ -50,9 +84,16 @@ def pack(
     seed: Annotated[int, Option(help="Decides what --val-fraction holds out.")] = 0,
     key_column: _KeyColumn = None,
     caption_column: _CaptionColumn = None,
+    time_columns: _TimeColumns = None,
+    option_columns: _OptionColumns = None,
     encoding: _Encoding = None,
+    media_column: _MediaColumn = None,
+    frame_folders: _FrameFolders = None,
     quality: Annotated[int, Option(help="JPEG quality.")] = 92,
     shard_mb: Annotated[float, Option(help="Start a new shard past this many MiB.")] = 2048,
+    part: Annotated[
+        str | None, Option(metavar="I/N", help="Pack one of N shares. The last to finish writes the dataset.")
+    ] = None,
     workers: _Workers = None,
 ) -> None:
     """Pack media and captions into a dataset.
@@ -61,10 +102,13 @@ def pack(
 
     Example: metaloom data pack videos --captions captions.csv --out data/clips.yaml --val-fraction 0.05
     """
+    from metaloom.datasets.captions.records import CaptionOptions
     from metaloom.tools.data.pack import pack
 
+    if seed and val_fraction is None:
+        say("warning: --seed has no use without --val-fraction.")
     pack(
-        media,
+        source,
         captions,
         out,
         frames=frames,
@@ -74,54 +118,76 @@ def pack(
         val_keys=val_keys,
         val_fraction=val_fraction,
         seed=seed,
-        key_column=key_column,
-        caption_column=caption_column,
-        encoding=encoding,
+        options=CaptionOptions(key_column, caption_column, encoding, time_columns, option_columns),
+        media_column=media_column,
+        frame_folders=frame_folders,
+        part=part,
         quality=quality,
         shard_mb=shard_mb,
         workers=workers,
     )
 
 
-class _ManyFilesPerOption(TyperCommand):
-    """Lets `--img a.tsv b.tsv` mean `--img a.tsv --img b.tsv`, so that shell wildcards work."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        repeated: list[str] = []
-        option = ""
-        for word in args:
-            if word.startswith("-"):
-                option = word.partition("=")[0]
-            elif option in ("--img", "--caption") and repeated[-1] != option:
-                repeated.append(option)
-            repeated.append(word)
-        return super().parse_args(ctx, repeated)
-
-
-@app.command(cls=_ManyFilesPerOption)
+@app.command(cls=_Command)
 def yaml(
-    img: Annotated[list[Path], Option(metavar="TSV ...", help="Visual TSVs. Several make a composite.")],
     out: _Out,
+    sources: Annotated[
+        list[str] | None,
+        Option(
+            "--from", metavar="PATH ...", help="Tars, Parquet files or a media folder: paths, globs or URLs."
+        ),
+    ] = None,
+    img: Annotated[
+        list[str] | None, Option(metavar="TSV ...", help="Visual TSVs. Several make a composite.")
+    ] = None,
     caption: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE ...", help="One caption file per TSV, in the same order, or one for them all."),
+        list[str] | None,
+        Option(
+            metavar="FILE ...", help="One caption file per shard, in the same order, or one for them all."
+        ),
     ] = None,
     split: _Split = None,
     key_column: _KeyColumn = None,
     caption_column: _CaptionColumn = None,
+    time_columns: _TimeColumns = None,
+    option_columns: _OptionColumns = None,
     encoding: _Encoding = None,
+    media_column: _MediaColumn = None,
+    frame_folders: _FrameFolders = None,
+    workers: Annotated[
+        int | None, Option(min=0, help="Indexing processes.", show_default="one per core")
+    ] = None,
 ) -> None:
-    """Write the yaml, linelist and indexes for TSVs that already exist.
+    """Index data where it lies, on a disk or in an object store, and write its yaml.
+
+    With splits, there is also NAME.train.yaml, NAME.val.yaml and so on.
+
+    Example: metaloom data yaml --from 's3://corpus/shards/{00000..00999}.tar' --out train.yaml
 
     Example: metaloom data yaml --img shards/*.tsv --caption captions.json --split train --out train.yaml
     """
     from metaloom.datasets.captions.records import CaptionOptions
+    from metaloom.datasets.files.remote import is_url
     from metaloom.tools.data.describe import describe_existing
+    from metaloom.tools.data.in_place import describe_in_place
+    from metaloom.tools.data.sources import describe_sources
 
-    describe_existing(img, caption or [], out, split, CaptionOptions(key_column, caption_column, encoding))
+    if bool(sources) == bool(img):
+        raise InputError("Give either --from with tars, Parquet files or a media folder, or --img with TSVs.")
+    options = CaptionOptions(key_column, caption_column, encoding, time_columns, option_columns)
+    names, caption = sources or img or [], caption or []
+    if (img or names[0].endswith(".tsv")) and not any(map(is_url, [*names, *caption])):
+        warn(
+            "options that have no use for TSVs",
+            flags_of(media_column=media_column, frame_folders=frame_folders),
+        )
+        describe_existing(list(map(Path, names)), list(map(Path, caption)), out, split, options)
+    else:
+        source = describe_sources(out, names, caption, split, options, media_column, frame_folders)
+        describe_in_place(*source, workers)
 
 
-@app.command()
+@app.command(cls=_Command)
 def lint(
     data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="Dataset yamls.")],
     quick: Annotated[bool, Option("--quick", help="Decode a sample of rows instead of all.")] = False,
@@ -137,7 +203,7 @@ def lint(
     raise typer.Exit(0 if lint_and_print(data, quick, workers, as_json) else 1)
 
 
-@app.command()
+@app.command(cls=_Command)
 def show(
     data: _Dataset,
     limit: Annotated[int | None, Option(min=0, help="Stop after this many lines.")] = None,
@@ -149,10 +215,9 @@ def show(
     """
     from metaloom.datasets.storage.dataset import MediaDataset
     from metaloom.tools.data.show import describe_samples
-    from metaloom.tools.terminal import warn
 
     errors: dict[str, None] = {}
-    for line in describe_samples(MediaDataset(data), limit):
+    for line in describe_samples(MediaDataset(data, keep_meta=as_json), limit):
         cells = ("?" if line[name] is None else str(line[name]) for name in ("key", "frames", "caption"))
         print(json.dumps(line) if as_json else "\t".join(printable(" ".join(c.split())) for c in cells))
         if "error" in line:
@@ -161,7 +226,7 @@ def show(
     raise typer.Exit(1 if errors else 0)
 
 
-@app.command()
+@app.command(cls=_Command)
 def preview(
     data: _Dataset,
     out: Annotated[Path, Option(metavar="FILE", help="The picture to write, such as preview.png.")],
@@ -172,7 +237,9 @@ def preview(
         Literal["random", "center", "pad"], Option(help="How frames are made square.")
     ] = "random",
     mask: Annotated[Literal["random", "block"], Option(help="How patches are hidden.")] = "block",
-    mask_rate: Annotated[float, Option(min=0, max=1, help="The share that a random mask hides.")] = 0.15,
+    mask_rate: Annotated[
+        float | None, Option(min=0, max=1, help="The share that a random mask hides.", show_default="0.15")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Decides the samples, crops and masks.")] = 0,
 ) -> None:
     """Draw samples as the model will see them, with their crops, masks and HOG targets.
@@ -181,14 +248,17 @@ def preview(
     """
     from metaloom.datasets.media.clips import ClipSampling
     from metaloom.datasets.storage.dataset import MediaDataset
-    from metaloom.tools.terminal import say, warn
 
+    if mask_rate is not None and mask != "random":
+        say("warning: --mask-rate has no use without --mask random.")
     dataset = MediaDataset(data)
     sampling = ClipSampling(dataset.usual_frames if frames is None else frames, size, crop)
 
     from metaloom.tools.data.preview import Preview  # loads torch, so only once the dataset has opened
 
-    errors = Preview(sampling, mask, mask_rate, samples, seed).write(dataset, out)
+    errors = Preview(sampling, mask, 0.15 if mask_rate is None else mask_rate, samples, seed).write(
+        dataset, out
+    )
     warn("samples that cannot be read", errors)
     say(f"Wrote {out}")
     raise typer.Exit(1 if errors else 0)

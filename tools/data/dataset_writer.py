@@ -1,5 +1,7 @@
 """Writes the yaml and the linelist that make a list of shards a dataset."""
 
+import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,13 +9,52 @@ from typing import Any
 import yaml
 
 from metaloom.datasets.files.atomic import open_atomic
+from metaloom.datasets.files.ranges import File
+from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.storage.registry import STORAGES
 from metaloom.errors import InputError
 
 
 def check_yaml_name(out: Path) -> None:
     if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
         raise InputError(f"--out should name the dataset's yaml file, such as data/train.yaml, not {out}.")
+
+
+def refuse_to_replace(out: Path) -> None:
+    """Only what `data yaml` or `pack` wrote can be written again without loss."""
+    check_yaml_name(out)
+    if out.exists():
+        earlier = read_yaml(out).data
+        is_ours = (
+            isinstance(earlier, dict) and "format" in earlier and not STORAGES.keys().isdisjoint(earlier)
+        )
+        if not is_ours or "where" in earlier:
+            raise InputError(
+                f"{out} exists and is not from metaloom data. Choose another --out, or remove it."
+            )
+
+
+def name_from(out: Path, file: File) -> str:
+    """Relative where the two are near each other, so that the folder can be moved as a whole."""
+    if not isinstance(file, Path):
+        return str(file)
+    folder, target = out.parent.resolve(), file.parent.resolve() / file.name
+    relative = Path(os.path.relpath(target, folder))
+    return str(relative if relative.parts.count("..") <= min(2, len(folder.parts) - 2) else target)
+
+
+def plain_split(split: str) -> str:
+    """Fit to be part of a file's name."""
+    return re.sub(r"[^\w-]", "_", split)[:40]
+
+
+def split_yaml(out: Path, split: str) -> Path:
+    return out.with_name(f"{out.stem}.{plain_split(split)}{out.suffix}") if split else out
+
+
+def in_usual_order(splits: Iterable[str]) -> list[str]:
+    return sorted(splits, key=lambda split: (split != "train", split == "test", split))
 
 
 def linelist_path(out: Path) -> Path:
@@ -26,7 +67,7 @@ def write_dataset(
 ) -> None:
     """`caption_counts` has each shard's captions per row. The yaml is written last."""
     composite = len(img) > 1
-    description: dict[str, Any] = {"format": DATASET_FORMAT}
+    description: dict[str, Any] = {}
     if composite:
         description["composite"] = True
     description["img"] = list(img) if composite else img[0]
@@ -38,5 +79,11 @@ def write_dataset(
                 prefix = f"{shard}\t" if composite else ""
                 for row, count in enumerate(counts):
                     file.write("".join(f"{prefix}{row}\t{number}\n" for number in range(count)).encode())
+    write_yaml(out, description)
+
+
+def write_yaml(out: Path, keys: dict[str, Any]) -> None:
+    """Leaves out those that are None."""
+    given = {"format": DATASET_FORMAT} | {key: value for key, value in keys.items() if value is not None}
     with open_atomic(out) as file:
-        file.write(yaml.safe_dump(description, sort_keys=False, allow_unicode=True, width=4096).encode())
+        file.write(yaml.safe_dump(given, sort_keys=False, allow_unicode=True, width=4096).encode())

@@ -1,77 +1,33 @@
-"""Packs a folder of images, videos or frame folders, with their captions, into a TSV dataset."""
+"""Packs a media folder, tars or Parquet files, with their captions, into a TSV dataset."""
 
 import hashlib
-from collections import Counter, defaultdict
+import itertools
+import shutil
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import numpy as np
-import simplejpeg
-
-from metaloom.datasets.captions.caption import Span
+from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.records import CaptionOptions
-from metaloom.datasets.files.cache import media_stamps
 from metaloom.datasets.loader.processes import map_in_order
-from metaloom.datasets.media.images import plain_jpeg_shape, resize, scaled_shape
-from metaloom.datasets.media.readers import MAX_FRAMES, PACKED_FRAMES, Frame, FrameListReader, open_media
-from metaloom.datasets.sampling import at_most
-from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT
+from metaloom.datasets.media.readers import MAX_FRAMES, PACKED_FRAMES
+from metaloom.datasets.storage.dataset_yaml import DATASET_FORMAT, DatasetYaml
+from metaloom.datasets.storage.indexed.folder import FolderStorage
+from metaloom.datasets.storage.indexed.tar import decompressed
+from metaloom.datasets.storage.shards import Shard, open_shards, shard_warnings
+from metaloom.datasets.storage.tsv.encoder import RowEncoder
 from metaloom.datasets.storage.tsv.joined_captions import write_caption_tsv
-from metaloom.datasets.storage.tsv.line_index import MAX_ROW_BYTES, write_indexes
-from metaloom.datasets.storage.tsv.rows import format_row
-from metaloom.errors import BadSampleError, InputError, RunError
-from metaloom.tools.data.dataset_writer import check_yaml_name, write_dataset
-from metaloom.tools.data.inventory import (
-    Inventory,
-    PlannedRow,
-    drawn_media,
-    listed_media,
-    only,
-    plan_rows,
-    take_inventory,
-)
-from metaloom.tools.data.staging import Staging, dataset_name
+from metaloom.datasets.storage.tsv.line_index import write_indexes
+from metaloom.errors import BadSampleError, InputError, RunError, some_of
+from metaloom.tools.data.dataset_writer import check_yaml_name, split_yaml, write_dataset
+from metaloom.tools.data.pack_plan import PackPlan, PlannedRow
+from metaloom.tools.data.sources import build_indexes, describe_sources
+from metaloom.tools.data.staging import BusyError, Parts, Staging
 from metaloom.tools.terminal import say, warn, with_progress
 
-_MAX_JPEG_SIDE = 65500
-_FULL_COLOUR_BELOW = 128  # in smaller frames, halved colour resolution visibly blurs shapes
-
-
-@dataclass(frozen=True)
-class RowEncoder:
-    frames: int
-    size: int
-    quality: int
-
-    def row(self, key: str, path: Path, span: Span) -> bytes:
-        """Raises BadSampleError unless every frame kept was decoded."""
-        reader = open_media(path, self.frames, span)
-        images: list[bytes] = []
-        moments: list[float] = []
-        for frame in reader.take(at_most(self.frames, len(reader))):
-            images.append(images[-1] if moments[-1:] == [frame.moment] else self._jpeg(frame))
-            moments.append(frame.moment)
-        row = format_row(key, images, None if isinstance(reader, FrameListReader) else moments, span)
-        if len(row) > MAX_ROW_BYTES:
-            raise BadSampleError(
-                f"its row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Lower --frames or --size"
-            )
-        return row
-
-    def _jpeg(self, frame: Frame) -> bytes:
-        """Never enlarges, and keeps a JPEG that is small enough as it is."""
-        pixels = frame.pixels(self.size)
-        if isinstance(frame.picture, bytes):
-            shape = plain_jpeg_shape(frame.picture)
-            if shape and min(shape) <= self.size:
-                return frame.picture
-        if min(pixels.shape[:2]) > self.size:
-            pixels = resize(pixels, *scaled_shape(pixels, self.size))
-        if max(pixels.shape) > _MAX_JPEG_SIDE:
-            raise BadSampleError(f"a side of {max(pixels.shape):,} pixels is more than JPEG can hold")
-        subsampling = "444" if min(pixels.shape[:2]) < _FULL_COLOUR_BELOW else "420"
-        return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), self.quality, "RGB", subsampling))
+_Names = Path | str | Sequence[Path | str]
 
 
 @dataclass(frozen=True)
@@ -84,16 +40,14 @@ class Written:
 @dataclass(frozen=True)
 class PackReport:
     datasets: list[Written]
-    """The whole dataset, and then one per split if there are several."""
+    """The whole dataset, and then one per split if there are several. None while other parts are awaited."""
     left_out: dict[str, list[str]]
-    """Under `unreadable`, `captions_without_media`, `media_without_captions`, `ambiguous_keys` and
-    `bad_records`."""
     resumed_rows: int
 
 
 def pack(
-    media: Path,
-    captions: Path | None,
+    media: _Names,
+    captions: _Names | None,
     out: Path,
     *,
     frames: int = PACKED_FRAMES,
@@ -103,47 +57,44 @@ def pack(
     val_keys: Path | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
-    key_column: str | None = None,
-    caption_column: str | None = None,
-    encoding: str | None = None,
+    options: CaptionOptions = CaptionOptions(),  # noqa: B008
+    media_column: str | None = None,
+    frame_folders: bool | None = None,
     quality: int = 92,
     shard_mb: float = 2048,
+    part: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
 ) -> PackReport:
     """Writes `out`, which holds everything, and with several splits also `NAME.SPLIT.yaml` for each.
 
-    Without `captions`, each media's caption is in a .txt file beside it. After a kill, the same call resumes.
+    After a kill, the same call resumes. With `part`, the last of the parts to finish writes the dataset.
     """
     _check_options(out, frames, size, quality, shard_mb, val_keys, val_fraction)
-    inventory = take_inventory(media, captions, CaptionOptions(key_column, caption_column, encoding), split)
-    inventory, held_out = _select(inventory, keys, val_keys, encoding)
-    if val_fraction is not None:
-        held_out = drawn_media(inventory, val_fraction, seed)
-    rows = plan_rows(inventory, held_out)
-    encoder = RowEncoder(frames, size, quality)
+    share = Parts.share(part) if part else None
+    source, _ = describe_sources(
+        out, _listed(media), _listed(captions or []), split, options, media_column, frame_folders
+    )
+    if source.storage == "img":
+        raise InputError(f"{source.files[0]} is packed already. Describe it with `metaloom data yaml`.")
+    encoder, unpacked = RowEncoder(frames, size, quality), out.with_name(f".{out.stem}.unpacked")
     try:
-        with Staging(out, _plan_digest(media, rows, encoder, shard_mb), int(shard_mb * 2**20)) as staging:
-            resumed_rows = len(staging.outcomes)
-            staging.refuse_to_replace(_first_files(out, rows))
-            if resumed_rows and not quiet:
-                say(f"Resuming after {resumed_rows:,} of {len(rows):,} rows.")
-            _encode(staging, rows, media, encoder, workers, quiet)
-            left_out = _left_out(inventory, rows, staging)
-            if len(left_out["unreadable"]) == len(rows):
-                staging.discard()
-                heading = f"Nothing to pack: none of the media in {media} can be read."
-                raise RunError("\n".join([heading, *left_out["unreadable"][:10]]))
-            datasets = _describe(staging, rows, out, inventory.has_captions)
-            record = {"format": DATASET_FORMAT, **asdict(encoder), **left_out}
-            staging.publish(record, [dataset.yaml.name for dataset in reversed(datasets)])
+        shards = _open(source, unpacked, workers, quiet)
+        plan = PackPlan(source, shards)
+        plan.select(keys, val_keys)
+        if val_fraction is not None:
+            plan.draw(val_fraction, seed)
+        digest = _digest(plan.survey(), shards, encoder, shard_mb)
+        job = _Job(out, plan, encoder, Staging(out, digest, int(shard_mb * 2**20)), workers, quiet)
+        report = job.in_parts(Parts(out, digest, share[1], job.total), share[0]) if share else job.alone()
     except OSError as error:
         raise RunError(
             f"{out} cannot be written: {error}. Once that is put right, the same command resumes."
         ) from error
-    report = PackReport(datasets, left_out, resumed_rows)
-    if not quiet:
-        _tell(report, rows, inventory, staging.record)
+    if report.datasets:
+        shutil.rmtree(unpacked, ignore_errors=True)
+        if not quiet:
+            _tell(report, plan, shards, job.staging.record)
     return report
 
 
@@ -169,101 +120,160 @@ def _check_options(
         raise InputError(*broken)
 
 
-def _select(
-    inventory: Inventory, keys: Path | None, val_keys: Path | None, encoding: str | None
-) -> tuple[Inventory, set[str] | None]:
-    held_out, absent = listed_media(inventory, val_keys, encoding) if val_keys else (None, [])
-    if keys is None:
-        inventory.unmatched = list(dict.fromkeys([*inventory.unmatched, *absent]))
-        return inventory, held_out
-    kept, also_absent = listed_media(inventory, keys, encoding)
-    return only(inventory, kept | (held_out or set()), also_absent + absent), held_out
+def _listed(names: _Names) -> list[str]:
+    return [str(names)] if isinstance(names, Path | str) else list(map(str, names))
 
 
-def _plan_digest(media: Path, rows: list[PlannedRow], encoder: RowEncoder, shard_mb: float) -> str:
+def _open(source: DatasetYaml, unpacked: Path, workers: int | None, quiet: bool) -> list[Shard]:
+    if source.storage == "webdataset":
+        files = map_in_order(lambda file: decompressed(file, unpacked), source.files, workers)
+        source = replace(source, files=list(files))
+    build_indexes(source, workers, quiet)
+    return open_shards(source, keep_meta=True)
+
+
+def _digest(plan: str, shards: Sequence[Shard], *settings: object) -> str:
     """Covers all that decides the visual shards. Captions are written last, so they may change in between."""
-    digest = hashlib.sha256(repr((DATASET_FORMAT, encoder, shard_mb)).encode())
-    for row in rows:
-        digest.update(repr((row.key, row.span, row.split)).encode())
-        with suppress(OSError):  # encoding will report it
-            digest.update(repr(media_stamps(media / row.name)).encode())
-    return digest.hexdigest()
+    stamps = [
+        each.media_stamp if isinstance(each, FolderStorage) else list(each.pixel_stamps())
+        for each in (shard.visual for shard in shards)
+    ]
+    return hashlib.sha256(repr((DATASET_FORMAT, plan, stamps, settings)).encode()).hexdigest()
 
 
-def _first_files(out: Path, rows: list[PlannedRow]) -> list[str]:
-    names = {dataset_name(out, row.split) for row in rows}
-    return [out.name, *(name + ending for name in sorted(names) for ending in (out.suffix, "-00000.img.tsv"))]
+@dataclass(frozen=True)
+class _Job:
+    out: Path
+    plan: PackPlan
+    encoder: RowEncoder
+    staging: Staging
+    workers: int | None
+    quiet: bool
 
+    @property
+    def total(self) -> int:
+        return self.plan.rows_per_split.total()
 
-def _encode(
-    staging: Staging,
-    rows: list[PlannedRow],
-    media: Path,
-    encoder: RowEncoder,
-    workers: int | None,
-    quiet: bool,
-) -> None:
-    def encode(row: PlannedRow) -> bytes | str:
-        try:
-            return encoder.row(row.key, media / row.name, row.span)
-        except BadSampleError as error:
-            return str(error)
+    def alone(self) -> PackReport:
+        with self.staging:
+            self._refuse_to_replace()
+            resumed_rows = self._encode(self.staging, range(self.total))
+            return self._publish(resumed_rows)
 
-    done = len(staging.outcomes)
-    results = map_in_order(encode, rows[done:], workers)
-    results = results if quiet else with_progress(results, "Packing", len(rows), done)
-    for row, result in zip(rows[done:], results, strict=True):
-        if isinstance(result, bytes):
-            staging.add_row(row.split, result)
-        else:
-            staging.add_error(row.split, result)
+    def in_parts(self, parts: Parts, number: int) -> PackReport:
+        """The parts' rows are copied into shards as one job would cut them, so the files are the same."""
+        self._refuse_to_replace()
+        with parts.staging(number) as own:
+            resumed_rows = self._encode(own, parts.rows(number))
+            own.mark_finished()
+        with suppress(BusyError):  # another part finished at the same moment
+            if not parts.awaited():
+                with self.staging:
+                    if not parts.awaited():
+                        self._add(
+                            self.staging,
+                            itertools.islice(parts.results(), self.staging.count, None),
+                            self.total,
+                            "Joining",
+                        )
+                        report = self._publish(resumed_rows)
+                        parts.discard()
+                        return report
+        if not self.quiet:
+            awaited = (
+                f" Still to come: {some_of(list(map(str, parts.awaited())))}." if parts.awaited() else ""
+            )
+            say(f"This part is packed. The last one to finish writes {self.out}.{awaited}")
+        return PackReport([], {}, resumed_rows)
 
-
-def _describe(staging: Staging, rows: list[PlannedRow], out: Path, has_captions: bool) -> list[Written]:
-    """Writes the indexes, captions, linelists and yamls beside the staged shards."""
-    shards: dict[str, list[PlannedRow]] = defaultdict(list)
-    for row, outcome in zip(rows, staging.outcomes, strict=True):
-        if outcome.shard:
-            shards[outcome.shard].append(row)
-    caption_files = {
-        shard: shard.removesuffix(".img.tsv") + ".caption.tsv" for shard in shards if has_captions
-    }
-    for shard in shards:
-        write_indexes(staging.folder / shard)
-    for shard, name in caption_files.items():
-        write_caption_tsv(staging.folder / name, ((row.key, row.captions) for row in shards[shard]))
-    datasets = []
-    for split in dict.fromkeys(["", *(rows[0].split for rows in shards.values())]):
-        members = [shard for shard in shards if split in ("", shards[shard][0].split)]
-        counts = [[len(row.captions) for row in shards[shard]] for shard in members]
-        name = dataset_name(out, split) + out.suffix
-        write_dataset(
-            staging.folder / name, members, [caption_files[m] for m in members if has_captions], counts
+    def _refuse_to_replace(self) -> None:
+        yamls = [split_yaml(self.out, split) for split in self.plan.splits]
+        self.staging.refuse_to_replace(
+            [self.out.name, *(name for each in yamls for name in (each.name, f"{each.stem}-00000.img.tsv"))]
         )
-        datasets.append(Written(out.with_name(name), sum(map(len, counts)), sum(map(sum, counts))))
-    return datasets
+
+    def _encode(self, staging: Staging, share: range) -> int:
+        """Returns how many of the rows were there already."""
+
+        def encode(row: PlannedRow) -> tuple[str, bytes | str]:
+            try:
+                reader = row.media.source.reader(row.media.row, self.encoder.frames, row.span)
+                return row.split, self.encoder.row(row.key, reader, row.span)
+            except BadSampleError as error:
+                return row.split, str(error)
+
+        if (done := staging.count) and not self.quiet:
+            say(f"Resuming after {done:,} of {len(share):,} rows.")
+        rows = itertools.islice(self.plan.rows(), share.start + done, share.stop)
+        self._add(staging, map_in_order(encode, rows, self.workers), len(share), "Packing")
+        return done
+
+    def _add(
+        self, staging: Staging, results: Iterable[tuple[str, bytes | str]], total: int, what: str
+    ) -> None:
+        for split, result in results if self.quiet else with_progress(results, what, total, staging.count):
+            staging.add(split, result)
+
+    def _publish(self, resumed_rows: int) -> PackReport:
+        datasets, left_out = self._describe(), self.plan.left_out
+        if not datasets:
+            self.staging.discard()
+            raise RunError(
+                "\n".join(["Nothing to pack: none of the media can be read.", *left_out["unreadable"][:10]])
+            )
+        record = {"format": DATASET_FORMAT, **asdict(self.encoder), **left_out}
+        self.staging.publish(record, [dataset.yaml.name for dataset in reversed(datasets)])
+        return PackReport(datasets, left_out, resumed_rows)
+
+    def _describe(self) -> list[Written]:
+        """Writes the indexes, captions, linelists and yamls beside the staged shards."""
+        folder, has_captions = self.staging.folder, self.plan.has_captions
+        counts: dict[tuple[str, str], array[int]] = {}
+
+        def counted(
+            shard: tuple[str, str], rows: Iterable[tuple[str, PlannedRow]]
+        ) -> Iterator[tuple[str, list[Caption]]]:
+            counts[shard] = array("i")
+            for _, row in rows:
+                counts[shard].append(len(row.captions))
+                yield row.key, row.captions
+
+        for (name, split), rows in itertools.groupby(
+            self._stored_rows(), lambda each: (each[0], each[1].split)
+        ):
+            write_indexes(folder / name)
+            if has_captions:
+                write_caption_tsv(folder / _caption_name(name), counted((name, split), rows))
+            else:
+                counts[name, split] = array("i", (1 for _ in rows))
+        datasets = []
+        for split in dict.fromkeys(["", *(split for _, split in counts)] if counts else []):
+            members = {name: each for (name, own_split), each in counts.items() if split in ("", own_split)}
+            path, captions = split_yaml(self.out, split), list(map(_caption_name, members)) * has_captions
+            write_dataset(folder / path.name, list(members), captions, list(members.values()))
+            datasets.append(Written(path, sum(map(len, members.values())), sum(map(sum, members.values()))))
+        return datasets
+
+    def _stored_rows(self) -> Iterator[tuple[str, PlannedRow]]:
+        """Each with its shard. The others are noted as unreadable."""
+        for row, outcome in zip(self.plan.rows(), self.staging.outcomes(), strict=True):
+            if outcome.shard:
+                yield outcome.shard, row
+            else:
+                self.plan.left_out["unreadable"].append(f"{row.media.names[0]}: {outcome.error}")
 
 
-def _left_out(inventory: Inventory, rows: list[PlannedRow], staging: Staging) -> dict[str, list[str]]:
-    outcomes = zip(rows, staging.outcomes, strict=True)
-    return {
-        "unreadable": [f"{row.name}: {outcome.error}" for row, outcome in outcomes if outcome.error],
-        "captions_without_media": inventory.unmatched,
-        "media_without_captions": inventory.uncaptioned,
-        "ambiguous_keys": [f"{key} {reason}" for key, reason in inventory.ambiguous.items()],
-        "bad_records": inventory.bad_records,
-    }
+def _caption_name(shard: str) -> str:
+    return shard.removesuffix(".img.tsv") + ".caption.tsv"
 
 
-def _tell(report: PackReport, rows: list[PlannedRow], inventory: Inventory, record: Path) -> None:
+def _tell(report: PackReport, plan: PackPlan, shards: Sequence[Shard], record: Path) -> None:
     for kind, items in report.left_out.items():
         warn(f"left out, {kind.replace('_', ' ')}", items, str(record))
-    warn("captions", inventory.warnings)
-    untimed = (row.name for row in rows if any(caption.span != row.span for caption in row.captions))
-    warn("caption times are not used, as these are images or folders of frames", list(untimed))
-    splits_per_media = Counter(name for name, _ in {(row.name, row.split): None for row in rows})
-    warn("media in more than one split", [name for name, count in splits_per_media.items() if count > 1])
-    if not inventory.has_captions:
+    for warning in (*shard_warnings(shards, with_left_out=False), *plan.warnings):
+        say(f"warning: {warning}")
+    warn("media in more than one split", plan.in_several_splits)
+    if not plan.has_captions:
         say("warning: packed without captions. Give --captions, or put NAME.txt beside each media file.")
     for dataset in report.datasets:
         note = " (all splits together)" if len(report.datasets) > 1 and dataset is report.datasets[0] else ""

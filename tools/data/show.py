@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
+from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.errors import BadSampleError
 
@@ -15,7 +16,8 @@ def describe_samples(dataset: MediaDataset, limit: int | None) -> Iterator[dict[
     for index in range(len(dataset))[:limit]:
         line: dict[str, Any] = {"key": dataset.key(index), "frames": None, "caption": None}
         try:
-            annotations = asdict(dataset.sample(index).caption)
+            caption = dataset.caption_with_meta(index)
+            annotations = asdict(caption) | {"span": None if caption.span == WHOLE else list(caption.span)}
             line["caption"] = annotations.pop("text")
             line |= {name: value for name, value in annotations.items() if value not in (None, (), {})}
             line["frames"] = count_frames(dataset.media_of(index))

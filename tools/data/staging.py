@@ -1,30 +1,36 @@
 """The hidden folder in which a pack is built, resumed after a kill, and from which it is moved into place."""
 
+import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from metaloom.datasets.files.atomic import open_atomic
 from metaloom.errors import InputError
+from metaloom.tools.data.dataset_writer import split_yaml
 
 _OWN_FILES = (".journal", ".lock")
+_PART_SHARD_BYTES = 2**31
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What became of one planned row: a place in a shard, or an error."""
 
+    split: str
     shard: str | None = None
     end: int = 0
     error: str | None = None
+
+
+class BusyError(InputError):
+    """Another process is packing the same."""
 
 
 class Staging:
@@ -34,9 +40,10 @@ class Staging:
         self.folder = out.with_name(f".{out.stem}.packing")
         self.record = out.with_name(f"{out.stem}.pack.json")
         """Lists a finished pack's files, so that a later one replaces these and no others."""
-        self.outcomes: list[Outcome] = []
+        self.count = 0
+        """How many of the planned rows have an outcome."""
         self._out = out
-        self._plan_digest = plan_digest
+        self._header = f"{plan_digest}\n".encode()
         self._shard_bytes = shard_bytes
         self._shards: dict[str, list[str]] = {}
         self._open_files = ExitStack()
@@ -49,7 +56,7 @@ class Staging:
                 FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False)
             )
         except Timeout:
-            raise InputError(
+            raise BusyError(
                 f"Another pack is writing {self._out}. Wait for it, or choose another --out."
             ) from None
         except OSError:
@@ -60,23 +67,50 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         self._close_shard()
-        if not self.outcomes:  # nothing to resume
+        if not self.count:  # nothing to resume
             self.discard()
         self._open_files.close()
 
-    def add_row(self, split: str, row: bytes) -> None:
+    def add(self, split: str, row: bytes | str) -> None:
+        """The next planned row, or why it cannot be read."""
+        if isinstance(row, str):
+            self._note(Outcome(split, error=row))
+            return
         shards = self._shards.setdefault(split, [])
         if not shards or (self.folder / shards[-1]).stat().st_size + len(row) > self._shard_bytes:
             self._close_shard()
-            shards.append(f"{dataset_name(self._out, split)}-{len(shards):05}.img.tsv")
+            shards.append(f"{split_yaml(self._out, split).stem}-{len(shards):05}.img.tsv")
         if self._shard_file is None:
             self._shard_file = (self.folder / shards[-1]).open("ab")
         self._shard_file.write(row)
         self._shard_file.flush()
-        self._note(split, Outcome(shards[-1], self._shard_file.tell()))
+        self._note(Outcome(split, shards[-1], self._shard_file.tell()))
 
-    def add_error(self, split: str, error: str) -> None:
-        self._note(split, Outcome(error=error))
+    def outcomes(self) -> Iterator[Outcome]:
+        with (self.folder / ".journal").open("rb") as journal:
+            yield from (Outcome(*json.loads(line)) for line in itertools.islice(journal, 1, None))
+
+    def results(self) -> Iterator[tuple[str, bytes | str]]:
+        """What `add` was given."""
+        starts: dict[str, int] = {}
+        for split, shard, end, error in self.outcomes():
+            if shard is None:
+                yield split, str(error)
+                continue
+            with (self.folder / shard).open("rb") as file:
+                start, starts[shard] = file.seek(starts.get(shard, 0)), end
+                yield split, file.read(end - start)
+
+    def mark_finished(self) -> None:
+        self._close_shard()
+        with open_atomic(self.folder / "finished") as file:
+            file.write(self._header)
+
+    @property
+    def is_finished(self) -> bool:
+        with suppress(OSError):
+            return (self.folder / "finished").read_bytes() == self._header
+        return False
 
     def refuse_to_replace(self, names: Iterable[str]) -> None:
         """Only files that an earlier pack of this name wrote may be overwritten."""
@@ -117,37 +151,34 @@ class Staging:
             return []
 
     def _resume(self) -> None:
+        ends: dict[str, int] = {}
+        kept_bytes = 0
         self._journal.seek(0)
-        header, *lines = self._journal.read().split(b"\n")
-        kept: list[tuple[str, Outcome]] = []
-        with suppress(ValueError, TypeError, OSError):
-            for line in lines[:-1] if header == self._plan_digest.encode() else []:
-                split, *fields = json.loads(line)
-                outcome = Outcome(*fields)
-                if outcome.shard and (self.folder / outcome.shard).stat().st_size < outcome.end:
-                    break
-                kept.append((split, outcome))
-        ends = {outcome.shard: outcome.end for _, outcome in kept}
-        for path in self.folder.iterdir():
+        if self._journal.readline() == self._header:
+            with suppress(ValueError, TypeError, OSError):
+                for line in self._journal:
+                    outcome = Outcome(*json.loads(line))
+                    is_lost = outcome.shard and (self.folder / outcome.shard).stat().st_size < outcome.end
+                    if is_lost or not line.endswith(b"\n"):
+                        break
+                    if outcome.shard:
+                        if outcome.shard not in ends:
+                            self._shards.setdefault(outcome.split, []).append(outcome.shard)
+                        ends[outcome.shard] = outcome.end
+                    self.count, kept_bytes = self.count + 1, kept_bytes + len(line)
+        for path in self._staged():
             if path.name in ends:
                 os.truncate(path, ends[path.name])
-            elif path.name not in _OWN_FILES:
+            else:
                 path.unlink()
-        self._journal.truncate(
-            len(header) + 1 + sum(len(line) + 1 for line in lines[: len(kept)]) if kept else 0
-        )
-        if not kept:
-            self._journal.write(self._plan_digest.encode() + b"\n")
-        for split, outcome in kept:
-            shards = self._shards.setdefault(split, [])
-            if outcome.shard and shards[-1:] != [outcome.shard]:
-                shards.append(outcome.shard)
-            self.outcomes.append(outcome)
+        self._journal.truncate(len(self._header) + kept_bytes if self.count else 0)
+        if not self.count:
+            self._journal.write(self._header)
 
-    def _note(self, split: str, outcome: Outcome) -> None:
-        self._journal.write(json.dumps([split, *astuple(outcome)]).encode() + b"\n")
+    def _note(self, outcome: Outcome) -> None:
+        self._journal.write(json.dumps(outcome).encode() + b"\n")
         self._journal.flush()
-        self.outcomes.append(outcome)
+        self.count += 1
 
     def _staged(self) -> list[Path]:
         return [path for path in self.folder.iterdir() if path.name not in _OWN_FILES]
@@ -158,5 +189,36 @@ class Staging:
             self._shard_file = None
 
 
-def dataset_name(out: Path, split: str) -> str:
-    return f"{out.stem}.{split}" if split else out.stem
+class Parts:
+    """The shares of one pack that separate jobs encode, each in a staging folder of its own."""
+
+    def __init__(self, out: Path, plan_digest: str, count: int, total_rows: int) -> None:
+        self._out, self._plan_digest, self._count, self._total_rows = out, plan_digest, count, total_rows
+
+    @staticmethod
+    def share(text: str) -> tuple[int, int]:
+        """The number, from 1, and the count in `I/N`. Part 0 is part N, as arrays start at 0 or 1."""
+        match = re.fullmatch(r"([0-9]{1,5})/([1-9][0-9]{0,4})", text.strip())
+        if not match or int(match[1]) > int(match[2]):
+            raise InputError(f"--part should be I/N, with I from 1 to N or 0 to N - 1, not {text}.")
+        return int(match[1]) or int(match[2]), int(match[2])
+
+    def rows(self, number: int) -> range:
+        return range(*(self._total_rows * edge // self._count for edge in (number - 1, number)))
+
+    def staging(self, number: int) -> Staging:
+        name = f"{self._out.stem}.part-{number}-of-{self._count}{self._out.suffix}"
+        return Staging(self._out.with_name(name), self._plan_digest, _PART_SHARD_BYTES)
+
+    def awaited(self) -> list[int]:
+        return [number for number, staging in self._with_rows() if not staging.is_finished]
+
+    def results(self) -> Iterator[tuple[str, bytes | str]]:
+        return (result for _, staging in self._with_rows() for result in staging.results())
+
+    def discard(self) -> None:
+        for _, staging in self._with_rows():
+            staging.discard()
+
+    def _with_rows(self) -> Iterator[tuple[int, Staging]]:
+        return ((number, self.staging(number)) for number in range(1, self._count + 1) if self.rows(number))

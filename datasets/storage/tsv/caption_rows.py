@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from metaloom.datasets.captions.caption import EVERY, Caption, CaptionError, parse_cell
 from metaloom.datasets.captions.join import JoinReport
 from metaloom.datasets.captions.keys import same_key
+from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.storage import CaptionCensus, KeyMismatchError, Storage, placed
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
@@ -56,12 +57,17 @@ class CaptionRows:
             raise BadSampleError(str(error)) from error
 
 
+def are_read_by_row(visuals: Sequence[Storage], sources: Sequence[Path], options: CaptionOptions) -> bool:
+    """Otherwise they are joined by key, which alone can act on an encoding, times or options."""
+    needs_join = options.encoding or options.time_columns or options.option_columns
+    return len(visuals) == len(sources) == 1 and not needs_join and is_row_aligned(sources[0], visuals[0])
+
+
 def caption_rows_for(
-    visuals: Sequence[Storage], sources: Sequence[Path], description: DatasetYaml
+    visuals: Sequence[Storage], sources: Sequence[Path], description: DatasetYaml, keep_meta: bool
 ) -> list[CaptionRows]:
-    is_one_each = len(visuals) == len(sources) == 1
-    if not is_one_each or description.options.encoding or not is_row_aligned(sources[0], visuals[0]):
-        joined, report = join_into_cache(visuals, sources, description.split, description.options)
+    if not are_read_by_row(visuals, sources, description.options):
+        joined, report = join_into_cache(visuals, sources, description.split, description.options, keep_meta)
         return [CaptionRows(TsvFile.open(path), report) for path in joined]
     if description.split:
         raise InputError(f"{description.path}: {sources[0].name} has no splits. Remove 'split'.")

@@ -1,65 +1,71 @@
 """Random access to the rows of one TSV, by positional reads that threads and forked workers can share."""
 
 import codecs
-import functools
-import mmap
-import os
+import hashlib
 import struct
-import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from metaloom.datasets.files.cache import file_stamp
-from metaloom.datasets.storage.storage import sampled_digest
+from metaloom.datasets.files.ranges import ArrayFile, LocalFile
+from metaloom.datasets.storage.storage import sampled_content
 from metaloom.datasets.storage.tsv.line_index import MAX_ROW_BYTES, binary_index, stale_index_fix
 from metaloom.errors import BadSampleError, InputError
 
-MAX_OPEN_FILES = 64
-"""Per process, over all datasets. Each takes two descriptors: the TSV and its mapped index."""
 MAX_KEY_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class TsvFile:
-    """Holds no descriptors, so it pickles. Reading raises BadSampleError, which callers give a place."""
+    """A damaged row raises BadSampleError, which callers give a place. A failed read raises RunError."""
 
-    path: Path
-    index: Path
+    content: LocalFile
+    index: LocalFile
     rows: int
-    size: int
 
     @classmethod
-    def open(cls, path: Path) -> "TsvFile":
+    def open(cls, path: Path, index_beside: bool = True) -> "TsvFile":
         try:
-            index = binary_index(path)
-            return cls(path, index, index.stat().st_size // 8, path.stat().st_size)
+            index = LocalFile.open(binary_index(path, index_beside), may_be_rewritten=True)
         except OSError as error:
             raise InputError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+        return cls(LocalFile.open(path, may_be_rewritten=True), index, index.size // 8)
+
+    @property
+    def path(self) -> Path:
+        return self.content.path
+
+    @property
+    def size(self) -> int:
+        return self.content.size
 
     @property
     def stamp(self) -> Hashable:
-        return file_stamp(self.path), file_stamp(self.index)
+        return self.content.stamp, self.index.stamp
 
     def digest(self, budget: int) -> bytes:
         """Of every row's offset, and of as much of the content as `budget` buys."""
-        offsets = np.fromfile(self.index, "<i8")
-        if len(backwards := np.flatnonzero(offsets[1:] <= offsets[:-1])):
-            raise InputError(
-                f"{self.path} does not fit its index: row {backwards[0] + 1} does not start after the row "
-                f"before it. {stale_index_fix(self.path)}"
-            )
-        return sampled_digest(self.path, budget, offsets.data)
+        digest, last, rows = hashlib.sha256(), -1, 0
+        for offsets in ArrayFile(self.index, np.dtype("<i8"), (self.rows,)).chunks():
+            if len(backwards := np.flatnonzero(np.diff(offsets, prepend=last) <= 0)):
+                raise InputError(
+                    f"{self.path} does not fit its index: row {rows + backwards[0]} does not start after the "
+                    f"row before it. {stale_index_fix(self.path)}"
+                )
+            digest.update(offsets.data)
+            last, rows = offsets[-1], rows + len(offsets)
+        for part in sampled_content(self.content, budget):
+            digest.update(part)
+        return digest.digest()
 
     def bounds(self, row: int) -> tuple[int, int]:
         """The offsets of the row's first byte and of the next row's."""
-        offsets = _handles(self).offsets
         if row + 1 < self.rows:
-            start, end = struct.unpack_from("<2q", offsets, 8 * row)
+            start, end = struct.unpack("<2q", self.index.read(8 * row, 8 * row + 16))
         else:
-            start, end = struct.unpack_from("<q", offsets, 8 * row)[0], self.size
+            start, end = *struct.unpack("<q", self.index.read(8 * row, 8 * row + 8)), self.size
         if not 0 <= start < end <= self.size:
             raise self._stale()
         if end - start > MAX_ROW_BYTES:
@@ -67,14 +73,7 @@ class TsvFile:
         return start, end
 
     def read(self, start: int, end: int) -> bytes:
-        handles = _handles(self)
-        try:
-            data = os.pread(handles.descriptor, end - start, start)
-        except OSError as error:
-            raise BadSampleError(f"the file cannot be read ({error.strerror})") from error
-        if len(data) < end - start:
-            raise BadSampleError("the file has shrunk since it was opened")
-        return data
+        return self.content.read(start, end)
 
     def head(self, row: int, length: int) -> bytes:
         """The first `length` bytes of a row, or all of it."""
@@ -113,23 +112,3 @@ class TsvFile:
 
 def decode_key(field: bytes) -> str:
     return field.removeprefix(codecs.BOM_UTF8).decode(errors="replace").strip()
-
-
-class _Handles:
-    """Closed when the last reader lets go, so that leaving the cache never cuts a read short."""
-
-    def __init__(self, file: TsvFile) -> None:
-        self.descriptor = os.open(file.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        if os.fstat(self.descriptor).st_size != file.size:
-            raise BadSampleError("the file has changed since the dataset was opened")
-        with file.index.open("rb") as index:
-            self.offsets = mmap.mmap(index.fileno(), 8 * file.rows, access=mmap.ACCESS_READ)
-
-
-@functools.lru_cache(MAX_OPEN_FILES)
-def _handles(file: TsvFile) -> _Handles:
-    try:
-        return _Handles(file)
-    except (OSError, ValueError) as error:
-        raise BadSampleError(f"the file or its index can no longer be opened ({error})") from error

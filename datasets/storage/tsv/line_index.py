@@ -5,11 +5,13 @@ Rows are always read through the second kind, so the first is converted once int
 """
 
 import codecs
+import itertools
 import os
 import struct
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from metaloom.datasets.files.arrays import read_number_table
 from metaloom.datasets.files.atomic import open_atomic
 from metaloom.datasets.files.cache import cached
+from metaloom.datasets.files.ranges import ArrayFile
 from metaloom.errors import InputError
 
 MAX_ROW_BYTES = 256 * 2**20
@@ -31,12 +34,15 @@ def index_paths(tsv: Path) -> tuple[Path, Path]:
     return tsv.with_suffix(".lineidx"), tsv.with_suffix(".lineidx.8b")
 
 
-def binary_index(tsv: Path) -> Path:
-    """A binary index that fits `tsv`, built if there is none. Raises InputError when it is stale."""
+def binary_index(tsv: Path, beside: bool = True) -> Path:
+    """A binary index that fits `tsv`. Raises InputError when it is stale.
+
+    A missing one is built in the cache, and with `beside` copied next to `tsv`.
+    """
     text, binary = index_paths(tsv)
     has_text, has_binary = text.is_file(), binary.is_file()
     if not has_text and not has_binary:
-        return _build(tsv)
+        return _build(tsv, beside)
     problem = _misfit(tsv, binary) if has_binary else None
     if has_binary and problem is None:
         return binary
@@ -62,8 +68,8 @@ def add_missing_indexes(tsv: Path, index: Path) -> None:
     present = [path for path in index_paths(tsv) if path.exists()]
     with suppress(OSError):  # the cache serves just as well
         if len(present) < 2 and _is_writable(tsv.parent):
-            offsets = np.fromfile(index, "<i8")
-            _write_both(tsv, np.array_split(offsets, len(offsets) // _CHUNK_ROWS + 1), keep=present)
+            offsets = ArrayFile.of_raw(index, "<i8", (index.stat().st_size // 8,))
+            _write_both(tsv, offsets.chunks(), keep=present)
 
 
 def _is_writable(folder: Path) -> bool:
@@ -84,38 +90,40 @@ def _write_both(tsv: Path, chunks: Iterable[_Offsets], keep: Container[Path] = (
                 text.write("".join(f"{offset}\n" for offset in offsets.tolist()).encode())
 
 
-def _build(tsv: Path) -> Path:
+def _build(tsv: Path, beside: bool) -> Path:
     def scan(folder: Path) -> None:
         with (folder / "8b").open("wb") as file:
             file.writelines(offsets.tobytes() for offsets in _row_starts(tsv))
 
     # Through the cache even when the folder is writable: its lock lets one rank scan while the others wait.
-    in_cache, beside = cached("offsets", [tsv], None, scan) / "8b", index_paths(tsv)[1]
-    add_missing_indexes(tsv, in_cache)
-    return beside if beside.is_file() else in_cache
+    in_cache, binary = cached("offsets", [tsv], None, scan) / "8b", index_paths(tsv)[1]
+    if beside:
+        add_missing_indexes(tsv, in_cache)
+    return binary if binary.is_file() else in_cache
+
+
+def rows_of(file: BinaryIO, name: object) -> Iterator[tuple[int, bytes]]:
+    """Each row's offset and bytes. Empty lines are not rows."""
+    if file.read(4).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{name} is UTF-16, which cannot be read row by row. Save it as UTF-8.")
+    position = file.seek(0)
+    while line := file.readline(MAX_ROW_BYTES + 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise InputError(
+                f"{name}: the row at byte {position:,} is over the limit of {MAX_ROW_BYTES >> 20} MiB. "
+                "Store fewer or smaller frames."
+            )
+        if not line.isspace():
+            yield position, line
+        position += len(line)
 
 
 def _row_starts(tsv: Path) -> Iterator[_Offsets]:
-    """Offsets in chunks. Empty lines are not rows."""
-    offsets: list[int] = []
-    position = 0
+    """Offsets in chunks."""
     with tsv.open("rb", buffering=2**20) as file:
-        if file.read(4).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise InputError(f"{tsv} is UTF-16, which cannot be read row by row. Save it as UTF-8.")
-        file.seek(0)
-        while line := file.readline(MAX_ROW_BYTES + 1):
-            if len(line) > MAX_ROW_BYTES:
-                raise InputError(
-                    f"{tsv}: the row at byte {position:,} is over the limit of {MAX_ROW_BYTES >> 20} MiB. "
-                    "Store fewer or smaller frames."
-                )
-            if not line.isspace():
-                offsets.append(position)
-            position += len(line)
-            if len(offsets) == _CHUNK_ROWS:
-                yield np.array(offsets, "<i8")
-                offsets.clear()
-    yield np.array(offsets, "<i8")
+        offsets = (offset for offset, _ in rows_of(file, tsv))
+        while len(chunk := np.fromiter(itertools.islice(offsets, _CHUNK_ROWS), "<i8")):
+            yield chunk
 
 
 def _convert(text: Path, binary: Path) -> None:

@@ -3,18 +3,14 @@
 import binascii
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import pybase64
 
 from metaloom.datasets.captions.caption import WHOLE, Span
-from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS
-from metaloom.datasets.media.readers import MAX_FRAMES, FrameListReader, VideoReader, open_media
-from metaloom.datasets.storage.storage import MissingMediaError
+from metaloom.datasets.media.readers import MAX_FRAMES, FrameListReader, VideoReader
 from metaloom.datasets.storage.tsv.file import TsvFile, decode_key
 from metaloom.errors import BadSampleError
 
@@ -25,8 +21,6 @@ _IMAGE_FIELD = re.compile(
 )
 _WRAPPING = re.compile(rb"""^(b?['"])?(data:[^,]{0,40},)?""")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_TIMED = re.compile(r"(?P<stem>.+)_(?P<start>\d+(\.\d+)?)_(?P<end>\d+(\.\d+)?)(?P<extension>\.\w+)?")
 _PACKED_MARK = b'\t{"metaloom":1,'
 _HEAD_BYTES = 2**13
 _WHOLE_ROW_BYTES = 2**17  # below this, one read beats several
@@ -41,17 +35,19 @@ def format_row(key: str, images: Sequence[bytes], times: Sequence[float] | None,
     return b"\t".join([key.encode(), *fields]) + b"\n"
 
 
-def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WHOLE) -> VideoReader:
-    """The frames of a row within `span`. A path row is looked for from `folder` upwards."""
+def open_row(file: TsvFile, row: int, span: Span) -> VideoReader | str:
+    """The frames of a row within `span`, or the path that it holds instead."""
     start, end = file.bounds(row)
     if end - start > _WHOLE_ROW_BYTES and (reader := _skim_packed_row(file, row, span)):
         return reader
-    data = file.row(row)
+    return parse_row(file.row(row), span)
+
+
+def parse_row(data: bytes, span: Span) -> VideoReader | str:
     fields = _split(data)
     first = next((place for place in range(1, len(fields)) if _IMAGE_FIELD.match(fields[place])), None)
     if first is None:
-        path, named_span = locate(_path_in(fields), [folder, file.path.parent])
-        return open_media(path, wanted, named_span if span == WHOLE else span)
+        return _path_in(fields)
     frames = fields[first:]
     metadata, _ = _packed_metadata(data)
     if metadata and len(metadata["lengths"]) != len(frames):
@@ -60,12 +56,12 @@ def open_row(file: TsvFile, row: int, folder: Path, wanted: int, span: Span = WH
     return FrameListReader(lambda number: decode_base64(frames[number]), numbers, metadata.get("times"))
 
 
-def named_media(file: TsvFile, row: int, folder: Path) -> Path | None:
-    """The file or folder that a path row names. None for a row that holds its own frames."""
+def named_path(file: TsvFile, row: int) -> str | None:
+    """What a path row holds. None for a row that holds its own frames."""
     fields = _split(file.head(row, _HEAD_BYTES))
     if fields[-1].nbytes > _HEAD_BYTES // 2 or any(_IMAGE_FIELD.match(field) for field in fields[1:]):
         return None
-    return locate(_path_in(fields), [folder, file.path.parent])[0]
+    return _path_in(fields)
 
 
 def decode_base64(field: bytes | memoryview) -> bytes:
@@ -156,27 +152,3 @@ def _within(span: Span, count: int, metadata: dict[str, Any]) -> Sequence[int]:
             f"no stored frame is near the caption's start at {start:g} s. Pack the video again"
         )
     return [gaps.index(min(gaps))]
-
-
-def locate(name: str, folders: Sequence[Path]) -> tuple[Path, Span]:
-    """The file, and the seconds that a `_start_end` ending cuts from it."""
-    if _URL.match(name):
-        raise BadSampleError(f"{name[:200]} is a URL, and nothing is ever downloaded. Name a local file")
-    if len(name) > 1024 or "\0" in name:
-        raise BadSampleError("the row holds neither a base64 image nor a path")
-    for relative, span in _readings(name.replace("\\", "/")):
-        for folder in folders:
-            for base in (folder, *folder.parents):
-                if os.path.exists(base / relative):  # noqa: PTH110 (Path.exists raises for some names)
-                    return base / relative, span
-    raise MissingMediaError(f"{name} does not exist beside the yaml or in any folder above it")
-
-
-def _readings(name: str) -> Iterator[tuple[str, Span]]:
-    """The name as it stands comes first: in MSVD the times are part of the names of files already cut."""
-    yield name, WHOLE
-    timed = _TIMED.fullmatch(name)
-    if timed and (span := (float(timed["start"]), float(timed["end"])))[0] < span[1]:
-        yield timed["stem"] + (timed["extension"] or ""), span
-        if not timed["extension"]:
-            yield from ((f"{timed['stem']}.{extension}", span) for extension in sorted(VIDEO_EXTENSIONS))

@@ -6,32 +6,42 @@ from pathlib import Path
 
 from metaloom.datasets.captions.caption import Span
 from metaloom.datasets.files.cache import media_stamps
+from metaloom.datasets.files.remote import RemoteFile
 from metaloom.datasets.media.readers import VideoReader
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
+from metaloom.datasets.storage.named_files import NamedFiles
 from metaloom.datasets.storage.storage import Storage
-from metaloom.datasets.storage.storage import placed as placed
 from metaloom.datasets.storage.tsv.file import MAX_KEY_BYTES, TsvFile
-from metaloom.datasets.storage.tsv.rows import named_media, open_row
+from metaloom.datasets.storage.tsv.remote import RemoteTsvStorage
+from metaloom.datasets.storage.tsv.rows import named_path, open_row
 from metaloom.errors import BadSampleError
 
 _TAIL_BYTES = 256
 
 
 class TsvStorage(Storage):
+    suffixes = (".tsv",)
+    named_files: NamedFiles
+
     def __init__(self, file: TsvFile, folder: Path) -> None:
         """Path rows are looked for from `folder` upwards."""
-        self.file, self._folder = file, folder
-        self.path, self.rows = file.path, file.rows
+        self.file, self.path, self.rows = file, file.path, file.rows
+        self.named_files = NamedFiles(folder, file.path.parent)
 
     @classmethod
     def open(cls, path: Path, description: DatasetYaml) -> Storage:
         return cls(TsvFile.open(path), description.folder)
 
+    @classmethod
+    def open_remote(cls, file: RemoteFile, description: DatasetYaml) -> Storage:
+        return RemoteTsvStorage(file, description)
+
     def key(self, row: int) -> str:
         return self.file.key(row)
 
     def reader(self, row: int, wanted: int, span: Span) -> VideoReader:
-        return open_row(self.file, row, self._folder, wanted, span)
+        found = open_row(self.file, row, span)
+        return self.named_files.reader(found, wanted, span) if isinstance(found, str) else found
 
     @property
     def stamp(self) -> Hashable:
@@ -45,8 +55,8 @@ class TsvStorage(Storage):
         yield repr(media_stamps(self.file.path))
         for row in range(self.rows):
             with suppress(BadSampleError, OSError):
-                if path := named_media(self.file, row, self._folder):
-                    yield repr(media_stamps(path))
+                if name := named_path(self.file, row):
+                    yield repr(media_stamps(self.named_files.locate(name)[0]))
 
     def mark(self, row: int) -> Hashable:
         """The length and the end of what follows the key."""

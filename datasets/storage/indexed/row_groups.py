@@ -1,0 +1,67 @@
+"""Keeps the media of Parquet row groups on the local disk, end to end, so that a row costs one small read."""
+
+import os
+import shutil
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from metaloom.datasets.files.cache import cached
+from metaloom.errors import InputError, RunError
+
+_DEFAULT_GB = 20
+_CHECKS_PER_FILLING = 64
+_ATTEMPTS = 5
+
+
+class RowGroupCache:
+    """Shared by the processes of a machine: one unpacks a group while the others wait."""
+
+    def __init__(self) -> None:
+        self._unchecked_bytes = 0
+
+    def read(self, group: Hashable, media: Callable[[], Iterable[bytes]], start: int, end: int) -> bytes:
+        """A range of what `media` gives, which is called only if the group is not here."""
+
+        def unpack(folder: Path) -> None:
+            with (folder / "media").open("wb") as file:
+                file.writelines(media())
+                self._make_room(folder.parent, file.tell())
+
+        for _ in range(_ATTEMPTS):
+            try:
+                folder = cached("row-groups", [], group, unpack)
+            except InputError as error:
+                raise RunError(*error.problems) from error
+            with suppress(OSError), (folder / "media").open("rb") as file:
+                with suppress(OSError):  # another user's
+                    os.utime(folder)
+                if len(data := os.pread(file.fileno(), end - start, start)) == end - start:
+                    return data
+            _drop(folder)
+        raise RunError(f"{folder} is lost as soon as it is written. Raise METALOOM_PARQUET_CACHE_GB.")
+
+    def _make_room(self, cache: Path, added: int) -> None:
+        """Drops the groups that were used longest ago. Looks at first, and then now and again."""
+        try:
+            limit = float(os.environ.get("METALOOM_PARQUET_CACHE_GB") or _DEFAULT_GB) * 1e9
+        except ValueError:
+            raise InputError("METALOOM_PARQUET_CACHE_GB should be a number.") from None
+        is_due = not 0 < self._unchecked_bytes < limit / _CHECKS_PER_FILLING - added
+        self._unchecked_bytes = added + (0 if is_due else self._unchecked_bytes)
+        entries = []
+        for folder in cache.glob("[!.]*") if is_due else ():
+            with suppress(OSError):  # a lock, or another process dropped it
+                entries.append((folder.stat().st_mtime_ns, (folder / "media").stat().st_size, folder))
+        for _, size, folder in sorted(entries, reverse=True):
+            added += size
+            if added > limit:
+                _drop(folder)
+
+
+def _drop(folder: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.getpid()}")))
+
+
+ROW_GROUPS = RowGroupCache()
