@@ -166,7 +166,8 @@ def _doubt(
     """Why merging this may not do what its writer meant."""
     section, own = section_of(parent), annotation_at(parent, key)
     is_entry = bool(map_of(parent) and (section_of(own) or map_of(own)))
-    if new.value is None and not old and (is_entry or (section and key not in section.model_fields)):
+    is_unknown = section and key not in section.model_fields and section.model_config.get("extra") != "allow"
+    if new.value is None and not old and (is_entry or is_unknown):
         return "there is no such key to remove. Check its spelling."
     if section and old and (first := next(each for each in siblings if each.lower() == key)) != name:
         return f"this is the same key as `{first}`, and overrides it. Keep one of them."

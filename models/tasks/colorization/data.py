@@ -66,19 +66,19 @@ class PhotoRows:
     """The rows that a dataset yaml chooses, with or without captions. A video gives its middle frame."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._dataset = path, MediaDataset(path)
-        self.fingerprint = self._dataset.fingerprint
-        self._media = self._dataset.chosen_media()
+        self.path, self.dataset = path, MediaDataset(path)
+        self.fingerprint = self.dataset.fingerprint
+        self._media = self.dataset.chosen_media()
 
     def __len__(self) -> int:
         return len(self._media)
 
     def key(self, index: int) -> str:
-        return self._dataset.media_key(self._media[index])
+        return self.dataset.media_key(self._media[index])
 
     def read(self, index: int, min_side: int) -> Pixels:
-        reader = self._dataset.reader(self._media[index])
-        with self._dataset.placed(self._media[index]):
+        reader = self.dataset.reader(self._media[index])
+        with self.dataset.placed(self._media[index]):
             return next(reader.take(spread(len(reader), 1))).pixels(min_side)
 
 
@@ -115,6 +115,10 @@ class PhotoSource:
 
     def key(self, index: int) -> str:
         return self.photos.key(index)
+
+    def watch(self, since_ns: int) -> None:
+        if isinstance(self.photos, PhotoRows):
+            self.photos.dataset.watch(since_ns)
 
     def example(self, index: int, rng: np.random.Generator) -> list[Pixels]:
         pixels = self.photos.read(index, max(self.sizes))

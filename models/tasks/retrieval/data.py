@@ -5,13 +5,12 @@ import re
 from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metaloom.datasets.files.arrays import open_array
 from metaloom.datasets.files.cache import cached
+from metaloom.datasets.files.ranges import ArrayFile
 from metaloom.datasets.files.text import read_text
 from metaloom.datasets.loader.source import none_readable
 from metaloom.datasets.media.clips import ClipSampling
@@ -65,18 +64,11 @@ class RegionFile:
     """[images, regions, width], or [images, width] for one region each. A region of zeros is padding."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.array = path, ArrayFile.of_npy(path)
         shape = self.array.shape
         if len(shape) not in (2, 3) or 0 in shape:
             raise InputError(f"{path} has the shape {list(shape)}. Save it as [images, regions, width].")
         self.width: int = shape[-1]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RegionFile, (self.path,)
-
-    @cached_property
-    def array(self) -> np.ndarray:
-        return open_array(self.path)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -102,15 +94,14 @@ class RegionFile:
         return regions
 
     def first_copies(self) -> NDArray[np.int64]:
-        """For each row, where its run of equal rows starts. It may read the whole file, so it is kept."""
+        """For each row, where its run of equal rows starts. It reads the whole file, so it is kept."""
 
         def find(folder: Path) -> None:
-            rows, starts = self.array, np.arange(len(self))
-            for row in range(1, len(rows)):
-                if np.array_equal(rows[row, 0], rows[row - 1, 0]) and np.array_equal(
-                    rows[row], rows[row - 1]
-                ):
+            starts, before = np.arange(len(self)), self.array[0]
+            for row in range(1, len(self)):
+                if np.array_equal(regions := self.array[row], before):
                     starts[row] = starts[row - 1]
+                before = regions
             np.save(folder / "starts.npy", starts)
 
         return np.asarray(np.load(cached("regions", [self.path], None, find) / "starts.npy"))

@@ -1,7 +1,7 @@
 """The sources of retrieval: sentences paired with images or with translations, and either side alone."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metaloom.datasets.loader.plan import Shuffle
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.errors import InputError
-from metaloom.models.tasks.retrieval.data import CaptionedImages, SentenceFile
+from metaloom.models.tasks.retrieval.data import CaptionedImages, PictureCaptions, SentenceFile
 
 
 class Pairs(NamedTuple):
@@ -71,6 +72,18 @@ class _ByCaption:
 
 
 class ImagePairs(_ByCaption):
+    @property
+    def order(self) -> Shuffle | None:
+        return self.data.dataset.order if isinstance(self.data, PictureCaptions) else None
+
+    def prefetch(self, indices: Sequence[int]) -> None:
+        if isinstance(self.data, PictureCaptions) and not self.data.cache:
+            self.data.dataset.prefetch(indices)
+
+    def watch(self, since_ns: int) -> None:
+        if isinstance(self.data, PictureCaptions):
+            self.data.dataset.watch(since_ns)
+
     def texts(self) -> Iterator[str]:
         return self.data.texts()
 

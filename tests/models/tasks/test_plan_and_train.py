@@ -1,10 +1,11 @@
-"""`plan` refuses what `train` does, in every task."""
+"""What `plan` and `train` make of a config, in every task."""
 
 import pytest
 from typer.testing import CliRunner
 
+from metaloom.engine.config.resolved import resolved_text
 from metaloom.errors import InputError
-from metaloom.models.tasks.registry import open_task
+from metaloom.models.tasks.registry import TASKS, open_task
 from metaloom.tools.cli import app
 
 
@@ -39,3 +40,12 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_built(every_task):
     settings = ["model.width=16384", "model.layers=200"]
     with pytest.raises(InputError, match=r"model: its weights take 3,902 GB"):
         open_task(every_task / "segmentation.yaml", settings, ranks=1)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_resolved_config_is_the_same_run_and_warns_of_nothing(every_task, tmp_path, task):
+    first = open_task(every_task / f"{task}.yaml", [], ranks=1)
+    (tmp_path / "config.yaml").write_text(resolved_text(first.config))
+    again = open_task(tmp_path / "config.yaml", [], ranks=1)
+    assert (again.identity(), again.warnings) == (first.identity(), [])
+    assert again.config.model_dump() == first.config.model_dump()

@@ -1,11 +1,17 @@
+import os
 import pickle
 
 import numpy as np
 import pytest
 
 from metaloom.datasets.media.clips import ClipSampling
-from metaloom.errors import BadSampleError, InputError
-from metaloom.models.tasks.retrieval.data import RegionCaptions, SentenceFile, open_captioned_images
+from metaloom.errors import BadSampleError, InputError, RunError
+from metaloom.models.tasks.retrieval.data import (
+    RegionCaptions,
+    RegionFile,
+    SentenceFile,
+    open_captioned_images,
+)
 from metaloom.models.tasks.retrieval.sentences import (
     END,
     PAD,
@@ -102,3 +108,12 @@ def test_rare_tokens_are_unknown_and_markers_survive_cutting():
     assert letters.spellings(["aaaa", "c", "bbbb"], 3) == [[START, a, a], [UNKNOWN, PAD, PAD], [b, b, END]]
     assert letters.spellings(["abab"], 3) == [[START, a, END]]
     assert letters.spellings([], 3) == [[START, END, PAD]]
+
+
+def test_features_that_are_cut_short_during_a_run_are_an_error_and_no_crash(tmp_path):
+    np.save(path := tmp_path / "ims.npy", np.ones((8, 4, 1024), np.float32))
+    file = RegionFile(path)
+    assert file.regions(7).shape == (4, 1024)
+    os.truncate(path, 200)
+    with pytest.raises(RunError, match=r"ims\.npy"):
+        file.regions(7)
