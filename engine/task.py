@@ -162,6 +162,14 @@ class Task(ABC, Generic[Model]):
     def losses(self, model: Model, batch: MicroBatch) -> Sums:
         """Which heads run may depend on `batch.dataset` and `batch.step`, but never on the data."""
 
+    def first_pass(self, model: Model, batch: MicroBatch) -> Any:
+        """For an entry with `caches_gradients`: a micro-batch's embeddings, with the dropout of `losses`."""
+        raise NotImplementedError
+
+    def cached_pool(self, batches: Sequence[MicroBatch], found: Sequence[Any]) -> Any:
+        """Runs on every rank, with what `first_pass` found. `losses` then gets the result as `batch.pool`."""
+        raise NotImplementedError
+
     @abstractmethod
     def describe(self, folder: Path) -> None:
         """Writes everything but the weights that loading the model offline takes: see `write_description`."""

@@ -32,7 +32,7 @@ from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_pro
 from metaloom.engine.monitoring.reporters import Reporter
 from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.engine.run_folder import RunFolder
-from metaloom.engine.task import Task
+from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError, RunError
 
 logger = logging.getLogger("metaloom")
@@ -164,8 +164,10 @@ class Trainer:
                 keys = " ".join(self.loader.keys(planned))
                 logger.debug("step %d: %s: %s", step.number + 1, planned.dataset, keys)
         totals: dict[tuple[str, str, str], Tensor] = {}
-        for batch in step.micro_batches:
-            with self.model.accumulating(more_to_come=batch is not step.micro_batches[-1]):
+        by_entry = itertools.groupby(step.micro_batches, key=lambda batch: batch.dataset)
+        micro_batches = [batch for _, batches in by_entry for batch in self._with_cached_pool(list(batches))]
+        for batch in micro_batches:
+            with self.model.accumulating(more_to_come=batch is not micro_batches[-1]):
                 for key, value in self._add_gradients(batch, counts).items():
                     totals[key] = totals.get(key, 0) + value
 
@@ -180,16 +182,27 @@ class Trainer:
         if self._meter.is_full:
             self._faults.note_updates(self._meter.read_back())
 
+    def _with_cached_pool(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Gradient caching: a pool that is more than the ranks hold at once is embedded beforehand."""
+        if not self.task.entries[batches[0].dataset].split.needs_caching(self.ranks.size):
+            return batches
+        with torch.no_grad():
+            found = [self._forward(batch, first_pass=True) for batch in batches]
+        pool = self.task.cached_pool(batches, found)
+        return [replace(batch, pool=pool) for batch in batches]
+
+    def _forward(self, batch: MicroBatch, first_pass: bool = False) -> Any:
+        slot = batch.rank_slice.slots.start
+        torch.manual_seed(keyed_seed(self.config.seed, "dropout", batch.dataset, batch.step, slot))
+        with self._stopwatch.on_device("forward"), self.machine.autocast():
+            return self.model(replace(batch, data=self.machine.take(batch.data)), first_pass)
+
     def _add_gradients(
         self, batch: MicroBatch, counts: dict[tuple[str, str], float]
     ) -> dict[tuple[str, str, str], Tensor]:
         """Returns the batch's sums, by dataset, objective and figure."""
         name, weight = batch.dataset, 0.0 if batch.is_filler else 1.0
-        torch.manual_seed(
-            keyed_seed(self.config.seed, "dropout", name, batch.step, batch.rank_slice.slots.start)
-        )
-        with self._stopwatch.on_device("forward"), self.machine.autocast():
-            sums = self.model(replace(batch, data=self.machine.take(batch.data)))
+        sums: Sums = self._forward(batch)
         # Both wrappers average gradients over ranks, and the losses here are to be summed.
         scale = weight * self.ranks.size
         terms = [

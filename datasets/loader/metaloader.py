@@ -36,9 +36,10 @@ class BatchSplit:
     group: int = 1
     """Runs of this many slots are never split, because they supply each other's negatives."""
     pool: int | None = None
-    """Runs of this many slots may be split over ranks, but not over time."""
+    """Runs of this many slots may be split over ranks, and over time only with `caches_gradients`."""
     partitions: int = 1
     """The batch is this many equal parts, and a rank should keep to as few of them as it can."""
+    caches_gradients: bool = False
 
     def problems(self, world_size: int) -> list[str]:
         group, pool = min(self.group, self.batch), min(self.pool or 1, self.batch)
@@ -57,7 +58,7 @@ class BatchSplit:
                 f"Raise micro_batch to {group} or lower negative_group."
             ]
         capacity = self._slots_per_rank(world_size) * world_size
-        if pool > capacity:
+        if pool > capacity and not self.caches_gradients:
             return [
                 f"the contrastive pool of {pool} is more than the {capacity} samples that {world_size} "
                 f"rank(s) hold at once. Set contrastive_pool to {capacity} or less, raise micro_batch, "
@@ -65,11 +66,15 @@ class BatchSplit:
             ]
         return []
 
+    def needs_caching(self, world_size: int) -> bool:
+        """Whether a pool is more than all ranks hold at once."""
+        return min(self.pool or 1, self.batch) > self._slots_per_rank(world_size) * world_size
+
     def rank_slices(self, rank: int, world_size: int) -> list[RankSlice]:
         """A rank's micro-batches. Every rank has as many, so that their collectives line up."""
         per_rank = self._slots_per_rank(world_size)
         at_once = per_rank * world_size
-        if self.pool and at_once < self.batch:
+        if self.pool and self.pool <= at_once < self.batch:
             at_once -= at_once % self.pool
         starts = range(0, self.batch, at_once)
         rounds = [range(start, min(start + at_once, self.batch)) for start in starts]
@@ -109,6 +114,8 @@ class Entry:
     partitions: int = 1
     every_step: bool = False
     """It stands outside the mix, and adds a batch to every step."""
+    caches_gradients: bool = False
+    """Its task has `first_pass` and `cached_pool`, so its pool may be of any size."""
 
     @property
     def stream(self) -> Stream:
@@ -118,7 +125,9 @@ class Entry:
 
     @property
     def split(self) -> BatchSplit:
-        return BatchSplit(self.batch, self.micro_batch, self.group, self.pool, self.partitions)
+        return BatchSplit(
+            self.batch, self.micro_batch, self.group, self.pool, self.partitions, self.caches_gradients
+        )
 
     def problems(self, world_size: int) -> list[str]:
         for name in ("batch", "micro_batch", "group", "pool", "partitions"):
@@ -142,6 +151,8 @@ class MicroBatch:
     rank_slice: RankSlice
     step: int
     """How many optimiser steps came before."""
+    pool: Any = None
+    """With gradient caching, what the task's `cached_pool` gave."""
 
     @property
     def is_filler(self) -> bool:

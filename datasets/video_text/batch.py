@@ -23,6 +23,7 @@ class Example:
     negative_noise: NDArray[np.float64]
     attention_noise: NDArray[np.float64] | None
     choice: int
+    drop_order: NDArray[np.int64] | None = None
 
 
 class Texts(NamedTuple):
@@ -32,6 +33,8 @@ class Texts(NamedTuple):
     """[N, L], false at padding."""
     slots: Tensor
     """Where the true values of `present` are, flattened. Places of padding may follow."""
+    tower: Tensor | None = None
+    """[N, L'], the ids for a text tower."""
 
 
 class Counts(NamedTuple):
@@ -79,13 +82,19 @@ class VideoTextBatch(NamedTuple):
     choice: Tensor
     """[B], the right option."""
     counts: Counts
+    drop_order: Tensor | None = None
+    """[B, h*w]: the places in a frame, shuffled. Patch dropping keeps the first."""
 
 
 def pad_texts(texts: Sequence[Tokens], pad_id: int) -> Texts:
     lengths = np.array([len(text.ids) for text in texts])
     present = np.arange(lengths.max()) < lengths[:, None]
     ids = _padded([text.ids for text in texts], present.shape[1], pad_id)
-    return Texts(*map(torch.from_numpy, (ids, present, np.flatnonzero(present))))
+    towers = [text.tower for text in texts if text.tower is not None]
+    tower = torch.from_numpy(_padded(towers, max(map(len, towers)), 0)) if towers else None
+    return Texts(
+        torch.from_numpy(ids), torch.from_numpy(present), torch.from_numpy(np.flatnonzero(present)), tower
+    )
 
 
 def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
@@ -97,6 +106,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
     negative_noise = _without_kin(np.stack([example.negative_noise for example in examples]), identity)
     options = np.array([len(example.texts) for example in examples])
     words, patches = word_mask.sum(1), patch_mask.sum((1, 2, 3))
+    orders = [example.drop_order for example in examples if example.drop_order is not None]
     return VideoTextBatch(
         visual=torch.from_numpy(np.stack([example.visual for example in examples])),
         texts=texts,
@@ -107,6 +117,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
         attention=_attention(examples, length),
         options=torch.from_numpy(np.arange(options.max()) < options[:, None]),
         choice=torch.tensor([example.choice for example in examples]),
+        drop_order=torch.from_numpy(np.stack(orders)) if orders else None,
         counts=Counts(
             words=int(words.sum()),
             patches=int(patches.sum()),

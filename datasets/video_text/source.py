@@ -68,6 +68,7 @@ class VideoTextSource:
     """Stands in for the frames."""
     patch: int = PATCH
     """Pixels on a side of the square that one mask entry stands for."""
+    drops_patches: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -93,7 +94,7 @@ class VideoTextSource:
         )
         negative_noise = rng.gumbel(size=self.group)
         attention_noise = rng.gumbel(size=patch_mask.size + self.max_tokens) if kind == "attended" else None
-        identity = sample.media, keyed_seed(*texts[0].ids.tolist())
+        identity = sample.media, keyed_seed(*texts[0].key)
         rest = (
             texts,
             word_mask,
@@ -102,6 +103,7 @@ class VideoTextSource:
             negative_noise,
             attention_noise,
             sample.caption.choice or 0,
+            rng.permutation(grid[1] * grid[2]) if self.drops_patches else None,
         )
 
         # The clip draws last, so that cached features leave the other draws as they are.

@@ -26,6 +26,13 @@ class Tokens:
     ordinary: NDArray[np.bool_]
     """The tokens that may be masked: not special ones, and not the prompt."""
     is_cut: bool = False
+    tower: NDArray[np.int64] | None = None
+    """The same text for a text tower, in a model that has one."""
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """Equal for texts that the model cannot tell apart."""
+        return (*self.ids.tolist(), *(() if self.tower is None else self.tower.tolist()))
 
 
 def open_backend(definition: str, origin: str) -> tokenizers.Tokenizer:

@@ -13,7 +13,7 @@ from torch import nn
 from metaloom.datasets.loader.metaloader import MicroBatch
 from metaloom.engine.distributed.batch_norm import BatchNorms
 from metaloom.engine.distributed.ranks import Ranks, is_lost_contact
-from metaloom.engine.task import Sums, Task
+from metaloom.engine.task import Task
 from metaloom.torch_internals import configure_compiler
 
 _MOST_GRAPHS = 1024
@@ -26,8 +26,8 @@ class _Losses(nn.Module):
         super().__init__()
         self.model, self._task = model, task
 
-    def forward(self, batch: MicroBatch) -> Sums:
-        return self._task.losses(self.model, batch)
+    def forward(self, batch: MicroBatch, first_pass: bool) -> Any:
+        return (self._task.first_pass if first_pass else self._task.losses)(self.model, batch)
 
 
 class ParallelModel:
@@ -63,9 +63,9 @@ class ParallelModel:
             # node only until an operation takes it up, which may be between the collector's two passes.
             self._pinned_reference = weakref.ref(self._wrapped)
 
-    def __call__(self, batch: MicroBatch) -> Sums:
+    def __call__(self, batch: MicroBatch, first_pass: bool = False) -> Any:
         self.batch_norms.count_samples(not batch.is_filler)
-        return self._wrapped(batch)  # type: ignore[no-any-return]
+        return self._wrapped(batch, first_pass)
 
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         """DDP reduces once per step. FSDP reduces every time, which keeps its gradients sharded."""

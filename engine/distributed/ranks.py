@@ -160,6 +160,20 @@ def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return _SumOverRanks.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
 
 
+def sum_in_place(tensor: torch.Tensor) -> None:
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+
+
+def gather_batch(parts: Sequence[torch.Tensor], slots: Sequence[range], size: int) -> torch.Tensor:
+    """One row for each slot of a global batch, from all ranks' micro-batches. No gradient flows back."""
+    whole = parts[0].new_zeros(size, *parts[0].shape[1:])
+    for part, own in zip(parts, slots, strict=True):
+        whole[own.start : own.start + len(own)] = part[: len(own)]
+    sum_in_place(whole)
+    return whole
+
+
 def all_gather_rows(rows: torch.Tensor, rank_slice: RankSlice) -> torch.Tensor:
     """One row for each slot that the ranks hold together, from each rank's own. Gradients flow back."""
     if not dist.is_initialized():

@@ -81,6 +81,21 @@ def read_config(name_or_dir: str) -> dict[str, Any]:
     return config
 
 
+def pinned(name_or_dir: str) -> str:
+    """A name with the commit that it stands for here. A folder is its own answer."""
+    path = find_file(name_or_dir, "config.json")
+    if path is None or Path(name_or_dir).is_dir():
+        return name_or_dir
+    return f"{split_revision(name_or_dir)[0]}@{path.parent.name}"
+
+
+def is_model_name(path: Path) -> bool:
+    """Whether a path is a transformers folder, or may be `owner/name` on the Hub."""
+    if path.exists():
+        return (path / "config.json").is_file() and not (path / "model.json").exists()
+    return len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
+
+
 def read_processor(name_or_dir: str) -> dict[str, Any] | None:
     """How a vision model wants its pictures, if it says."""
     path = find_file(name_or_dir, *_PROCESSOR_FILES)

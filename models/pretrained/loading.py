@@ -43,7 +43,7 @@ def build_from_config(config: Mapping[str, Any], auto_class: str = "AutoModel") 
 
     with _quietly(f"A model of type '{config.get('model_type')}' cannot be built"):
         model: nn.Module = getattr(transformers, auto_class).from_config(
-            _config_object(config), dtype=torch.float32, trust_remote_code=False
+            config_object(config), dtype=torch.float32, trust_remote_code=False
         )
     return model
 
@@ -81,7 +81,7 @@ def load_with_gaps(
         model, report = from_pretrained(
             auto_class,
             name_or_dir,
-            config=_config_object(config),
+            config=config_object(config),
             dtype=torch.float32,
             weights_only=True,
             ignore_mismatched_sizes=True,  # To name them below; transformers' own error does not.
@@ -143,7 +143,7 @@ def refuse_gaps(name_or_dir: str, needed: set[str]) -> None:
         )
 
 
-def _config_object(config: Mapping[str, Any]) -> Any:
+def config_object(config: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
     if config["model_type"] not in CONFIG_MAPPING:

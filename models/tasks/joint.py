@@ -1,6 +1,6 @@
 """`task: joint`: several tasks interleaved in one run, with modules in common."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -188,6 +188,12 @@ class JointTask(Task[nn.ModuleDict]):
 
     def losses(self, model: nn.ModuleDict, batch: MicroBatch) -> Sums:
         return self._owner(batch.dataset).losses(model[self.config.train[batch.dataset].task], batch)
+
+    def first_pass(self, model: nn.ModuleDict, batch: MicroBatch) -> Any:
+        return self._owner(batch.dataset).first_pass(model[self.config.train[batch.dataset].task], batch)
+
+    def cached_pool(self, batches: Sequence[MicroBatch], found: Sequence[Any]) -> Any:
+        return self._owner(batches[0].dataset).cached_pool(batches, found)
 
     def describe(self, folder: Path) -> None:
         write_description(folder, "joint", {"parts": list(self._tasks)})

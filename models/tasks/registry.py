@@ -13,6 +13,7 @@ from metaloom.engine.config.run import AnyRunConfig
 from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.task import Task, Trained
 from metaloom.errors import InputError, did_you_mean
+from metaloom.models.pretrained.hub import is_model_name
 
 DEFAULT_TASK = "pretrain"
 TASKS = {
@@ -23,6 +24,8 @@ TASKS = {
     "colorization": "metaloom.models.tasks.colorization.task:ColorizationTask",
     "joint": "metaloom.models.tasks.joint:JointTask",
 }
+PUBLIC_MODELS = "metaloom.models.tasks.pretrain.inference:TrainedModel"
+"""What loads a CLIP or a SigLIP."""
 
 
 def task_class(name: str, place: str) -> type[Task[Any]]:
@@ -55,6 +58,8 @@ def open_task(config: str | os.PathLike[str], overrides: Sequence[str], ranks: i
 
 def trained_class_of(model: Path) -> tuple[Path, type[Trained]]:
     """The folder that a path to a model means, and the class that loads it."""
+    if is_model_name(model):
+        return model, resolve_name(PUBLIC_MODELS)
     folder = find_model(model)
     with reading_description(folder) as values:
         name = str(values["task"])

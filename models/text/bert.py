@@ -197,5 +197,5 @@ def initialise(module: nn.Module) -> None:
     """Linear weights keep torch's scaling by width, which is BERT's 0.02 at a width of 768."""
     if isinstance(module, nn.Embedding):
         nn.init.normal_(module.weight, std=0.02)
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear) and module.bias is not None:
         nn.init.zeros_(module.bias)

@@ -1,10 +1,10 @@
 """The seam for vision encoders: the `model.vision` section, the shape that it leads to, and the module."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from metaloom.engine.config.settings import AnyCase, Depth, NameOrPath, Rate, Settings, Width
 from metaloom.errors import InputError
@@ -38,9 +38,6 @@ class VisionConfig(Settings):
 class VisionShape(Settings, ABC):
     """All that rebuilds an encoder offline. A saved model stores it, and `kind` finds its class again."""
 
-    sees_time: ClassVar[bool] = True
-    """Whether a frame's tokens depend on the frames around it."""
-
     kind: str
 
     @classmethod
@@ -52,6 +49,11 @@ class VisionShape(Settings, ABC):
     @abstractmethod
     def patch(self) -> int:
         """Pixels on a side of the square that one token, and one mask entry, stands for."""
+
+    @property
+    def sees_time(self) -> bool:
+        """Whether a frame's tokens depend on the frames around it."""
+        return True
 
     @abstractmethod
     def build(self) -> "VisionEncoder":
@@ -77,6 +79,21 @@ class VisionEncoder(Encoder, ABC):
     def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
         """Takes the weights that the config names, if it names any."""
         return None
+
+    @property
+    def share_frozen(self) -> float:
+        """How much of its work lies below every weight that trains, and so has no backward pass."""
+        return 0.0
+
+    def cacheable(self, frames: Tensor) -> Tensor:
+        """What a feature cache keeps of frames, [B, T, 1 + h*w, width]: the output of `cached_parts`."""
+        return self(frames)  # type: ignore[no-any-return]
+
+    def cached_parts(self) -> list[nn.Module]:
+        return [self]
+
+    def from_cached(self, features: Tensor) -> Tensor:
+        return features
 
 
 def check_size(size: int, patch: int) -> None:

@@ -61,8 +61,10 @@ class FeatureStore:
     def _named_after(self, *inputs: object) -> Path:
         """After everything that the features depend on."""
         settings = (feature_cache.FORMAT_VERSION, *inputs, self._evaluator.machine.dtype)
-        digest = hashlib.sha256(f"{settings} {self._shape.model_dump_json()}".encode())
-        for value in self._vision.state_dict().values():
+        digest = hashlib.sha256(
+            f"{settings} {self._shape.model_dump_json(exclude={'temporal_layers'})}".encode()
+        )
+        for value in (value for part in self._vision.cached_parts() for value in part.state_dict().values()):
             digest.update(value.cpu().contiguous().numpy().data)
         return self._root / digest.hexdigest()[:24]
 
@@ -94,7 +96,7 @@ class FeatureStore:
             )
 
         def encode(loaded: Loaded) -> None:
-            features = self._vision(normalize(loaded.data[:, 0])).to("cpu", torch.float16).numpy()
+            features = self._vision.cacheable(normalize(loaded.data[:, 0])).to("cpu", torch.float16).numpy()
             # Plain writes, because ranks on different machines cannot share a mapping.
             with (draft / feature_cache.FEATURES).open("r+b") as file:
                 for index, values in zip(loaded.indices, features, strict=True):

@@ -41,8 +41,6 @@ class Preparation(nn.Module):
 
 
 class ImageModelShape(VisionShape):
-    sees_time = False
-
     kind: Literal["transformers"] = "transformers"
     config: dict[str, Any]
     mean: Colour
@@ -78,6 +76,10 @@ class ImageModelShape(VisionShape):
     @property
     def patch(self) -> int:
         return _PATCH
+
+    @property
+    def sees_time(self) -> bool:
+        return False
 
     def build(self) -> "ImageModel":
         return ImageModel(self, self.patch)

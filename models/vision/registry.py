@@ -7,10 +7,12 @@ from pydantic import BeforeValidator, SerializeAsAny
 from metaloom.models.vision.encoder import VisionConfig, VisionShape
 from metaloom.models.vision.image_model import ImageModelShape
 from metaloom.models.vision.swin import SwinShape
+from metaloom.models.vision.tower import VisionTowerShape
 
 VISION_ENCODERS: dict[str, type[VisionShape]] = {
     "swin": SwinShape,
     "transformers": ImageModelShape,
+    "tower": VisionTowerShape,
 }
 """By `kind`. Where two would take a config, the later one does."""
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from transformers.models.bert import modeling_bert as bert
 
 from benchmarks.speed.baseline.swin import Swin
-from metaloom.models.tasks.pretrain.model.model import Architecture
+from metaloom.models.tasks.pretrain.model.architecture import Architecture
 
 IGNORED = -100
 _TEMPERATURE = 0.05

@@ -1,6 +1,5 @@
 """What a pretraining config is told at start-up: its mistakes, its idle settings and its traps."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 from metaloom.datasets.storage.dataset import MediaDataset
@@ -87,8 +86,18 @@ def check_model(
     if "match" not in heads:
         idle["matching.temperature"] = "the model has no matching head"
     if "contrast" not in heads:
-        idle["model.embedding_width"] = "no entry has `vtc`"
-    if heads == {"contrast"} and not config.model.init:
+        idle["model.embedding_width"] = idle["contrastive"] = "no entry has `vtc`"
+    if builder.text_tower:
+        idle["model.embedding_width"] = "the towers decide it"
+    else:
+        idle |= dict.fromkeys(
+            ["model.temporal", "model.frozen", "contrastive.drop_patches"], "the model has no towers"
+        )
+    if not (builder.text_tower and config.contrastive.drop_patches):
+        idle["contrastive.drop_until"] = "no patch is dropped"
+    if builder.text is None:
+        idle["model.text"] = "no objective needs fusion"
+    elif heads == {"contrast"} and not config.model.init:
         idle["model.text.fusion_layers"] = "no objective needs fusion"
     if not builder.has_starting_weights:
         idle["model.allow_mismatch"] = "the model starts from no weights"
@@ -96,19 +105,28 @@ def check_model(
         idle["model.vision.weights"] = "`model.init` has all the weights"
     if config.model.vision.freeze:
         idle["model.vision.drop_path"] = "the encoder is frozen"
-    if not any(entry.cache for entry in itertools.chain(config.train.values(), config.val.values())):
+    if not any(entry.cache for entries in (config.train, config.val) for entry in entries.values()):
         idle["cache_dir"] = "no entry has `cache`"
     problems.unused(idle)
+    if builder.text is None and "attended" in config.masks.kinds:
+        problems.add(
+            ["attended masks come from fusion, which no objective needs. Remove `attended`."],
+            "masks",
+            "kinds",
+        )
 
     contrasted = [
         usage for usage in usages.values() if "pool" in {n.negatives for n in needs_of(usage.objectives)}
     ]
-    if contrasted and not builder.text.encoder_layers:
+    if contrasted and builder.text and not (builder.text_tower or builder.text.encoder_layers):
         trap = "it is 0, so `vtc` embeds a bag of words, all but blind to their order. Set 2 or more."
         problems.warn([trap], "model", "text", "encoder_layers")
     if any(usage.frames > 1 for usage in contrasted) and not builder.vision.sees_time:
+        fix = (
+            "set model.temporal.layers" if builder.text_tower else "use the Video Swin, or re-rank with `vtm`"
+        )
         trap = (
             "an image encoder sees each frame alone, so `vtc`'s video embedding is all but blind to their "
-            "order. Where order matters, use the Video Swin, or re-rank with `vtm`."
+            f"order. Where order matters, {fix}."
         )
         problems.warn([trap], "model", "vision")

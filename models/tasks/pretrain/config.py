@@ -5,17 +5,43 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
-from metaloom.engine.config.settings import AnyCase, ConfigPath, FactorOrZero, PoolSize, Settings, Width
+from metaloom.engine.config.settings import (
+    AnyCase,
+    ConfigPath,
+    FactorOrZero,
+    NameOrPath,
+    PoolSize,
+    Settings,
+    Width,
+)
 from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, TokenCount, ValEntry
 from metaloom.models.tasks.pretrain.model.saved import Crop
-from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, MatchingConfig
+from metaloom.models.tasks.pretrain.objectives.base import ContrastiveConfig, MaskConfig, MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.registry import ObjectiveName, ObjectiveNames
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.text.encoder import TextConfig
 from metaloom.models.vision.encoder import FrameSize, VisionConfig
 
+_Blocks = Annotated[int, Field(ge=0, le=2**10)]
+
+
+class TemporalConfig(Settings):
+    layers: _Blocks | None = None
+    """How many of the vision tower's last blocks get attention over time. By default the starting model's."""
+
+
+class FrozenConfig(Settings):
+    vision_blocks: _Blocks = 0
+    """How many of the vision tower's first blocks do not train. `cache` then keeps their output."""
+    text_blocks: _Blocks = 0
+    """The same for the text tower."""
+    word_table: bool = True
+    """The text tower's, which is half of SigLIP 2's weights."""
+
 
 class ModelConfig(Settings):
+    pretrained: NameOrPath | None = None
+    """A CLIP, SigLIP or fixed-size SigLIP 2 to start both towers from: a folder, or `name[@revision]`."""
     init: ConfigPath | None = None
     """A model or run folder to start from. It supplies the shape, tokenizer, `size` and `max_tokens`."""
     allow_mismatch: bool = False
@@ -26,6 +52,8 @@ class ModelConfig(Settings):
     """The longest text, with [CLS] and [SEP]. By default 32."""
     embedding_width: Width | None = None
     """Of the `vtc` embeddings. By default 256."""
+    temporal: TemporalConfig = TemporalConfig()
+    frozen: FrozenConfig = FrozenConfig()
     vision: VisionConfig = VisionConfig()
     text: TextConfig = TextConfig()
 
@@ -39,8 +67,8 @@ class PretrainEntry(TrainEntry):
     """What the model learns from this entry."""
     captions: Annotated[Literal["all", "first", "random"], AnyCase] = "all"
     """A sample per caption; or per image or video, with its first caption or one drawn at each visit."""
-    crop: Annotated[Crop, AnyCase] = "random"
-    """`center` and `pad` (to a square) also fix which frames are taken."""
+    crop: Annotated[Crop, AnyCase] | None = None
+    """`random`, or with towers their own. `center`, `pad` and `squash` also fix which frames are taken."""
     prompt: str = ""
     """Goes in front of every text, and is never masked."""
     contrastive_pool: PoolSize | None = None
@@ -52,6 +80,7 @@ class PretrainEntry(TrainEntry):
 class PretrainConfig(RunConfig[PretrainEntry, ValEntry]):
     model: ModelConfig = ModelConfig()
     masks: MaskConfig = MaskConfig()
+    contrastive: ContrastiveConfig = ContrastiveConfig()
     matching: MatchingConfig = MatchingConfig()
     targets: TargetsConfig = TargetsConfig()
     loss_weights: dict[ObjectiveName, FactorOrZero] = Field(default_factory=dict)

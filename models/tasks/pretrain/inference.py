@@ -15,15 +15,15 @@ from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, r
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
-from metaloom.engine.checkpoint.exports import find_model
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
+from metaloom.models.tasks.pretrain.model.architecture import check_length
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.loading import load_weights, read_model_config
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import SavedConfig, load_model
 from metaloom.models.tasks.pretrain.objectives.registry import load_teachers, objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.encoder import check_size
@@ -40,19 +40,21 @@ class TrainedModel(Trained):
     eval_settings = EvaluationSettings
 
     def __init__(self, folder: Path) -> None:
-        self._folder = find_model(folder)
-        saved = SavedConfig.read(self._folder)
+        self._folder, saved = read_model_config(folder)
+        self._saved = saved
         self._architecture, self._preprocessing = saved.architecture, saved.preprocessing
         self._tokenizer = saved.tokenizer
 
     @cached_property
     def module(self) -> VideoLanguageModel:  # type: ignore[override]
         """Loaded at first use, so that `eval` has checked its datasets by then."""
-        return load_model(self._folder)[0]
+        return load_weights(self._folder, self._saved)
 
     def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
         architecture, preprocessing = self._architecture, self._preprocessing
-        architecture.text.check_length(settings.max_tokens or preprocessing.max_tokens)
+        check_length(
+            settings.max_tokens or preprocessing.max_tokens, architecture.text, architecture.text_tower
+        )
         dataset, heads = MediaDataset(data, settings.captions), architecture.heads.names()
         targets: dict[str, VisualTarget] = {}
         validation = ValidationSet(
@@ -74,14 +76,14 @@ class TrainedModel(Trained):
     def embed_media(self, media: Media, *, frames: int | None = None, size: int | None = None) -> np.ndarray:
         """A unit vector [E] for one image or video. Its dot product with a text's is their similarity."""
         self._require("contrast", "vtc")
-        return self.module.contrast.embed_video(self._video(media, frames, size)[0])[0].numpy()
+        return self.module.embed_video(self._video(media, frames, size)[0])[0].numpy()
 
     @torch.no_grad()
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
         self._require("contrast", "vtc")
         batches = self._captions(text, self._preprocessing.usage_for(is_image=False).prompt)
-        embeddings = [self.module.contrast.embed_text(self.module.text(b), b.present) for b in batches]
+        embeddings = [self.module.embed_text(batch) for batch in batches]
         return _one_or_many(embeddings, text)
 
     @torch.no_grad()
@@ -97,13 +99,11 @@ class TrainedModel(Trained):
         video, prompt = self._video(media, frames, size)
         scores = []
         for texts in self._captions(text, prompt):
-            rows, tokens = torch.arange(len(texts.ids)), model.text(texts)
             if "match" in model.heads:
-                scores.append(model.match(video, tokens, texts.present, rows * 0, rows))
+                rows = torch.arange(len(texts.ids))
+                scores.append(model.match(video, texts, rows * 0, rows))
             else:
-                scores.append(
-                    model.contrast.embed_text(tokens, texts.present) @ model.contrast.embed_video(video)[0]
-                )
+                scores.append(model.embed_text(texts) @ model.embed_video(video)[0])
         return _one_or_many(scores, text)
 
     @torch.no_grad()
@@ -127,7 +127,7 @@ class TrainedModel(Trained):
             logging.getLogger("metaloom").warning("%s The question's start is left out.", excess)
         texts = self._batch([tokens])
         places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
-        inputs = self.module.fusion.inputs(video, self.module.text(texts), texts.present)
+        inputs = self.module.fusion_inputs(video, self.module.text(texts), texts.present)
         fused = self.module.fusion(inputs, Pairing(read=video.shape[1] * video.shape[2] + places))
         probabilities = self.module.heads["words"](fused[0]).softmax(-1)
         best = probabilities.topk(min(top, probabilities.shape[1]))
@@ -146,7 +146,10 @@ class TrainedModel(Trained):
         try:
             usage = self._preprocessing.usage_for(is_image(source), form)
             sampling = ClipSampling(
-                usage.frames if frames is None else frames, size or self._preprocessing.size, usage.crop
+                usage.frames if frames is None else frames,
+                size or self._preprocessing.size,
+                usage.crop,
+                self._preprocessing.resample,
             )
             clip = read_media(source, sampling)
         except BadSampleError as error:

@@ -1,23 +1,26 @@
 """Video-language pretraining and fine-tuning, as a task for the engine."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
+from metaloom.datasets.loader.plan import Origin
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import PATCH
 from metaloom.engine.config.reading import Problems
-from metaloom.engine.distributed.ranks import all_gather_rows
+from metaloom.engine.distributed.ranks import all_gather_rows, gather_batch, sum_in_place
 from metaloom.engine.evaluation.evaluator import Evaluator
+from metaloom.engine.optim.freezing import is_frozen_norm
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
 from metaloom.models.nn.blocks import compile_blocks
@@ -26,11 +29,14 @@ from metaloom.models.tasks.pretrain import checks
 from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.inference import TrainedModel
+from metaloom.models.tasks.pretrain.model.architecture import check_length
 from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
-from metaloom.models.tasks.pretrain.model.flops import language_flops, vision_flops
+from metaloom.models.tasks.pretrain.model.flops import step_flops, vision_flops
+from metaloom.models.tasks.pretrain.model.heads import Temperature
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
-from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
+from metaloom.models.tasks.pretrain.model.saved import Crop, PreprocessingConfig, SavedConfig, Usage
+from metaloom.models.tasks.pretrain.objectives.contrast import cached_pool
+from metaloom.models.tasks.pretrain.objectives.forward import Activations, CachedPool, ForwardPass, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import (
     OBJECTIVES,
     load_teachers,
@@ -39,6 +45,7 @@ from metaloom.models.tasks.pretrain.objectives.registry import (
 )
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.vision.feature_store import FeatureStore
+from metaloom.torch_internals import BatchNorm
 
 logger = logging.getLogger("metaloom")
 
@@ -47,7 +54,7 @@ _FRAMES_IF_UNOPENED = 4
 
 
 class PretrainTask(Task[VideoLanguageModel]):
-    parts = ("vision", "video_tokens", "text", "fusion", "heads")
+    parts = ("vision", "video_tokens", "text_tower", "text", "fusion", "heads")
     tallies = ("stretched", "flops")
     config_class = PretrainConfig
     trained_class = TrainedModel
@@ -66,13 +73,15 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._caches: list[tuple[FeatureCache, Path, ClipSampling, bool]] = []
 
         train, val = self._open("train", problems), self._open("val", problems)
-        usages = {name: _usage(entry, train.get(name)) for name, entry in config.train.items()}
+        usages = {name: _usage(entry, train.get(name), builder.crop) for name, entry in config.train.items()}
         self._preprocessing = PreprocessingConfig(
             size=builder.size,
             max_tokens=builder.max_tokens,
             usages=tuple(usages.values()),
             patch=builder.vision.patch if builder.is_complete else PATCH,
+            resample=builder.resample,
             masks=config.masks,
+            contrastive=builder.contrastive,
             matching=config.matching,
             targets=config.targets,
             loss_weights=self.loss_weights,
@@ -108,12 +117,17 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._plan_cache(features, entry.data, preprocessing.sampling(usage), whole_media=False)
         source = preprocessing.source(dataset, tokenizer, usage, features)
         self._passes[name] = preprocessing.forward_pass(source, usage, self._teachers)
+        if self._passes[name].contrasts and self._builder.text_tower and self.config.contrastive.drop_patches:
+            if entry.cache:
+                raise InputError("`cache` holds every patch. Turn it off, or contrastive.drop_patches.")
+            source = replace(source, drops_patches=True)
         negatives = {needs.negatives for needs in needs_of(usage.objectives)}
-        self.entries[name] = entry.for_source(
+        planned = entry.for_source(
             source,
             group=source.group if "group" in negatives else 1,
             pool=(entry.contrastive_pool or entry.batch) if "pool" in negatives else None,
         )
+        self.entries[name] = replace(planned, caches_gradients=True)
 
     def _add_validation(self, name: str, dataset: MediaDataset) -> None:
         entry, tokenizer = self.config.val[name], self._builder.tokenizer
@@ -121,7 +135,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         validation = ValidationSet(
             name, dataset, entry, self._preprocessing, tokenizer, self._head_names, self._teachers, features
         )
-        self._builder.text.check_length(validation.preprocessing.max_tokens)
+        check_length(validation.preprocessing.max_tokens, self._builder.text, self._builder.text_tower)
         self._plan_cache(
             features, entry.data, validation.preprocessing.sampling(validation.usage), entry.paragraphs
         )
@@ -130,9 +144,13 @@ class PretrainTask(Task[VideoLanguageModel]):
     def _plan_cache(
         self, features: FeatureCache | None, data: Path, sampling: ClipSampling, whole_media: bool
     ) -> None:
-        if features and not self.config.model.vision.freeze:
+        if features and not (
+            self.config.model.vision.freeze
+            or (self._builder.text_tower and self.config.model.frozen.vision_blocks)
+        ):
             raise InputError(
-                "`cache` is for an encoder that does not change. Set model.vision.freeze to true."
+                "`cache` is for an encoder that does not change. Set model.vision.freeze to true, or with "
+                "towers model.frozen.vision_blocks."
             )
         if features:
             self._caches.append((features, data, sampling, whole_media))
@@ -170,6 +188,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         return model
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
+        self._refuse_batch_norm_with_caching(model, evaluator.ranks.size)
         for target in self._teachers.values():
             target.to(evaluator.machine.device)
         if self._caches:
@@ -185,7 +204,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             partial(vision_flops, model, size=self._preprocessing.size, device=evaluator.machine.device)
         )
         self._vision_flops = {
-            name: 0 if entry.cache else cost(frames[name]) for name, entry in self.config.train.items()
+            name: cost(frames[name], entry.cache) for name, entry in self.config.train.items()
         }
 
     def compile(self, model: VideoLanguageModel) -> None:
@@ -200,16 +219,61 @@ class PretrainTask(Task[VideoLanguageModel]):
         return self.config.train[name].objectives
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        forward, data = self._passes[batch.dataset], batch.data
-        flops = language_flops(self._model, data, forward)
-        flops += len(data.visual) * self._vision_flops[batch.dataset]
+        forward, data = self._forward_pass(batch), batch.data
+        flops = step_flops(self._model, data, forward, self._vision_flops[batch.dataset])
         return forward.counts(data) | {"stretched": data.counts.stretched, "flops": round(flops)}
 
     def losses(self, model: VideoLanguageModel, batch: MicroBatch) -> Sums:
-        gather = partial(all_gather_rows, rank_slice=batch.rank_slice)
-        pool = Pool(gather, batch.rank_slice.offset, self.entries[batch.dataset].pool)
-        outputs = self._passes[batch.dataset](model, batch.data, pool)
+        rank_slice, size = batch.rank_slice, self.entries[batch.dataset].pool
+        if batch.pool is None:
+            pool = Pool(partial(all_gather_rows, rank_slice=rank_slice), rank_slice.offset, size)
+        else:
+            pool = Pool(offset=0 if batch.is_filler else rank_slice.slots.start, size=size, cached=batch.pool)
+        outputs = self._forward_pass(batch)(model, batch.data, pool)
         return {name: output.sums() for name, output in outputs.items()}
+
+    def first_pass(self, model: VideoLanguageModel, batch: MicroBatch) -> tuple[Tensor, Tensor, Temperature]:
+        # Blocks run compiled only when they record gradients, and compiled dropout draws in another way.
+        with torch.set_grad_enabled(self.config.compile):
+            activations = Activations(
+                self._forward_pass(batch), model, batch.data, Pool(), only_embeddings=True
+            )
+        embeddings = torch.cat(activations.embeddings, dim=1).detach()
+        return embeddings, batch.data.identity, model.contrast.temperature().detached()
+
+    def cached_pool(self, batches: Sequence[MicroBatch], found: Sequence[Any]) -> CachedPool:
+        entry, slots = self.entries[batches[0].dataset], [batch.rank_slice.slots for batch in batches]
+        embeddings, identity, temperatures = zip(*found, strict=True)
+        pool = cached_pool(
+            gather_batch(embeddings, slots, entry.batch),
+            gather_batch(identity, slots, entry.batch),
+            [slice(each.start, each.stop) for each in slots if each],
+            entry.pool,
+            temperatures[0],
+            self._forward_pass(batches[0]),
+        )
+        sum_in_place(pool.gradient)
+        return pool
+
+    def _forward_pass(self, batch: MicroBatch) -> ForwardPass:
+        forward = self._passes[batch.dataset]
+        if forward.contrastive.drop_patches and batch.step >= forward.contrastive.drop_until * self._steps:
+            return replace(forward, contrastive=forward.contrastive.model_copy(update={"drop_patches": 0}))
+        return forward
+
+    @cached_property
+    def _steps(self) -> int:
+        return self.config.total_steps(self.loader(Origin()).plan)
+
+    def _refuse_batch_norm_with_caching(self, model: VideoLanguageModel, ranks: int) -> None:
+        names = [name for name, entry in self.entries.items() if entry.split.needs_caching(ranks)]
+        if names and any(
+            isinstance(each, BatchNorm) and not is_frozen_norm(each) for each in model.modules()
+        ):
+            raise InputError(
+                f"train.{names[0]}: its contrastive pool is more than the ranks hold at once, and BatchNorm "
+                "would make cached gradients wrong. Freeze the encoder, or lower contrastive_pool."
+            )
 
     def describe(self, folder: Path) -> None:
         self._saved_config.write(folder)
@@ -244,6 +308,6 @@ def _stored_codebook(folder: Path) -> Path | None:
     return SavedConfig.read(folder).preprocessing.targets.vq.codebook
 
 
-def _usage(entry: PretrainEntry, dataset: MediaDataset | None) -> Usage:
+def _usage(entry: PretrainEntry, dataset: MediaDataset | None, crop: Crop) -> Usage:
     frames = entry.frames or (_FRAMES_IF_UNOPENED if dataset is None else dataset.usual_frames)
-    return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop, prompt=entry.prompt)
+    return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop or crop, prompt=entry.prompt)

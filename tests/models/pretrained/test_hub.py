@@ -24,7 +24,9 @@ class Hub(BaseHTTPRequestHandler):
         content = file.read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
-        self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+        self.send_header(
+            "X-Repo-Commit", revision if len(revision) == 40 else hashlib.sha1(revision.encode()).hexdigest()
+        )
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         if status == 404 and not server.is_mirror:
             self.send_header("X-Error-Code", "EntryNotFound")
@@ -48,6 +50,7 @@ def hub(tmp_path, monkeypatch):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # It keeps an endpoint.
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -9,8 +9,9 @@ from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens, small_vocabulary
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import take_weights
+from metaloom.models.tasks.pretrain.model.architecture import Architecture, Heads
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.text.encoder import TextConfig
 from metaloom.models.text.registry import text_shape
 from metaloom.models.text.tokenizers import load_tokenizer

@@ -25,8 +25,8 @@ class EvaluationSettings(Settings):
     """By default the model's."""
     max_tokens: TokenCount | None = None
     """By default the model's."""
-    crop: Annotated[Literal["center", "pad"], AnyCase] | None = None
-    """By default `pad` if training padded."""
+    crop: Annotated[Literal["center", "pad", "squash"], AnyCase] | None = None
+    """By default training's, or `center` if that was random."""
     prompt: str | None = None
     """By default as in training."""
     captions: Annotated[Literal["all", "first"], AnyCase] = "all"

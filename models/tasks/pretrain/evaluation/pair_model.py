@@ -24,10 +24,10 @@ class PairModel:
     def encode_videos(self, visual: Tensor) -> tuple[Tensor | None, Tensor]:
         """Embeddings [B, E], if the model has them, and the tokens that `match` takes."""
         tokens = self.model.encode_video(visual)
-        return self.model.contrast.embed_video(tokens) if self.can_embed else None, tokens
+        return self.model.embed_video(tokens) if self.can_embed else None, tokens
 
     def embed_texts(self, texts: Texts) -> Tensor:
-        return self.model.contrast.embed_text(self.model.text(texts), texts.present)
+        return self.model.embed_text(texts)
 
     def logits(self, videos: Tensor, texts: Tensor) -> Tensor:
         """[videos, texts]. It is affine in each, so the mean of embeddings gives the mean of logits."""
@@ -35,5 +35,4 @@ class PairModel:
 
     def match(self, tokens: Tensor, texts: Texts, video_rows: Tensor, text_rows: Tensor) -> Tensor:
         """The matching logits [P] of pairs of a row of `tokens` and a row of `texts`."""
-        scores = self.model.match(tokens, self.model.text(texts), texts.present, video_rows, text_rows)
-        return scores / self.match_temperature
+        return self.model.match(tokens, texts, video_rows, text_rows) / self.match_temperature

@@ -112,7 +112,7 @@ class _PairScores:
         self._clip_indices = torch.tensor([item.index for item in gallery.items])
         self.own_fusion_passes = 0
 
-        keys = [tuple(wording.ids.tobytes() for wording in text) for text in texts]
+        keys = [tuple(wording.key for wording in text) for text in texts]
         distinct = dict(zip(keys, texts, strict=True))
         by_length = sorted(distinct, key=lambda key: sum(map(len, key)))  # Which saves padding.
         numbers = {key: number for number, key in enumerate(by_length)}

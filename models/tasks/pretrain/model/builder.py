@@ -7,26 +7,32 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from torch import nn
 
+from metaloom.datasets.media.images import Resample
 from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.datasets.video_text.tower_tokenizer import TowerTokenizer
 from metaloom.engine.checkpoint.exports import find_model, read_weights
 from metaloom.engine.checkpoint.train_state import flattened
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.config.settings import Settings
-from metaloom.engine.optim.freezing import freeze
+from metaloom.engine.optim.freezing import freeze, matching
 from metaloom.errors import InputError
 from metaloom.models.nn.resizing import resampled
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.originals import Originals
 from metaloom.models.tasks.pretrain.config import ModelConfig, PretrainConfig
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
-from metaloom.models.tasks.pretrain.model.saved import SavedConfig
+from metaloom.models.tasks.pretrain.model.architecture import Architecture, Heads, check_length
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.public import public_config, public_weights
+from metaloom.models.tasks.pretrain.model.saved import Crop, SavedConfig
 from metaloom.models.tasks.pretrain.objectives.base import Objective
+from metaloom.models.tasks.pretrain.objectives.registry import objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.text.bert_weights import under
 from metaloom.models.text.encoder import TextShape
 from metaloom.models.text.registry import text_shape
 from metaloom.models.vision.encoder import VisionConfig, VisionShape, check_size
 from metaloom.models.vision.registry import vision_shape
+from metaloom.models.vision.tower import VisionTower, VisionTowerShape
 
 Shape = TypeVar("Shape", bound=Settings)
 
@@ -38,27 +44,71 @@ class ModelBuilder:
         self._problems = problems
         self._originals = Originals(run.output, problems)
         self._init: SavedConfig | None = None
-        with problems.at("model", "init") as attempt:
-            if config.init:
-                self._init = self._originals.read_init(config.init, SavedConfig.read)
-        self.size = config.size or (self._init.preprocessing.size if self._init else 224)
-        self.max_tokens = config.max_tokens or (self._init.preprocessing.max_tokens if self._init else 32)
+        with problems.at("model", "pretrained" if config.pretrained else "init") as attempt:
+            self._init = self._starting_config()
+        start = self._init.preprocessing if self._init else None
+        self.size = config.size or (start.size if start else 224)
+        self.max_tokens = config.max_tokens or (start.max_tokens if start else 32)
+        self.resample: Resample = start.resample if start else "bilinear"
+        loss = run.contrastive.loss or (start and start.contrastive.loss) or "softmax"
+        self.contrastive = run.contrastive.model_copy(update={"loss": loss})
+        self.text_tower = self._init.architecture.text_tower if self._init else None
+        self.crop: Crop = start.usages[0].crop if start and self.text_tower else "random"
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
-        self.embedding_width = config.embedding_width or self.inherited_heads.contrast or 256
+        self.embedding_width = (
+            (not self.text_tower and config.embedding_width) or self.inherited_heads.contrast or 256
+        )
         self.is_complete = not attempt.failed
         if attempt.failed:
             return
         with problems.at("model", "vision") as vision:
             self.vision = self._vision_shape()
+        self.text: TextShape | None = None
         with problems.at("model", "text") as text:
-            self.tokenizer, self.text = self._text_side()
+            trained = objectives_named(name for entry in run.train.values() for name in entry.objectives)
+            self._choose_text(needs_fusion=any(each.fusion(bool(self.text_tower)) for each in trained))
         self.is_complete = not (vision.failed or text.failed)
         if not vision.failed:
             with problems.at("model", "size"):
                 check_size(self.size, self.vision.patch)
 
+    def _starting_config(self) -> SavedConfig | None:
+        name, init = self._config.pretrained, self._config.init
+        if name and init:
+            raise InputError("`model.init` is a starting model too. Keep one, and set the other to null.")
+        if name:
+            return self._originals.read(lambda: public_config(name), SavedConfig.read, "model", "pretrained")
+        return self._originals.read_init(init, SavedConfig.read) if init else None
+
+    def _choose_text(self, needs_fusion: bool) -> None:
+        start = self._init
+        if not (start and isinstance(start.tokenizer, TowerTokenizer)):
+            self.tokenizer, self.text = self._text_side(start.tokenizer if start else None)
+        elif needs_fusion or start.architecture.text:
+            words, self.text = self._text_side(start.tokenizer.words)
+            self.tokenizer = start.tokenizer.with_words(words)
+        else:
+            self.tokenizer = start.tokenizer
+        check_length(self.max_tokens, self.text, self.text_tower)
+
+    def _tower_shape(self, tower: VisionTowerShape) -> VisionTowerShape:
+        config, depth = self._config, tower.config["num_hidden_layers"]
+        if given := sorted(config.vision.model_fields_set - {"freeze"}):
+            raise InputError(f"the starting model has its own vision tower. Remove {', '.join(given)}.")
+        layers = tower.temporal_layers if config.temporal.layers is None else config.temporal.layers
+        if layers + config.frozen.vision_blocks > depth:
+            raise InputError(
+                f"the tower has {depth} blocks, and time can be added only above the frozen ones. Lower "
+                "model.temporal.layers or model.frozen.vision_blocks."
+            )
+        if layers and config.vision.freeze and config.pretrained:
+            raise InputError("`freeze` would keep the temporal layers idle. Use model.frozen.vision_blocks.")
+        return tower.model_copy(update={"temporal_layers": layers})
+
     def _vision_shape(self) -> VisionShape:
         vision = self._config.vision
+        if self._init and isinstance(self._init.architecture.vision, VisionTowerShape):
+            return self._tower_shape(self._init.architecture.vision)
         if self._init and not vision.pretrained and vision.swin == VisionConfig().swin:
             changes = vision.model_dump(exclude_unset=True, exclude_none=True, exclude={"freeze"})
             return self._laid_over(self._init.architecture.vision, changes, "vision")
@@ -67,27 +117,24 @@ class ModelBuilder:
         # Each version of transformers spells out other defaults in a tower's config.
         return stored if stored and _agree(stored, shape) else shape
 
-    def _text_side(self) -> tuple[Tokenizer, TextShape]:
+    def _text_side(self, inherited: Tokenizer | None) -> tuple[Tokenizer, TextShape]:
         text, read = self._config.text, self._originals.read
-        if self._init and not (text.tokenizer or text.pretrained):
-            tokenizer = self._init.tokenizer
+        if inherited and not (text.tokenizer or text.pretrained):
+            tokenizer = inherited
         else:
-            tokenizer = read(
-                text.load_tokenizer, lambda folder: SavedConfig.read(folder).tokenizer, "model", "text"
-            )
+            tokenizer = read(text.load_tokenizer, lambda folder: _stored_text(folder)[0], "model", "text")
         changes = text.model_dump(exclude_unset=True, exclude_none=True, exclude={"tokenizer", "pretrained"})
-        if self._init and not text.pretrained:
+        if inherited and self._init and self._init.architecture.text and not text.pretrained:
             shape = self._laid_over(self._init.architecture.text, changes, "text")
-            if tokenizer.fingerprint != self._init.tokenizer.fingerprint:
+            if tokenizer.fingerprint != inherited.fingerprint:
                 raise InputError("`tokenizer` is not the one that `model.init` was trained with. Remove it.")
         else:
             shape = read(
                 lambda: text_shape(text, tokenizer),
-                lambda folder: _changed(SavedConfig.read(folder).architecture.text, changes),
+                lambda folder: _changed(_stored_text(folder)[1], changes),
                 "model",
                 "text",
             )
-        shape.check_length(self.max_tokens)
         if text.dropout is not None:
             shape = shape.model_copy(update={"dropout": text.dropout, "attention_dropout": text.dropout})
         return tokenizer, shape
@@ -104,16 +151,16 @@ class ModelBuilder:
     @property
     def has_starting_weights(self) -> bool:
         config = self._config
-        return any((config.init, config.text.pretrained, config.vision.pretrained, config.vision.weights))
+        return any((self._init, config.text.pretrained, config.vision.pretrained, config.vision.weights))
 
     def identity(self) -> dict[str, Any]:
+        text = self.text.model_dump(exclude={"kind", "dropout", "attention_dropout"}) if self.text else {}
         return {
             "vision": self.vision.model_dump(mode="json", exclude={"drop_path"})
             | {"freeze": self._config.vision.freeze},
-            "text": self.text.model_dump(exclude={"kind", "dropout", "attention_dropout"})
-            | {"tokenizer": self.tokenizer.fingerprint},
+            "text": text | {"tokenizer": self.tokenizer.fingerprint},
             "embedding_width": self.embedding_width,
-        }
+        } | ({"frozen": self._config.frozen.model_dump()} if self.text_tower else {})
 
     def build(
         self,
@@ -127,15 +174,21 @@ class ModelBuilder:
         architecture = self._architecture(objectives, teachers, frames)
         if earlier:
             architecture = _grown(earlier.architecture, architecture, checkpoint)
-        self.new_parts = _new_parts(earlier.architecture, architecture) if earlier else []
+        self.new_parts = sorted(architecture.parts() - earlier.architecture.parts()) if earlier else []
         model = VideoLanguageModel(architecture)
         if self._config.vision.freeze:
             freeze(model.vision)
+        if model.text_tower and isinstance(model.vision, VisionTower):
+            model.vision.freeze_blocks(self._config.frozen.vision_blocks)
+            model.text_tower.freeze_blocks(self._config.frozen.text_blocks)
+            if self._config.frozen.word_table:
+                freeze(model.text_tower.word_table)
         return model
 
     def load_weights(self, model: VideoLanguageModel, is_resumed: bool) -> None:
         """Into the model last built. A resumed one gets only those that its checkpoint lacks."""
-        if "fusion" in self.new_parts and (source := model.architecture.fusion_source):
+        source, is_named = model.architecture.fusion_source, self._config.text.pretrained and not is_resumed
+        if "fusion" in self.new_parts and self.text and source and not is_named:
             take_weights(model.fusion, under(self.text.starting_tensors(source), "fusion."), source=source)
         if not is_resumed:
             self._load_starting_weights(model)
@@ -144,12 +197,18 @@ class ModelBuilder:
         self, objectives: Sequence[Objective], teachers: Mapping[str, VisualTarget], frames: int
     ) -> Architecture:
         shared = {objective.shared_head for objective in objectives}
+        fused = {each.name for each in objectives if each.fusion(bool(self.text_tower))}
         own = {each.name: each.head_shape(teachers.get(each.name)) for each in objectives}
         heads = Heads(
             words="words" in shared,
             match="match" in shared,
             contrast=self.embedding_width if "contrast" in shared else None,
-            visual={name: shape for name, shape in own.items() if shape},
+            visual={
+                name: shape.model_copy(update={"is_fused": name in fused})
+                for name, shape in own.items()
+                if shape
+            },
+            contrast_bias="contrast" in shared and self.contrastive.loss == "sigmoid",
         )
         return Architecture(
             vision=self.vision,
@@ -157,14 +216,14 @@ class ModelBuilder:
             heads=heads,
             grid=self.size // self.vision.patch,
             frames=frames,
-            fusion=any(objective.needs.fusion for objective in objectives),
+            fusion=bool(fused),
             fusion_source=self._config.text.pretrained,
         )
 
     def _load_starting_weights(self, model: VideoLanguageModel) -> None:
         config = self._config
         model.vision.load_start_weights(config.vision, config.allow_mismatch)
-        if config.text.pretrained:
+        if self.text and config.text.pretrained:
             tensors = self.text.starting_tensors(config.text.pretrained)
             # Only BERT's kind of model has layers to give to fusion.
             optional = () if under(tensors, "fusion.") and model.architecture.fusion else ("fusion.",)
@@ -176,18 +235,17 @@ class ModelBuilder:
                 unused=("heads.words.", *optional),
                 allow_mismatch=config.allow_mismatch,
             )
-        if config.init:
-            folder = find_model(config.init)
-            tensors = read_weights(folder)
+        if config.pretrained:
+            source, tensors = model.architecture.source, public_weights(config.pretrained)
+        elif config.init:
+            source, tensors = str(find_model(config.init)), read_weights(find_model(config.init))
+        else:
+            return
+        if (times := tensors.get("video_tokens.times")) is not None:
             # Each frame needs a row of its own to learn order with, which a model of images lacks.
-            times = resampled(tensors["video_tokens.times"], model.architecture.frames)
-            take_weights(
-                model,
-                tensors | {"video_tokens.times": times},
-                source=str(folder),
-                new=[f"{part}." for part in self.new_parts],
-                allow_mismatch=config.allow_mismatch,
-            )
+            tensors["video_tokens.times"] = resampled(times, model.architecture.frames)
+        new = [name for name in model.state_dict() if matching(self.new_parts, name)]
+        take_weights(model, tensors, source=str(source), new=new, allow_mismatch=config.allow_mismatch)
 
 
 def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None) -> Architecture:
@@ -200,6 +258,7 @@ def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None)
             "vision": wanted.vision,
             "text": wanted.text,
             "heads": heads,
+            "grid": earlier.grid if earlier.text else wanted.grid,
             "frames": earlier.frames if checkpoint else max(earlier.frames, wanted.frames),
             "fusion": earlier.fusion or wanted.fusion,
             "fusion_source": wanted.fusion_source or earlier.fusion_source,
@@ -207,13 +266,16 @@ def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None)
     )
 
 
-def _new_parts(earlier: Architecture, now: Architecture) -> list[str]:
-    heads = [f"heads.{name}" for name in sorted(now.heads.names() - earlier.heads.names())]
-    return heads + ["fusion"] * (now.fusion and not earlier.fusion)
-
-
 def _stored_vision(folder: Path) -> VisionShape:
     return SavedConfig.read(folder).architecture.vision
+
+
+def _stored_text(folder: Path) -> tuple[Tokenizer, TextShape]:
+    saved = SavedConfig.read(folder)
+    tokenizer = saved.tokenizer.words if isinstance(saved.tokenizer, TowerTokenizer) else saved.tokenizer
+    if tokenizer is None or saved.architecture.text is None:
+        raise InputError(f"{folder} has no fusion layers.")
+    return tokenizer, saved.architecture.text
 
 
 def _agree(stored: Settings, shape: Settings) -> bool:

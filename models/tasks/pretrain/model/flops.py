@@ -12,18 +12,40 @@ from metaloom.torch_internals import CPU_ATTENTION
 _WITH_BACKWARD = 3
 
 
-def vision_flops(model: VideoLanguageModel, frames: int, size: int, device: torch.device) -> float:
+def vision_flops(
+    model: VideoLanguageModel, frames: int, is_cached: bool, size: int, device: torch.device
+) -> float:
     """For one clip, counted in a real pass, because the encoder may be any transformers model."""
     formulas = {CPU_ATTENTION: lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model.vision(torch.zeros(1, frames, 3, size, size, device=device))
     forward: float = counter.get_total_flops()
-    return forward if is_frozen(model.vision) else _WITH_BACKWARD * model.vision.share_computed * forward
+    frozen = 1.0 if is_frozen(model.vision) else model.vision.share_frozen
+    return forward * (frozen * (not is_cached) + (1 - frozen) * _WITH_BACKWARD * model.vision.share_computed)
 
 
-def language_flops(model: VideoLanguageModel, batch: VideoTextBatch, forward: ForwardPass) -> float:
-    """The text encoder, fusion and the word head. Teachers, recomputation and small heads are left out."""
+def step_flops(
+    model: VideoLanguageModel, batch: VideoTextBatch, forward: ForwardPass, per_clip: float
+) -> float:
+    """Teachers, recomputation, gradient caching's first pass and small heads are left out."""
+    flops, passes = _language_flops(model, batch, forward), 1.0
+    if model.text_tower and forward.contrasts and batch.texts.tower is not None:
+        kept = 1 - forward.contrastive.drop_patches
+        is_clean = kept == 1 and not any(each.needs.masked_patches for each in forward.objectives)
+        passes = kept + (len(forward.objectives) > 1 and not is_clean)
+        weights = [value for block in model.text_tower.blocks() for value in block.parameters()]
+        per_token = sum(
+            2 * value.numel() * (_WITH_BACKWARD if value.requires_grad else 1) for value in weights
+        )
+        flops += per_token * batch.texts.tower.numel()
+    return flops + passes * per_clip * len(batch.visual)
+
+
+def _language_flops(model: VideoLanguageModel, batch: VideoTextBatch, forward: ForwardPass) -> float:
+    """The text encoder, fusion and the word head."""
     shape, counts = model.architecture.text, batch.counts
+    if shape is None or (forward.towers and not any(each.fusion(True) for each in forward.objectives)):
+        return 0
     texts, length = batch.texts.ids.shape
     frames, rows, columns = batch.patch_mask.shape[1:]
     tokens, width = frames * (1 + rows * columns) + length, shape.width

@@ -44,9 +44,9 @@ class FusionInputs(NamedTuple):
 
 
 class FusionEncoder(Encoder):
-    def __init__(self, shape: TextShape, is_needed: bool = True) -> None:
+    def __init__(self, shape: TextShape | None, is_needed: bool) -> None:
         super().__init__()
-        layers = (BertLayer(shape) for _ in range(shape.fusion_layers))
+        layers = (BertLayer(shape) for _ in range(shape.fusion_layers)) if shape else ()
         # Layers that are not kept still draw their weights, so that a seed gives the other parts the same.
         self.layers = nn.ModuleList(layer for layer in layers if is_needed)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from einops.layers.torch import Rearrange
@@ -43,35 +43,53 @@ class MatchHead(nn.Module):
             return self.score(hidden.float())[:, 0]  # type: ignore[no-any-return]
 
 
-class ContrastHead(nn.Module):
-    """Unit-length embeddings of videos and texts, from their tokens before fusion."""
-
-    def __init__(self, shape: TextShape, embedding_width: int) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(shape.dropout)
-        self.video = nn.Linear(2 * shape.width, embedding_width)
-        self.text = nn.Linear(shape.width, embedding_width)
-        self.log_scale = nn.Parameter(torch.tensor([-math.log(_FIRST_TEMPERATURE)]))
-
-    def embed_video(self, tokens: Tensor) -> Tensor:
-        """[B, T, 1 + h*w, D] -> [B, E], from the mean summary token and the mean patch."""
-        pooled = torch.cat([tokens[:, :, 0].mean(1), tokens[:, :, 1:].mean((1, 2))], dim=1)
-        return F.normalize(self.video(self.dropout(pooled)).float())
-
-    def embed_text(self, tokens: Tensor, attention_mask: Tensor) -> Tensor:
-        """[N, L, D] with zeros as padding -> [N, E], from the mean token."""
-        pooled = tokens.sum(1) / attention_mask.sum(1, keepdim=True)
-        return F.normalize(self.text(self.dropout(pooled)).float())
+class Temperature(NamedTuple):
+    log_scale: Tensor
+    bias: Tensor | None
+    """The sigmoid loss's, which has no limit on its scale."""
 
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        with full_precision(queries):
+            logits = queries @ candidates.T * self.scale()
+        return logits if self.bias is None else logits + self.bias
+
+    def scale(self) -> Tensor:
+        if self.bias is not None:
+            return self.log_scale.exp()
         # Past the limit it is mirrored back. Clamped, it would get no gradient and stay there for ever.
         mirrored = -2 * math.log(_LOWEST_TEMPERATURE) - self.log_scale
-        with full_precision(queries):
-            return (
-                queries
-                @ candidates.T
-                * torch.where(mirrored < self.log_scale, mirrored, self.log_scale).exp()
-            )
+        return torch.where(mirrored < self.log_scale, mirrored, self.log_scale).exp()
+
+    def detached(self) -> "Temperature":
+        """A copy, which outlasts FSDP's gathered weights."""
+        return Temperature(
+            self.log_scale.detach().clone(), None if self.bias is None else self.bias.detach().clone()
+        )
+
+
+class ContrastHead(nn.Module):
+    """Unit-length embeddings of videos and texts, from their pooled vectors."""
+
+    def __init__(self, video: nn.Module, text: nn.Module, dropout: float, has_bias: bool) -> None:
+        super().__init__()
+        self.dropout, self.video, self.text = nn.Dropout(dropout), video, text
+        # Where CLIP and SigLIP start.
+        self.log_scale = nn.Parameter(
+            torch.tensor([math.log(10) if has_bias else -math.log(_FIRST_TEMPERATURE)])
+        )
+        self.bias = nn.Parameter(torch.tensor([-10.0])) if has_bias else None
+
+    def embed_video(self, pooled: Tensor) -> Tensor:
+        return F.normalize(self.video(self.dropout(pooled)).float(), dim=-1)
+
+    def embed_text(self, pooled: Tensor) -> Tensor:
+        return F.normalize(self.text(self.dropout(pooled)).float())
+
+    def temperature(self) -> Temperature:
+        return Temperature(self.log_scale, self.bias)
+
+    def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        return self.temperature().logits(queries, candidates)
 
 
 HeadKind = Literal["linear", "mlp", "codes"]
@@ -86,6 +104,8 @@ class HeadShape(Settings):
     span: PositiveInt = 1
     """How many adjacent frames' tokens are concatenated as the input."""
     cells: PositiveInt = 16
+    is_fused: bool = True
+    """Whether it reads the tokens of fusion, or of a vision tower."""
 
 
 def build_head(shape: HeadShape, width: int) -> nn.Module:

@@ -4,119 +4,132 @@ import math
 from typing import cast
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from metaloom.engine.config.settings import Settings
+from metaloom.datasets.video_text.batch import Texts
 from metaloom.engine.optim.freezing import is_frozen
+from metaloom.models.nn.encoder import Encoder
 from metaloom.models.nn.resizing import resampled
-from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, summary_pairing
+from metaloom.models.tasks.pretrain.model.architecture import Architecture
+from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, FusionInputs, summary_pairing
 from metaloom.models.tasks.pretrain.model.heads import (
     ContrastHead,
-    HeadShape,
     MatchHead,
     WordHead,
     build_head,
 )
 from metaloom.models.text.bert import initialise
-from metaloom.models.text.registry import AnyTextShape
+from metaloom.models.text.tower import TextTower
 from metaloom.models.vision.frames import hide_patches, normalize
-from metaloom.models.vision.registry import AnyVisionShape
-
-
-class Heads(Settings):
-    words: bool = False
-    match: bool = False
-    contrast: PositiveInt | None = None
-    """The width of its embeddings."""
-    visual: dict[str, HeadShape] = Field(default_factory=dict)
-    """The heads that are one objective's own, by its name."""
-
-    def names(self) -> set[str]:
-        return {name for name in ("words", "match", "contrast") if getattr(self, name)} | set(self.visual)
-
-    def joined_with(self, other: "Heads") -> "Heads":
-        return Heads(
-            words=self.words or other.words,
-            match=self.match or other.match,
-            contrast=other.contrast or self.contrast,
-            visual=self.visual | other.visual,
-        )
-
-
-class Architecture(Settings):
-    vision: AnyVisionShape
-    text: AnyTextShape
-    heads: Heads
-    grid: PositiveInt
-    """Patches on a side of the frames that the position table was made for."""
-    frames: PositiveInt
-    """Rows of the time table."""
-    spare_positions: NonNegativeInt = 0
-    """Rows of the position table beyond that grid, as VIOLETv2 weights have."""
-    fusion: bool = True
-    """Whether it has the fusion layers of `text`."""
-    fusion_source: str | None = None
-    """The pretrained model that they start from, if a later run needs them."""
 
 
 class VideoLanguageModel(nn.Module):
+    """Towers make their own embeddings. Beside them, `text` and `video_tokens` serve fusion alone."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
         shape, heads = architecture.text, architecture.heads
         self.vision = architecture.vision.build()
-        self.video_tokens = VideoTokens(
-            self.vision.width,
-            shape.width,
-            architecture.grid,
-            architecture.frames,
-            architecture.spare_positions,
-        )
-        self.text = shape.build()
+        self.text_tower = TextTower(architecture.text_tower) if architecture.text_tower else None
+        if shape:
+            tables = architecture.grid, architecture.frames, architecture.spare_positions
+            self.video_tokens = VideoTokens(self.vision.width, shape.width, *tables)
+            self.text = shape.build()
         self.fusion = FusionEncoder(shape, architecture.fusion)
         self.heads = nn.ModuleDict()
-        if heads.words:
+        if shape and heads.words:
             self.heads["words"] = WordHead(shape)
-        if heads.match:
+        if shape and heads.match:
             self.heads["match"] = MatchHead(shape)
         if heads.contrast:
-            self.heads["contrast"] = ContrastHead(shape, heads.contrast)
-        self.text.initialise()
+            self.heads["contrast"] = self._contrast_head(heads.contrast)
+        if shape:
+            self.text.initialise()
         self.fusion.apply(initialise)
         self.heads.apply(initialise)
-        self.heads.update(
-            {name: build_head(head, shape.width) for name, head in sorted(heads.visual.items())}
+        for name, head in sorted(heads.visual.items()):
+            self.heads[name] = build_head(head, shape.width if shape and head.is_fused else self.vision.width)
+
+    def _contrast_head(self, width: int) -> ContrastHead:
+        shape, tower, has_bias = (
+            self.architecture.text,
+            self.architecture.text_tower,
+            self.architecture.heads.contrast_bias,
         )
+        if tower is None:
+            assert shape
+            return ContrastHead(
+                nn.Linear(2 * shape.width, width), nn.Linear(shape.width, width), shape.dropout, has_bias
+            )
+        if tower.family == "Siglip":  # Its towers end in their projections.
+            return ContrastHead(nn.Identity(), nn.Identity(), 0, has_bias)
+        video, text = (
+            nn.Linear(inputs, width, bias=False)
+            for inputs in (self.vision.width, tower.config["hidden_size"])
+        )
+        return ContrastHead(video, text, 0, has_bias)
 
     @property
     def contrast(self) -> ContrastHead:
         return cast(ContrastHead, self.heads["contrast"])
 
     def checkpoint_activations(self) -> None:
-        for encoder in (self.vision, self.text, self.fusion):
+        for encoder in self._encoders():
             if not is_frozen(encoder):
                 encoder.checkpoint_activations()
 
     def blocks(self) -> list[nn.Module]:
         # The first fusion layer's projections are used outside its own forward call.
-        return [*self.vision.blocks(), *self.text.blocks(), *self.fusion.blocks()[1:]]
+        first = self.fusion.blocks()[:1]
+        return [block for encoder in self._encoders() for block in encoder.blocks() if block not in first]
 
-    def encode_video(self, visual: Tensor, patch_mask: Tensor | None = None) -> Tensor:
-        """uint8 frames [B, T, H, W, 3], or the vision encoder's cached output -> [B, T, 1 + h*w, D]."""
-        if visual.dtype == torch.uint8:
-            frames = normalize(visual)
-            visual = self.vision(frames if patch_mask is None else hide_patches(frames, patch_mask))
-        return self.video_tokens(visual.float(), self.vision.has_summary)  # type: ignore[no-any-return]
-
-    def match(
-        self, video: Tensor, text: Tensor, attention_mask: Tensor, videos: Tensor, texts: Tensor
+    def encode_video(
+        self, visual: Tensor, patch_mask: Tensor | None = None, kept: Tensor | None = None
     ) -> Tensor:
-        """The matching head's raw output [P] for pairs of a row of `video` and a row of `text`."""
-        fused = self.fusion(
-            self.fusion.inputs(video, text, attention_mask), summary_pairing(video, videos, texts)
+        """uint8 frames [B, T, H, W, 3], or a feature cache's rows -> [B, T, 1 + h*w, width].
+
+        `patch_mask` hides patches. With `kept`, a vision tower computes only those.
+        """
+        if visual.dtype != torch.uint8:
+            features = self.vision.from_cached(visual.float())
+        else:
+            frames = normalize(visual) if patch_mask is None else hide_patches(normalize(visual), patch_mask)
+            features = self.vision(frames) if kept is None else self.vision(frames, kept)
+        return features if self.text_tower else self._video_tokens(features)
+
+    def embed_video(self, video: Tensor) -> Tensor:
+        """What `encode_video` gave -> unit vectors [B, E]."""
+        if self.text_tower:
+            return F.normalize(self.contrast.embed_video(video[:, :, 0]).mean(1))
+        return self.contrast.embed_video(
+            torch.cat([video[:, :, 0].mean(1), video[:, :, 1:].mean((1, 2))], dim=1)
         )
+
+    def embed_text(self, texts: Texts, tokens: Tensor | None = None) -> Tensor:
+        """Unit vectors [N, E]. `tokens` is what `text` makes of them, where the caller has that."""
+        if self.text_tower:
+            return self.contrast.embed_text(self.text_tower(texts.tower))
+        tokens = self.text(texts) if tokens is None else tokens
+        return self.contrast.embed_text(tokens.sum(1) / texts.present.sum(1, keepdim=True))
+
+    def fusion_inputs(self, video: Tensor, text: Tensor, attention_mask: Tensor) -> FusionInputs:
+        return self.fusion.inputs(
+            self._video_tokens(video) if self.text_tower else video, text, attention_mask
+        )
+
+    def match(self, video: Tensor, texts: Texts, video_rows: Tensor, text_rows: Tensor) -> Tensor:
+        """The matching head's raw output [P] for pairs of a row of `video` and a row of `texts`."""
+        inputs = self.fusion_inputs(video, self.text(texts), texts.present)
+        fused = self.fusion(inputs, summary_pairing(video, video_rows, text_rows))
         return self.heads["match"](fused[:, 0])  # type: ignore[no-any-return]
+
+    def _video_tokens(self, features: Tensor) -> Tensor:
+        return self.video_tokens(features.float(), self.vision.has_summary)  # type: ignore[no-any-return]
+
+    def _encoders(self) -> list[Encoder]:
+        return [part for part in self.children() if isinstance(part, Encoder)]
 
 
 class VideoTokens(nn.Module):

@@ -9,22 +9,23 @@ from pydantic import Field, PositiveInt
 
 from metaloom.datasets.files.text import read_text
 from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.media.images import Resample
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import PATCH, VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.checkpoint.exports import find_model, reading_description, write_description
+from metaloom.datasets.video_text.tower_tokenizer import TOWER_FILE, TowerTokenizer
+from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.engine.config.settings import Settings
-from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.pretrain.model.model import Architecture, VideoLanguageModel
-from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, MatchingConfig
+from metaloom.models.tasks.pretrain.model.architecture import Architecture
+from metaloom.models.tasks.pretrain.objectives.base import ContrastiveConfig, MaskConfig, MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass
 from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named, text_form
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 
 _TOKENIZER, _CODEBOOK = "tokenizer.json", "codebook.safetensors"
 
-Crop = Literal["random", "center", "pad"]
+Crop = Literal["random", "center", "pad", "squash"]
 
 
 class Usage(Settings):
@@ -36,8 +37,8 @@ class Usage(Settings):
     prompt: str = ""
 
     @property
-    def fixed_crop(self) -> Literal["center", "pad"]:
-        return "pad" if self.crop == "pad" else "center"
+    def fixed_crop(self) -> Crop:
+        return "center" if self.crop == "random" else self.crop
 
 
 class PreprocessingConfig(Settings):
@@ -47,7 +48,9 @@ class PreprocessingConfig(Settings):
     max_tokens: PositiveInt
     usages: tuple[Usage, ...]
     patch: PositiveInt = PATCH
+    resample: Resample = "bilinear"
     masks: MaskConfig = MaskConfig()
+    contrastive: ContrastiveConfig = ContrastiveConfig()
     matching: MatchingConfig = MatchingConfig()
     targets: TargetsConfig = TargetsConfig()
     loss_weights: dict[str, float] = Field(default_factory=dict)
@@ -66,7 +69,7 @@ class PreprocessingConfig(Settings):
         )
 
     def sampling(self, usage: Usage) -> ClipSampling:
-        return ClipSampling(usage.frames, self.size, usage.crop)
+        return ClipSampling(usage.frames, self.size, usage.crop, self.resample)
 
     def source(
         self, dataset: MediaDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None
@@ -94,7 +97,15 @@ class PreprocessingConfig(Settings):
         has_masks = source.form == "caption" and (source.word_rate > 0 or source.patch_rate > 0)
         attended = has_masks and "attended" in source.mask_kinds
         objectives = objectives_named(usage.objectives)
-        return ForwardPass(objectives, teachers, self.matching, source.tokenizer.mask_id, attended)
+        return ForwardPass(
+            objectives,
+            teachers,
+            self.matching,
+            source.tokenizer.mask_id,
+            attended,
+            towers=isinstance(source.tokenizer, TowerTokenizer),
+            contrastive=self.contrastive,
+        )
 
 
 @dataclass(frozen=True)
@@ -123,15 +134,12 @@ class SavedConfig:
                 Architecture(**values["architecture"]),
                 PreprocessingConfig(**values["procedure"]),
             )
-        return cls(
-            architecture, preprocessing, Tokenizer(read_text(folder / _TOKENIZER), str(folder / _TOKENIZER))
-        )
+        return cls(architecture, preprocessing, _read_tokenizer(folder, architecture))
 
 
-def load_model(path: Path) -> tuple[VideoLanguageModel, SavedConfig]:
-    """From an export, a checkpoint or a run folder, in evaluation mode on the CPU."""
-    folder = find_model(path)
-    saved_config = SavedConfig.read(folder)
-    model = VideoLanguageModel(saved_config.architecture)
-    take_saved_weights(model, folder)
-    return model.eval(), saved_config
+def _read_tokenizer(folder: Path, architecture: Architecture) -> Tokenizer:
+    path, tower = folder / _TOKENIZER, architecture.text_tower
+    if tower is None:
+        return Tokenizer(read_text(path), str(path))
+    words = Tokenizer(read_text(path), str(path)) if architecture.text else None
+    return TowerTokenizer(read_text(folder / TOWER_FILE), tower.padding, words)

@@ -11,8 +11,9 @@ from torch import Tensor
 from metaloom.datasets.files.text import read_text
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import read_tensors, take_weights
+from metaloom.models.tasks.pretrain.model.architecture import Architecture, Heads
 from metaloom.models.tasks.pretrain.model.heads import HeadShape
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig, SavedConfig, Usage
 from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 from metaloom.models.text import bert_weights

@@ -24,7 +24,7 @@ def attention_received(model: VideoLanguageModel, batch: VideoTextBatch) -> tupl
     was_training, maps = model.training, list[Tensor]()
     model.eval()
     video, attention_mask = model.encode_video(batch.visual), batch.texts.present
-    inputs = model.fusion.inputs(video, model.text(batch.texts), attention_mask)
+    inputs = model.fusion_inputs(video, model.text(batch.texts), attention_mask)
     model.fusion(inputs, Pairing(attention_maps=maps))
     model.train(was_training)
     video_length = video.shape[1] * video.shape[2]

@@ -13,13 +13,23 @@ from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.video_text.batch import VideoTextBatch
 from metaloom.datasets.video_text.source import MaskKind, TextForm
 from metaloom.datasets.video_text.tokenizer import Tokenizer
-from metaloom.engine.config.settings import AnyCase, BatchSize, CommaList, Factor, PoolSize, Settings
+from metaloom.engine.config.settings import (
+    AnyCase,
+    BatchSize,
+    CommaList,
+    Factor,
+    Fraction,
+    PoolSize,
+    Rate,
+    Settings,
+)
 from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 
 if TYPE_CHECKING:
     from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 
+Fusion = Literal["own pair", "other pairs"]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -56,6 +66,15 @@ class MatchingConfig(Settings):
         return self
 
 
+class ContrastiveConfig(Settings):
+    loss: Annotated[Literal["softmax", "sigmoid"], AnyCase] | None = None
+    """`vtc`'s. By default the one that the starting model was trained with, or `softmax`."""
+    drop_patches: Rate = 0.0
+    """The share of a vision tower's patches that `vtc` does without, which saves as much time."""
+    drop_until: Fraction = 0.95
+    """The share of the run after which no patch is dropped, so that the model ends as it will be used."""
+
+
 def cross_entropy(logits: Tensor, target: Tensor) -> dict[str, Tensor]:
     """Sums over the rows. A tie for the highest logit is not a right answer."""
     logits = logits.float()
@@ -90,7 +109,7 @@ class Needs:
     masked_patches: bool = False
     negatives: Literal["group", "pool"] | None = None
     """From the sample's negative group, or from the contrastive pool, for which embeddings are made."""
-    fusion: Literal["own pair", "other pairs"] | None = None
+    fusion: Fusion | None = None
     """`own pair` is each video with its caption, which is fused once for all that read it."""
     frames: int = 1
     """How many adjacent frames one target spans."""
@@ -125,6 +144,10 @@ class Objective(ABC):
     def head(self) -> str:
         """Its key in `model.heads`."""
         return self.shared_head or self.name
+
+    def fusion(self, towers: bool) -> Fusion | None:
+        """What it needs of fusion, in a model with or without towers."""
+        return self.needs.fusion
 
     def head_shape(self, teacher: VisualTarget | None) -> HeadShape | None:
         """Also asked before the teacher is loaded, to check names. Then any size will do."""

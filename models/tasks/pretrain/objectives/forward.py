@@ -1,8 +1,9 @@
 """One forward pass that serves any set of objectives, and computes nothing that none of them reads."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,28 @@ from metaloom.models.nn.functional import first_true
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.attended_masks import moved_to_attention
-from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig, Objective, Output
+from metaloom.models.tasks.pretrain.objectives.base import (
+    ContrastiveConfig,
+    MatchingConfig,
+    Objective,
+    Output,
+)
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.frames import normalize
 
 _BUCKET = 32
 _TOKEN_BUCKETS = 4
 """How many different counts of text tokens a batch of one shape can have."""
+
+
+class CachedPool(NamedTuple):
+    """A first pass's findings for all G samples of a batch, when they are too many to hold at once."""
+
+    embeddings: Tensor
+    """[G, 2E]: the video's, then the text's."""
+    identity: Tensor
+    gradient: Tensor
+    """Of the summed loss, by the embeddings."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,8 @@ class Pool:
     """The batch's first row among those."""
     size: int | None = None
     """Only runs of this many rows see each other."""
+    cached: CachedPool | None = None
+    """Takes the place of `gather`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,8 @@ class ForwardPass:
     attended_masks: bool = False
     bucketed_to: int | None = None
     """For a compiled model: the most tokens that a text can have."""
+    towers: bool = False
+    contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)
 
     @property
     def contrasts(self) -> bool:
@@ -51,7 +71,7 @@ class ForwardPass:
 
     @property
     def fuses_own_pairs(self) -> bool:
-        return any(objective.needs.fusion == "own pair" for objective in self.objectives)
+        return any(objective.fusion(self.towers) == "own pair" for objective in self.objectives)
 
     def counts(self, batch: VideoTextBatch) -> dict[str, int]:
         return {objective.name: objective.count(batch, self) for objective in self.objectives}
@@ -67,35 +87,53 @@ class ForwardPass:
 class Activations:
     """What the objectives of one batch have in common. Each part is made only if one of them needs it."""
 
-    video: Tensor
-    """[B, T, 1 + h*w, D], before fusion."""
-    text: Tensor
-    """[N, L, D], before fusion."""
     embeddings: tuple[Tensor, Tensor]
     """Of the videos and of the texts, [B, E] each."""
     patches: Tensor
-    """[B, T, h*w, D] of each video fused with its caption, valid where something is hidden."""
+    """[B, T, h*w, D] of each video fused with its caption, valid where something is hidden; or a tower's."""
     words: Tensor
     """[B, L, D] of the same, valid at [CLS] and at hidden words."""
 
-    def __init__(self, forward: ForwardPass, model: VideoLanguageModel, batch: VideoTextBatch, pool: Pool):
+    def __init__(
+        self,
+        forward: ForwardPass,
+        model: VideoLanguageModel,
+        batch: VideoTextBatch,
+        pool: Pool,
+        only_embeddings: bool = False,
+    ) -> None:
+        """The embeddings come first, so that a pass for them alone has the same dropout as a whole one."""
         if forward.bucketed_to:
             batch = with_bucketed_text(batch, forward.bucketed_to)
         if forward.attended_masks:
             batch = moved_to_attention(model, batch)
         self.forward, self.model, self.batch, self.pool = forward, model, batch, pool
-        needs, texts = [objective.needs for objective in forward.objectives], batch.texts
-        if any(each.masked_words for each in needs):
-            texts = texts._replace(ids=texts.ids.masked_fill(batch.word_mask, forward.mask_id))
-        patch_mask = batch.patch_mask if any(each.masked_patches for each in needs) else None
-        self.video, self.text = model.encode_video(batch.visual, patch_mask), model.text(texts)
+        self._needs = [objective.needs for objective in forward.objectives]
         if forward.contrasts:
-            contrast = model.contrast
-            self.embeddings = contrast.embed_video(self.video), contrast.embed_text(self.text, texts.present)
-        if any(each.fusion for each in needs):
-            self._fusion_inputs = model.fusion.inputs(self.video, self.text, texts.present)
+            self.embeddings = self._embed_by_towers() if forward.towers else self._embed()
+        if only_embeddings:
+            return
+        if any(objective.fusion(forward.towers) for objective in forward.objectives):
+            self._fusion_inputs = model.fusion_inputs(self.video, self.text, batch.texts.present)
         if forward.fuses_own_pairs:
-            self.patches, self.words = self._fuse_own_pairs(*self._hidden(max(each.frames for each in needs)))
+            self.patches, self.words = self._fuse_own_pairs(*self._hidden())
+        if forward.towers and self._hides_patches:
+            self.patches = self.video[:, :, 1:]
+
+    @cached_property
+    def video(self) -> Tensor:
+        """[B, T, 1 + h*w, D] before fusion, with its patches hidden."""
+        return self.model.encode_video(
+            self.batch.visual, self.batch.patch_mask if self._hides_patches else None
+        )
+
+    @cached_property
+    def text(self) -> Tensor:
+        """[N, L, D] before fusion, with its words hidden."""
+        texts = self.batch.texts
+        if any(needs.masked_words for needs in self._needs):
+            texts = texts._replace(ids=texts.ids.masked_fill(self.batch.word_mask, self.forward.mask_id))
+        return self.model.text(texts)  # type: ignore[no-any-return]
 
     @cached_property
     def frames(self) -> Tensor:
@@ -110,6 +148,22 @@ class Activations:
         wanted = F.pad(self._hidden_words(), (self.video.shape[1] * self.video.shape[2], 0))
         return self._fuse_own_pairs(wanted, 1 + self.batch.counts.most_words, causal=True)[1]
 
+    @property
+    def _hides_patches(self) -> bool:
+        return any(needs.masked_patches for needs in self._needs)
+
+    def _embed(self) -> tuple[Tensor, Tensor]:
+        video, text = self.video, self.text
+        return self.model.embed_video(video), self.model.embed_text(self.batch.texts, text)
+
+    def _embed_by_towers(self) -> tuple[Tensor, Tensor]:
+        """Towers have never seen a mask, so they embed clean frames and text."""
+        kept, rate = self.batch.drop_order, self.forward.contrastive.drop_patches
+        kept = kept[:, : max(1, round((1 - rate) * kept.shape[1]))] if rate and kept is not None else None
+        is_own_pass = self._hides_patches or kept is not None
+        video = self.model.encode_video(self.batch.visual, kept=kept) if is_own_pass else self.video
+        return self.model.embed_video(video), self.model.embed_text(self.batch.texts)
+
     def _fuse_own_pairs(self, wanted: Tensor, most: int, causal: bool = False) -> tuple[Tensor, Tensor]:
         """Patches and words, valid where `wanted` [B, V + L] is true. No row wants more than `most`."""
         read = first_true(wanted, _rounded_up(most) if self.forward.bucketed_to else most)
@@ -120,9 +174,10 @@ class Activations:
         video, words = tokens[:, : frames * per_frame], tokens[:, frames * per_frame :]
         return video.unflatten(1, (frames, -1))[:, :, 1:], words
 
-    def _hidden(self, span: int) -> tuple[Tensor, int]:
+    def _hidden(self) -> tuple[Tensor, int]:
         """[CLS], and every position where something is to be predicted."""
         patches, counts = self.batch.patch_mask.flatten(2), self.batch.counts
+        span = max(needs.frames for needs in self._needs)
         if span > 1:
             padded = F.pad(patches, (0, 0, 1, 1))
             patches = patches | padded[:, 2:] | padded[:, :-2]
@@ -135,14 +190,16 @@ class Activations:
 
 def with_bucketed_text(batch: VideoTextBatch, max_tokens: int) -> VideoTextBatch:
     """More padding, so that compiled blocks meet few shapes. Some joins `slots`, and is computed in vain."""
-    ids, attention_mask, slots = batch.texts
+    ids, attention_mask, slots, tower = batch.texts
+    if tower is not None:
+        tower = F.pad(tower, (0, max(0, min(_rounded_up(tower.shape[1]), max_tokens) - tower.shape[1])))
     more = 0, min(_rounded_up(ids.shape[1]), max_tokens) - ids.shape[1]
     attention_mask = F.pad(attention_mask, more)
     bucket = -(-attention_mask.numel() // _TOKEN_BUCKETS)
     slots = first_true(attention_mask.flatten(), _rounded_up(len(slots), bucket))
     word_noise = F.pad(batch.attention.word_noise, more, value=-torch.inf)
     return batch._replace(
-        texts=Texts(F.pad(ids, more), attention_mask, slots),
+        texts=Texts(F.pad(ids, more), attention_mask, slots, tower),
         word_mask=F.pad(batch.word_mask, more),
         attention=batch.attention._replace(word_noise=word_noise),
     )

@@ -10,7 +10,14 @@ from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import InputError
 from metaloom.models.nn.functional import first_true
 from metaloom.models.tasks.pretrain.model.heads import HeadShape
-from metaloom.models.tasks.pretrain.objectives.base import Illustration, MaskConfig, Needs, Objective, Output
+from metaloom.models.tasks.pretrain.objectives.base import (
+    Fusion,
+    Illustration,
+    MaskConfig,
+    Needs,
+    Objective,
+    Output,
+)
 from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 from metaloom.models.tasks.pretrain.objectives.targets.base import CELL, TargetsConfig, VisualTarget
 from metaloom.models.vision.frames import resize
@@ -23,6 +30,9 @@ class MaskedPatches(Objective):
         super().__init__(name)
         self._target, self.figures, self.target_settings = target, target.figures, target.settings
         self.needs = Needs(text=None, masked_patches=True, fusion="own pair", frames=target.span)
+
+    def fusion(self, towers: bool) -> Fusion | None:
+        return None if towers else self.needs.fusion
 
     def problems(self, frames: int, masks: MaskConfig) -> list[str]:
         problems, name = [], f"`{self.name}`"

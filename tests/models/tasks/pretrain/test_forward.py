@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from metaloom.datasets.video_text.batch import Example, collate, pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokens
-from metaloom.models.tasks.pretrain.model.model import Architecture, Heads, VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.architecture import Architecture, Heads
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.attended_masks import attention_received, moved_to_attention
 from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig, cross_entropy
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
@@ -102,8 +103,9 @@ def plain_losses(model, batch, pool, both_ways):
         return model.heads["match"](plain_fusion(model, videos[i], texts[j])[1][:1])[0] / 0.05
 
     def similarity(i, j):
-        text = model.contrast.embed_text(texts[j][None], torch.ones(1, len(texts[j])))
-        return (model.contrast.embed_video(videos[i][None]) * text).sum() * model.contrast.log_scale[0].exp()
+        video = model.contrast.video(torch.cat([videos[i][:, 0].mean(0), videos[i][:, 1:].mean((0, 1))]))
+        text = model.contrast.text(texts[j].mean(0))
+        return F.cosine_similarity(video, text, dim=0) * model.contrast.log_scale[0].exp()
 
     terms = {name: [] for name in ("mlm", "causal_mlm", "vtm", "vtc", *TARGETS)}
     for i, example in enumerate(batch):

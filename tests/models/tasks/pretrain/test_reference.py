@@ -14,7 +14,7 @@ from metaloom.datasets.video_text.batch import Example, Texts, collate
 from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
-from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.model.loading import load_model
 from metaloom.models.tasks.pretrain.model.violet import convert
 from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
@@ -50,9 +50,9 @@ def assert_agrees(ours, theirs):
 
 
 def all_pairs(model, video, ids, present):
-    text = model.text(Texts(ids, present, present.flatten().nonzero()[:, 0]))
+    batch = Texts(ids, present, present.flatten().nonzero()[:, 0])
     videos, texts = torch.cartesian_prod(torch.arange(4), torch.arange(4)).T
-    return text, model.match(video, text, present, videos, texts)
+    return model.text(batch), model.match(video, batch, videos, texts)
 
 
 @torch.no_grad()

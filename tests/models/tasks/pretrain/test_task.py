@@ -7,7 +7,7 @@ import transformers
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
-from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.model.loading import load_model
 from metaloom.tools.commands.codebook import write_codebook
 from metaloom.tools.data.pack import pack
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import metaloom
 from metaloom.datasets.media.clips import read_media
-from metaloom.models.tasks.pretrain.model.saved import load_model
+from metaloom.models.tasks.pretrain.model.loading import load_model
 from metaloom.tools.data.pack import pack
 
 CAPTIONS = {

@@ -1,0 +1,33 @@
+"""Loads what MODEL stands for: an export, a checkpoint, a run folder, or a public CLIP or SigLIP."""
+
+from pathlib import Path
+
+from metaloom.engine.checkpoint.exports import DESCRIPTION, find_model
+from metaloom.models.pretrained.hub import is_model_name
+from metaloom.models.pretrained.weights import take_saved_weights, take_weights
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.public import public_config, public_weights
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig
+
+
+def read_model_config(path: Path) -> tuple[Path, SavedConfig]:
+    """With the folder or name that its weights are under."""
+    if is_model_name(path):
+        return path, public_config(str(path))
+    folder = find_model(path)
+    return folder, SavedConfig.read(folder)
+
+
+def load_weights(path: Path, config: SavedConfig) -> VideoLanguageModel:
+    """In evaluation mode, on the CPU."""
+    model = VideoLanguageModel(config.architecture)
+    if (path / DESCRIPTION).exists():
+        take_saved_weights(model, path)
+    else:
+        take_weights(model, public_weights(str(path)), source=str(path), fix="Download it again.")
+    return model.eval()
+
+
+def load_model(path: Path) -> tuple[VideoLanguageModel, SavedConfig]:
+    folder, config = read_model_config(path)
+    return load_weights(folder, config), config

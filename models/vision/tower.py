@@ -1,0 +1,150 @@
+"""The vision tower of CLIP or SigLIP, with attention over time in its last blocks."""
+
+from typing import Any, Literal
+
+import torch
+from einops import rearrange
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from metaloom.engine.optim.freezing import is_frozen
+from metaloom.models.nn.blocks import Block
+from metaloom.models.nn.resizing import resampled, resize_positions_deterministically
+from metaloom.models.pretrained.hub import Colour
+from metaloom.models.pretrained.tower import Tower
+from metaloom.models.vision.encoder import VisionConfig, VisionEncoder, VisionShape
+from metaloom.models.vision.frames import patch_grid
+from metaloom.models.vision.image_model import Preparation
+
+_TIMES = 8
+
+
+class VisionTowerShape(VisionShape):
+    kind: Literal["tower"] = "tower"
+    family: Literal["CLIP", "Siglip"]
+    config: dict[str, Any]
+    mean: Colour
+    std: Colour
+    temporal_layers: NonNegativeInt = 0
+
+    @classmethod
+    def from_config(cls, config: VisionConfig) -> None:
+        """It comes with its text tower, from `model.pretrained`."""
+
+    @property
+    def patch(self) -> int:
+        return int(self.config["patch_size"])
+
+    @property
+    def sees_time(self) -> bool:
+        return self.temporal_layers > 0
+
+    @property
+    def temporal_blocks(self) -> range:
+        depth = self.config["num_hidden_layers"]
+        return range(depth - self.temporal_layers, depth)
+
+    def build(self) -> "VisionTower":
+        return VisionTower(self)
+
+
+class VisionTower(Tower, VisionEncoder):
+    """A frame's summary is the tower's own pooled vector."""
+
+    has_summary = True
+
+    def __init__(self, shape: VisionTowerShape) -> None:
+        super().__init__(f"{shape.family}VisionModel", shape.config)
+        self.width, self._patch = shape.config["hidden_size"], shape.patch
+        self._has_class_token = shape.family == "CLIP"
+        self.prepare = Preparation(shape.mean, shape.std)
+        heads = shape.config["num_attention_heads"]
+        self.temporal = nn.ModuleDict(
+            {str(n): TemporalAttention(self.width, heads) for n in shape.temporal_blocks}
+        )
+        resize_positions_deterministically(self.model)
+
+    def forward(self, frames: Tensor, kept: Tensor | None = None) -> Tensor:
+        """With `kept` [B, K], only those patches of each frame, which gives [B, T, 1 + K, width]."""
+        return self.after_frozen(self.frozen_output(frames, kept))
+
+    @property
+    def share_frozen(self) -> float:
+        return self.frozen_blocks / len(self.body.encoder.layers)
+
+    def cached_parts(self) -> list[nn.Module]:
+        return self.lower_parts() if self._caches_lower else [self]
+
+    def cacheable(self, frames: Tensor) -> Tensor:
+        return self.frozen_output(frames) if self._caches_lower else self(frames)
+
+    def from_cached(self, features: Tensor) -> Tensor:
+        return self.after_frozen(features) if self._caches_lower else features
+
+    def frozen_output(self, frames: Tensor, kept: Tensor | None = None) -> Tensor:
+        """[B, T, 1 + patches, width], of which the first is CLIP's class token, or zeros."""
+        rows, columns = patch_grid(frames, self._patch)
+        pixels = self.prepare(frames.flatten(0, 1), (rows * self._patch, columns * self._patch))
+        tokens = self.body.embeddings(pixels, interpolate_pos_encoding=True)
+        tokens = self.body.pre_layrnorm(tokens) if self._has_class_token else F.pad(tokens, (0, 0, 1, 0))
+        tokens = tokens.unflatten(0, frames.shape[:2])
+        if kept is not None:
+            places = F.pad(kept + 1, (1, 0))[:, None, :, None]
+            tokens = tokens.gather(2, places.expand(-1, tokens.shape[1], -1, self.width))
+        return self._through(tokens, range(self.frozen_blocks))
+
+    def after_frozen(self, tokens: Tensor) -> Tensor:
+        tokens = self._through(tokens, range(self.frozen_blocks, len(self.body.encoder.layers)))
+        if self._has_class_token:
+            return self.body.post_layernorm(tokens)  # type: ignore[no-any-return]
+        patches = self.body.post_layernorm(tokens[:, :, 1:])
+        summary = self.body.head(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
+        return torch.cat([summary[:, :, None], patches], dim=2)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*super().blocks(), *self.temporal.values()]
+
+    @property
+    def _caches_lower(self) -> bool:
+        return not is_frozen(self)
+
+    def _through(self, tokens: Tensor, blocks: range) -> Tensor:
+        if not blocks:
+            return tokens
+        frames, unused = tokens.shape[1], int(not self._has_class_token)
+        hidden = tokens[:, :, unused:].flatten(0, 1)
+        for number in blocks:
+            if frames > 1 and str(number) in self.temporal:
+                hidden = self.temporal[str(number)](hidden, frames)
+            hidden = self.body.encoder.layers[number](hidden, None)
+        return F.pad(hidden, (0, 0, unused, 0)).unflatten(0, tokens.shape[:2])  # type: ignore[no-any-return]
+
+
+class TemporalAttention(Block):
+    """Each token attends to its own place in the clip's frames (Cheng et al., VindLU, 2023).
+
+    The gate starts at zero and the times are inside the branch, so it starts as the identity.
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self._heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.times = nn.Parameter(torch.randn(_TIMES, width))
+        self.qkv = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+        self.gate = nn.Parameter(torch.zeros(width))
+
+    def forward(self, tokens: Tensor, frames: int) -> Tensor:
+        """[B*T, S, C]"""
+        return self.run(TemporalAttention._attend, tokens, frames)
+
+    def _attend(self, tokens: Tensor, frames: int) -> Tensor:
+        timed = self.norm(tokens).unflatten(0, (-1, frames)) + resampled(self.times, frames)[:, None]
+        query, key, value = rearrange(
+            self.qkv(timed), "b t s (three head c) -> three (b s) head t c", three=3, head=self._heads
+        ).unbind()
+        mixed = F.scaled_dot_product_attention(query, key, value)
+        mixed = rearrange(mixed, "(b s) head t c -> (b t) s (head c)", s=tokens.shape[1])
+        return tokens + self.gate * self.output(mixed)  # type: ignore[no-any-return]

@@ -1,0 +1,111 @@
+"""Training from towers: time, fusion, frozen blocks and dropped patches."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tests.engine.jobs import Run, assert_identical
+
+import metaloom
+from metaloom.tools.data.pack import pack
+
+ONLY_VTC = ("train.images.objectives=vtc", "train.videos.objectives=vtc", "model.text=null", "targets=null")
+CLIP = np.random.default_rng(0).integers(0, 256, (5, 48, 48, 3), np.uint8)
+
+
+def test_time_starts_as_the_identity_at_any_frame_count(tower_run, towers):
+    run = tower_run("a", "CLIP", *ONLY_VTC, "model.temporal.layers=2", "steps=0", "val=null").train_here()
+    assert {name.partition(".")[0] for name in run.weights()} == {"vision", "text_tower", "heads"}
+    ours, source = metaloom.load(run.folder), metaloom.load(towers["CLIP"])
+    for frames in (1, 2, 5):
+        assert np.array_equal(*(model.embed_media(CLIP, frames=frames) for model in (ours, source)))
+
+
+def test_all_objectives_train_and_resume_without_the_source(tower_run, towers, tmp_path):
+    source = shutil.copytree(towers["Siglip"], tmp_path / "source")
+    names = ["mlm", "causal_mlm", "vtm", "vtc", "mvm_hog", "mvm_hog_image", "mvm_pixel", "mvm_vq", "mvm_flow"]
+    settings = [f"model.pretrained={source}", f"train.videos.objectives={','.join(names)}", "val.images=null"]
+    settings += ["model.temporal.layers=1", "contrastive.drop_patches=0.4", "masks.word_rate=0.5"]
+    run, unbroken = (tower_run(name, "Siglip", *settings, "steps=10", "optimizer.lr=3e-3") for name in "ab")
+    unbroken.train_here()
+    run.train_here("stop_after=5", "log_every=1")
+    shutil.rmtree(source)
+    assert_identical(run.train_here(), unbroken)
+    losses = {name: run.series(f"val/videos/{name}_loss") for name in names}
+    assert [name for name, loss in losses.items() if not loss[10] < loss[0]] == []
+    model = metaloom.load(run.folder)
+    assert len(model.fill(CLIP, "a ___ circle")[0]) == 5
+    assert model.score(CLIP, ["red", "sand"]).shape == (2,)
+
+
+def test_fusion_can_be_added_to_tuned_towers(tower_run):
+    first = tower_run("a", "Siglip", *ONLY_VTC, "model.temporal.layers=1", "val=null", "steps=2").train_here()
+    second = tower_run(
+        "b", "Siglip", "model.pretrained=null", f"model.init={first.folder}", "val=null", "steps=0"
+    )
+    before, after = first.weights(), second.train_here().weights()
+    torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)
+    assert "fusion.layers.1.query.weight" in after
+
+
+def test_frozen_blocks_stay_and_their_cached_output_gives_the_same_run(tower_run):
+    frozen = ("model.frozen={vision_blocks: 1, text_blocks: 1}", "model.temporal.layers=1", "val=null")
+    plain, cached, start = (tower_run(name, "Siglip", *ONLY_VTC, *frozen) for name in "abc")
+    cached.train_here("train.images.cache=true", "train.videos.cache=true")
+    assert cached.series("train/loss") == pytest.approx(plain.train_here().series("train/loss"), rel=2e-3)
+    before, after = start.train_here("steps=0").weights(), cached.weights()
+    still = {name for name in before if torch.equal(before[name], after[name])}
+    assert still == {name for name in before if ".layers.0." in name or ".embeddings." in name}
+
+
+def test_dropped_patches_are_not_computed_until_the_last_steps(tower_run, monkeypatch):
+    from metaloom.models.vision.tower import VisionTower
+
+    lengths, finish = [], VisionTower.after_frozen
+    monkeypatch.setattr(VisionTower, "after_frozen", lambda *a: lengths.append(a[1].shape[2]) or finish(*a))
+    dropping = ("contrastive={drop_patches: 0.45, drop_until: 0.75}", "val=null")
+    tower_run("a", "CLIP", *ONLY_VTC, *dropping).train_here()
+    assert lengths[-4:] == [1 + 5] * 3 + [1 + 9]
+
+
+@pytest.fixture(scope="module")
+def directions(tmp_path_factory):
+    """Clips of a square that moves right, each beside its own reverse."""
+    folder, rng, captions = tmp_path_factory.mktemp("directions"), np.random.default_rng(0), {}
+    for number in range(64):
+        frames = np.full((3, 48, 48, 3), rng.integers(0, 90, 3), np.uint8)
+        top, left, colour = rng.integers(0, 34), rng.integers(0, 8), rng.integers(150, 256, 3)
+        for time, frame in enumerate(frames):
+            frame[top : top + 14, left + 13 * time :][:, :14] = colour
+        for name, clip in (("right", frames), ("left", frames[::-1])):
+            (place := folder / "clips" / f"{number}{name}").mkdir(parents=True)
+            for time, frame in enumerate(clip):
+                Image.fromarray(frame).save(place / f"{time}.png")
+            captions[place.name] = f"{place.name},{name},{name},{'val' if number < 16 else 'train'}"
+    (folder / "captions.csv").write_text("\n".join(["key,caption,label,split", *captions.values()]))
+    (folder / "classes.txt").write_text("left\nright")
+    pack(folder / "clips", folder / "captions.csv", folder / "set.yaml", quiet=True)
+    return folder
+
+
+@pytest.mark.parametrize(("layers", "steps"), [(2, 150), (0, 10)])
+def test_only_temporal_layers_can_learn_direction(directions, towers, tmp_path, layers, steps):
+    (tmp_path / "config.yaml").write_text(f"""
+        steps: {steps}
+        eval_every: 0
+        workers: 0
+        threads: 1
+        train: {{clips: {{data: {directions}/set.train.yaml, frames: 3, batch: 16, objectives: vtc}}}}
+        val:
+          clips: {{data: {directions}/set.val.yaml, classes: {directions}/classes.txt}}
+        model: {{pretrained: {towers["Siglip"]}, temporal: {{layers: {layers}}}}}
+        optimizer: {{lr: 3e-3, groups: {{vision.temporal: {{lr_scale: 5}}}}}}
+    """)
+    run = Run(tmp_path / "config.yaml", tmp_path / "run").train_here(
+        *["optimizer.groups=null"] * (not layers)
+    )
+    accuracy = run.series("val/clips/class_accuracy")
+    assert accuracy[0] == 0.5
+    assert accuracy[steps] >= 0.95 if layers else accuracy[steps] == 0.5
