@@ -61,17 +61,12 @@ def _check_evaluation(task: Task[Any], problems: Problems) -> None:
     config, sets = task.config, task.validations.items()
     known = [key for name, each in sets for m in each.metric_names() for key in (m, f"{name}/{m}")]
     if known and len(sets) == len(config.val) and config.best_metric not in known:
-        hint = (
-            did_you_mean(config.best_metric, known) or f" Choose from {', '.join(dict.fromkeys(known[::2]))}."
-        )
+        names = ", ".join(dict.fromkeys(known[::2]))
+        hint = did_you_mean(config.best_metric, known) or f" Choose from {names}."
         problems.add([f"no validation set reports '{config.best_metric}'.{hint}"], "best_metric")
     if not config.val:
-        keys = [
-            key
-            for key in ("eval_every", "eval_first", "best_metric", "on_eval_error")
-            if getattr(config, key)
-        ]
-        problems.unused(dict.fromkeys(keys, "there is no `val` set"))
+        keys = ("eval_every", "eval_first", "best_metric", "on_eval_error")
+        problems.unused({key: "there is no `val` set" for key in keys if getattr(config, key)})
         if config.patience:
             problems.add(["it counts evaluations, so it needs a `val` set."], "patience")
 
@@ -105,9 +100,8 @@ def _check_length(task: Task[Any], problems: Problems) -> None:
         if config.optimizer.warmup_steps(total) <= 1:
             problems.unused({"warmup_from": "the warm-up is over after one step"}, "optimizer")
         if config.profile and config.profile.after >= total:
-            problems.warn(
-                [f"the run ends after {total:,} steps, before the trace starts. Lower `after`."], "profile"
-            )
+            late = f"the run ends after {total:,} steps, before the trace starts. Lower `after`."
+            problems.warn([late], "profile")
 
 
 def _bare_model(task: Task[Any], problems: Problems) -> nn.Module | None:

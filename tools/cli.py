@@ -68,7 +68,7 @@ def plan(
     steps: Annotated[str | None, Option(metavar="A:B", help="List the samples of steps A to B-1.")] = None,
     as_json: _Json = False,
 ) -> None:
-    """Print the mix and the schedule, without decoding anything.
+    """Check a config as `train` does, and print its mix and schedule.
 
     Example: metaloom plan demo/config.yaml train.videos.weight=3 --steps 0:5
     """

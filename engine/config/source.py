@@ -135,11 +135,8 @@ class Merged:
         fields = section.model_fields if section else {}
         for name, written in changes.items():
             # Names that one file tells apart by their letter case stay apart.
-            key = (
-                name.lower()
-                if section
-                else spelling(name, [k for k in base if k == name or k not in changes])
-            )
+            others = [known for known in base if known == name or known not in changes]
+            key = name.lower() if section else spelling(name, others)
             new, old = written.read_as(inner := annotation_at(annotation, key)), base.get(key)
             if doubt := _doubt(name, key, new, old, changes, annotation):
                 self.warnings.append(f"{new.place}: {'.'.join([*keys, name])}: {doubt}")

@@ -1,4 +1,4 @@
-"""`metaloom plan`: the mix and the schedule, or the samples of some steps. It decodes nothing."""
+"""`metaloom plan`: the mix and the schedule, or the samples of some steps. It reads no weights."""
 
 import contextlib
 import logging
@@ -24,7 +24,9 @@ _COLUMNS = {"samples": ",", "batch": ",", "share": ".2%", "steps": ",", "passes"
 
 
 def planned_loader(task: Task[Any]) -> MetaLoader:
-    """As training would make it, so a mix that changed on resuming starts where it changed."""
+    """As training would make it, or refuse to. A mix that changed on resuming starts where it changed."""
+    if problems := task.check_files():
+        raise InputError(*problems)
     folder = RunFolder(task.config.output)
     folder.check_usable()
     stored = _newest_state(folder)

@@ -22,15 +22,17 @@ from metaloom.tools.cli import app
             "model.vision=null train.a.data=retrieval/dev_caps.en.txt val=null compile=true",
             "nothing to",
         ),
+        ("colorization", "val.a.data={torn}", "torn.jpg"),
         ("joint", "share=vison", "no two tasks have a module 'vison'"),
         ("retrieval", "output=retrieval.yaml", "cannot write to"),
         ("retrieval", "output={model}", "would overwrite or hide it"),
         ("retrieval", "output={model}/.. seed=1", "this config cannot continue"),
     ],
 )
-def test_both_refuse(every_task, model_of, monkeypatch, task, settings, message):
+def test_both_refuse(every_task, model_of, monkeypatch, tmp_path, task, settings, message):
     monkeypatch.chdir(every_task)
-    arguments = [f"{task}.yaml", *settings.format(model=model_of("retrieval")).split()]
+    (tmp_path / "torn.jpg").write_bytes(b"\xff\xd8")
+    arguments = [f"{task}.yaml", *settings.format(model=model_of("retrieval"), torn=tmp_path).split()]
     for command in ("plan", "train"):
         with pytest.raises(InputError, match=message):
             CliRunner().invoke(app, [command, *arguments], catch_exceptions=False)
