@@ -29,6 +29,10 @@ app.add_typer(data_commands, name="data")
 _Config = Annotated[Path, Argument(metavar="CONFIG", help="A training config.")]
 _Overrides = Annotated[list[str] | None, Argument(metavar="[key=value ...]", help="Settings to override.")]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="An exported model, a checkpoint or a run folder.")]
+_AnyModel = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
+]
 _Nproc = Annotated[int, Option(min=1, max=1024, help="Ranks to start on this machine.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
@@ -53,7 +57,11 @@ def demo(
 
 
 @app.command()
-def train(config: _Config, overrides: _Overrides = None, nproc: _Nproc = 1) -> None:
+def train(config: _Config, overrides: _Overrides = None, nproc: _AnyModel = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
+]
+_Nproc = 1) -> None:
     """Train. The same command again resumes.
 
     Example: metaloom train demo/config.yaml steps=500 optimizer.lr=1e-3 output=runs/try --nproc 2
@@ -90,13 +98,17 @@ def plan(
 
 @app.command("eval")
 def evaluate(
-    model: _Model,
+    model: _AnyModel,
     arguments: Annotated[
         list[str], Argument(metavar="DATA.yaml ... [key=value ...]", help="Datasets, settings.")
     ],
     predictions: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON line per example.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the task's tables and pictures.")] = None,
-    nproc: _Nproc = 1,
+    nproc: _AnyModel = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
+]
+_Nproc = 1,
     as_json: _Json = False,
 ) -> None:
     """Evaluate a saved model: zero-shot retrieval, classification, questions, or its task's own metrics.
@@ -154,7 +166,7 @@ def predict(
 
 @app.command()
 def score(
-    model: _Model,
+    model: _AnyModel,
     media: Annotated[Path, Argument(metavar="MEDIA", help="An image, a video or a folder of frames.")],
     texts: Annotated[list[str], Option("--text", help="A text to score. Repeat it for more.")],
     frames: Annotated[

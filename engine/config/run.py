@@ -25,6 +25,7 @@ from metaloom.engine.config.settings import (
     FactorOrZero,
     Fraction,
     Period,
+    Rate,
     Settings,
 )
 from metaloom.engine.machine import MachineConfig
@@ -132,6 +133,10 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     wandb: WandbConfig | None = None
 
     optimizer: OptimizerConfig = OptimizerConfig()
+    ema_decay: Rate = 0.0
+    """Evaluate and export a moving average of the weights, which keeps this much of itself at each step."""
+    source_blend: Rate = 0.0
+    """Evaluate and export weights that are this much the starting ones (WiSE-FT)."""
     freeze: Annotated[tuple[str, ...], CommaList] = ()
     """Dotted names of modules or parameters that do not train. Their BatchNorm statistics stay too."""
     sync_batch_norm: bool = False

@@ -59,16 +59,12 @@ def test_a_wrong_range_is_refused(plan, steps, words):
         plan(f"--steps={steps}")
 
 
-def test_it_shows_the_warnings_of_training_and_those_about_the_machine(plan, monkeypatch):
+def test_it_shows_the_warnings_of_training(plan, monkeypatch):
     said = []
     monkeypatch.setattr(
         logging.getLogger("metaloom"), "warning", lambda text, *values: said.append(text % values)
     )
     starved = ["train.images.weight=0.01", "train.videos.weight=null"]
-    plan("optimizer.momentum=0.9", *starved, "train.images.micro_batch=4")
-    for words in (
-        "optimizer.momentum: this has no effect",
-        "train.images gets only",
-        "on one rank, the contrastive",
-    ):
+    plan("optimizer.momentum=0.9", *starved)
+    for words in ("optimizer.momentum: this has no effect", "train.images gets only"):
         assert sum(words in warning for warning in said) == 1

@@ -51,3 +51,10 @@ def test_a_resolved_config_is_the_same_run_and_warns_of_nothing(every_task, tmp_
     again = open_task(tmp_path / "config.yaml", [], ranks=1)
     assert (again.identity(), again.warnings) == (first.identity(), [])
     assert again.config.model_dump() == first.config.model_dump()
+
+
+def test_a_plan_only_warns_of_what_another_machine_could_do(every_task):
+    config, pool = every_task / "retrieval.yaml", ["train.a.micro_batch=2"]
+    [warning] = open_task(config, pool, ranks=None).warnings
+    assert "train.a: on one rank, the contrastive pool of 4 is more than" in warning
+    assert open_task(config, pool, ranks=2).warnings == []
