@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from metaloom.datasets.captions.caption import Caption, Span
 from metaloom.datasets.loader.source import BadSample
-from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.media.clips import Clip, ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset, Sample
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.errors import BadSampleError
@@ -45,9 +46,16 @@ def gallery_items(
     return list(items.values()), bad
 
 
+class GalleryBatch(NamedTuple):
+    visual: torch.Tensor
+    """[B, views, T, ...]: frames, or a frozen encoder's output."""
+    stretched: int
+    """How many of the clips have too few frames, so that some repeat."""
+
+
 @dataclass(frozen=True)
 class GallerySource:
-    """Gives [views, T, ...] for a clip, named by its first sample's index, with fixed preprocessing."""
+    """Gives the views of a clip, named by its first sample's index, with fixed preprocessing."""
 
     dataset: MediaDataset
     items: dict[int, GalleryItem]
@@ -65,12 +73,14 @@ class GallerySource:
     def key(self, index: int) -> str:
         return self.items[index].sample.key
 
-    def example(self, index: int, rng: np.random.Generator) -> np.ndarray:
+    def example(self, index: int, rng: np.random.Generator) -> list[Clip]:
         sample = self.items[index].sample
         if self.features:
-            return self.features.read(sample)[None]
+            return [Clip(self.features.read(sample), stretched=False)]
         views = ((view, self.views) for view in range(self.views))
-        return np.stack([self.dataset.read_clip(sample, self.sampling, None, view).frames for view in views])
+        return [self.dataset.read_clip(sample, self.sampling, None, view) for view in views]
 
-    def collate(self, examples: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.stack(examples))
+    def collate(self, examples: list[list[Clip]]) -> GalleryBatch:
+        visual = np.array([[view.frames for view in views] for views in examples])
+        stretched = sum(any(view.stretched for view in views) for views in examples)
+        return GalleryBatch(torch.from_numpy(visual), stretched)

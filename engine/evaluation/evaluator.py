@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from metaloom.datasets.loader.source import BadSample, Job, Loaded, Source
+from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.launch import StopRequest
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.engine.machine import Machine
@@ -172,6 +173,9 @@ class Validation(ABC):
     def examples(self, model: Any, evaluator: Evaluator, scores: Scores) -> list[ReportExample]:
         """Runs on every rank after `evaluate`, in training only."""
         return []
+
+    def check_settings(self, problems: Problems, *keys: str) -> None:  # noqa: B027
+        """Warns of its settings, which stand under `keys`, that will not do what they seem to."""
 
     def check_files(self) -> list[str]:
         """Problems that take reading some data to find. One rank looks."""

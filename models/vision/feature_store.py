@@ -96,7 +96,9 @@ class FeatureStore:
             )
 
         def encode(loaded: Loaded) -> None:
-            features = self._vision.cacheable(normalize(loaded.data[:, 0])).to("cpu", torch.float16).numpy()
+            features = (
+                self._vision.cacheable(normalize(loaded.data.visual[:, 0])).to("cpu", torch.float16).numpy()
+            )
             # Plain writes, because ranks on different machines cannot share a mapping.
             with (draft / feature_cache.FEATURES).open("r+b") as file:
                 for index, values in zip(loaded.indices, features, strict=True):

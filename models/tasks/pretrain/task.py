@@ -97,6 +97,7 @@ class PretrainTask(Task[VideoLanguageModel]):
             for name, dataset in val.items():
                 with problems.at("val", name):
                     self._add_validation(name, dataset)
+                    self.validations[name].check_settings(problems, "val", name)
         checks.check_objectives(config, objectives_named(self._all_objectives()), problems)
         if builder.is_complete:
             checks.check_model(config, builder, self._head_names, usages, problems)

@@ -78,11 +78,13 @@ class RetrievalValidation(Validation):
         scores = self._ranked(rows, queries, texts, gallery, evaluator)
 
         architecture = model.architecture
+        cut = sum(len(split_words(text)) > architecture.text.max_words for text in texts)
+        scores.values["queries_cut"] = cut
         scores.protocol = {
             "similarity": architecture.similarity,
             **({"size": architecture.size, "crop": "center"} if architecture.vision else {}),
             "limit": self._settings.limit,
-            "queries_cut_short": sum(len(split_words(text)) > architecture.text.max_words for text in texts),
+            "queries_cut_short": cut,
             "ties": "count against the model",
         }
         scores.leave_out(name, bad)

@@ -2,14 +2,22 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field
 
-from metaloom.engine.config.settings import AnyCase, CommaList, ConfigPath, Settings
+from metaloom.engine.config.settings import (
+    MAX_COUNT,
+    AnyCase,
+    CommaList,
+    ConfigPath,
+    Count,
+    CountOrZero,
+    Settings,
+)
 from metaloom.models.tasks.pretrain.objectives.registry import ObjectiveNames
 from metaloom.models.vision.encoder import FrameSize
 
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
-TokenCount = Annotated[int, Field(ge=4)]
+TokenCount = Annotated[int, Field(ge=4, le=2**16)]
 _OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
 
@@ -31,16 +39,16 @@ class EvaluationSettings(Settings):
     """By default as in training."""
     captions: Annotated[Literal["all", "first"], AnyCase] = "all"
     """Which of each image's or video's captions to use."""
-    limit: PositiveInt | None = None
+    limit: Count | None = None
     """Use only the first this many images or videos."""
-    batch: Annotated[int, Field(ge=2)] = 32
+    batch: Annotated[int, Field(ge=2, le=MAX_COUNT)] = 32
     """Samples that a rank takes at once. It is also `vtc`'s pool."""
 
-    shortlist: NonNegativeInt | Annotated[Literal["all"], AnyCase] = 16
+    shortlist: CountOrZero | Annotated[Literal["all"], AnyCase] = 16
     """How many of `vtc`'s best candidates are re-ranked by fusion: 0 for none, or `all`."""
     rerank_by: Annotated[Literal["both", "vtm"], AnyCase] = "both"
     """Re-rank by the sum of the `vtm` and `vtc` logits, or by `vtm` alone."""
-    clips: PositiveInt = 1
+    clips: Annotated[int, Field(gt=0, le=256)] = 1
     """Average retrieval and classification scores over this many clips of each video."""
     paragraphs: bool = False
     """Join each video's captions into one query."""

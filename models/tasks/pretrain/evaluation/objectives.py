@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.loader.source import BadSample, Loaded
 from metaloom.datasets.sampling import keyed_rng
+from metaloom.datasets.video_text.batch import Counts
 from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores
 from metaloom.models.metrics.bootstrap import bootstrapped
@@ -25,31 +26,60 @@ def evaluate_objectives(
     batch: int,
     evaluator: Evaluator,
 ) -> Scores:
-    def per_example(loaded: Loaded) -> tuple[list[_Example], int]:
+    def per_example(loaded: Loaded) -> tuple[list[_Example], Counts]:
         outputs = forward(model, loaded.data, Pool())
         examples: list[_Example] = [{"index": index} for index in loaded.indices]
         for objective in forward.objectives:
             _add_sums(examples, objective, outputs[objective.name])
-        return examples, loaded.data.counts.stretched
+        return examples, loaded.data.counts
 
     # Neighbours in a dataset are captions of one video, which cannot be each other's negatives.
     order = keyed_rng("evaluation order").permutation(indices).tolist()
+    # Negatives come from fixed groups of this order, so a batch holds whole groups.
+    grouped = [objective.name for objective in forward.objectives if objective.needs.negatives == "group"]
+    batch += -batch % source.group if grouped else 0
     batches, unreadable = evaluator.map_source(name, source, order, batch, per_example)
     examples = sorted((example for found, _ in batches for example in found), key=lambda e: e["index"])
+    if grouped and unreadable:
+        # A missing sample shifts the groups after it in its batch, so those are scored again, one at a time.
+        shifted = _batches_with(unreadable, order, batch)
+        again = evaluator.map_source(name, source, shifted, source.group, per_example)[0]
+        _replace_sums(examples, [example for found, _ in again for example in found], grouped)
     if not examples:
         return Scores(unreadable=unreadable)
 
     scores = _measure(examples, forward, source)
-    scores.values["samples"] = len(examples)
+    scores.values |= {"samples": len(examples), "samples_cut": sum(counts.cut for _, counts in batches)}
+    if not source.features:  # A cache does not know.
+        scores.values["samples_stretched"] = sum(counts.stretched for _, counts in batches)
     scores.unreadable = unreadable
     scores.protocol |= {
         "objectives": [objective.name for objective in forward.objectives],
-        "stretched": sum(n for _, n in batches),
+        "batch": batch,
+        "stretched": scores.values.get("samples_stretched"),
     }
     if source.form == "answer":
         scores.protocol["answers_outside_vocabulary"] = sum("answer" not in example for example in examples)
     scores.predictions = [_prediction(example, source) for example in examples]
     return scores
+
+
+def _batches_with(unreadable: list[BadSample], order: list[int], batch: int) -> list[int]:
+    """The indices in the batches that lost a sample."""
+    numbers = np.arange(len(order)) // batch
+    with_losses = numbers[np.isin(order, [bad.index for bad in unreadable])]
+    return np.array(order)[np.isin(numbers, with_losses)].tolist()  # type: ignore[no-any-return]
+
+
+def _replace_sums(examples: list[_Example], newer: list[_Example], objectives: list[str]) -> None:
+    by_index = {example["index"]: example for example in newer}
+    for example in examples:
+        source = by_index.get(example["index"], example)
+        for objective in objectives:
+            if objective in source:
+                example[objective] = source[objective]
+            else:
+                example.pop(objective, None)
 
 
 def _add_sums(examples: list[_Example], objective: Objective, output: Output) -> None:

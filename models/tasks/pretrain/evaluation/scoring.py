@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from metaloom.models.metrics.ranking import Ranking, ScoreTable
 from metaloom.models.metrics.retrieval import TOP
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.pair_model import PairModel
-from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 
 _TEXTS_PER_SAMPLE = 4
 """A batch of texts or pairs is this many times a batch of clips, as in training."""
@@ -35,13 +34,9 @@ class GalleryScorer:
     """A clip's embedding and tokens stay with the rank that made them, and that rank scores it."""
 
     def __init__(
-        self,
-        model: VideoLanguageModel,
-        evaluator: Evaluator,
-        settings: EvaluationSettings,
-        match_temperature: float,
+        self, model: PairModel, tokenizer: Tokenizer, evaluator: Evaluator, settings: EvaluationSettings
     ) -> None:
-        self.model, self.evaluator, self.settings = PairModel(model, match_temperature), evaluator, settings
+        self.model, self.tokenizer, self.evaluator, self.settings = model, tokenizer, evaluator, settings
         self.shortlist: int | None = None
         """None for exhaustive fusion."""
         if not self.model.can_match:
@@ -53,35 +48,32 @@ class GalleryScorer:
         self._fusion_passes = 0
 
     def encode_gallery(self, name: str, source: GallerySource) -> None:
-        """Sets `items` to the clips that can be read, and `unreadable` to the rest."""
+        """Sets `items` to the clips that can be read, and `unreadable` to the rest. Counts `stretched`."""
 
-        def encode(loaded: Loaded) -> list[int]:
+        def encode(loaded: Loaded) -> tuple[list[int], int]:
             indices, by_view = torch.tensor(loaded.indices), (-1, source.views)
-            embeddings, tokens = self.model.encode_videos(loaded.data.flatten(0, 1))
+            embeddings, tokens = self.model.encode_videos(loaded.data.visual.flatten(0, 1))
             if embeddings is not None:
                 self.embeddings.append(indices, embeddings.unflatten(0, by_view).mean(1))
             if self.shortlist != 0:
                 self.tokens.append(indices, tokens.unflatten(0, by_view))
-            return loaded.indices
+            return loaded.indices, loaded.data.stretched
 
         batches, self.unreadable = self.evaluator.map_source(
             name, source, sorted(source.items), self.settings.batch, encode
         )
-        self.items: list[GalleryItem] = [source.items[index] for indices in batches for index in indices]
+        self.items: list[GalleryItem] = [source.items[index] for indices, _ in batches for index in indices]
+        self.stretched = sum(count for _, count in batches)
 
     def rank(
-        self,
-        texts: Sequence[Wordings],
-        tokenizer: Tokenizer,
-        matches: Callable[[Tensor], Tensor],
-        both_ways: bool,
+        self, texts: Sequence[Wordings], matches: Callable[[Tensor], Tensor], both_ways: bool
     ) -> list[Rankings]:
         """The texts for each clip; then, if `both_ways`, the clips for each text.
 
         `matches` takes places in `items` [n], and gives [n, texts].
         """
         evaluator, size = self.evaluator, self.shortlist
-        pairs = _PairScores(self, texts, tokenizer)
+        pairs = _PairScores(self, texts)
         table = ScoreTable((len(self.items), len(texts)), pairs.own_logits, matches)
         first = table.rank(evaluator, max(TOP, size or 0), both_ways) if self.model.can_embed else []
         if size == 0:
@@ -106,9 +98,9 @@ class GalleryScorer:
 class _PairScores:
     """Some texts against a gallery. Each distinct text is scored once, so equal texts get equal scores."""
 
-    def __init__(self, gallery: GalleryScorer, texts: Sequence[Wordings], tokenizer: Tokenizer) -> None:
+    def __init__(self, gallery: GalleryScorer, texts: Sequence[Wordings]) -> None:
         self._gallery, self._model, self._evaluator = gallery, gallery.model, gallery.evaluator
-        self._pad_id, self._batch = tokenizer.pad_id, gallery.settings.batch * _TEXTS_PER_SAMPLE
+        self._pad_id, self._batch = gallery.tokenizer.pad_id, gallery.settings.batch * _TEXTS_PER_SAMPLE
         self._clip_indices = torch.tensor([item.index for item in gallery.items])
         self.own_fusion_passes = 0
 
@@ -132,45 +124,41 @@ class _PairScores:
 
     def fuse_all(self) -> Spool:
         """As `own_logits`, with the re-ranking scores."""
-        rows = Spool()
+        fused = Spool()
 
         def fuse_own() -> None:
-            for clips, scores in self._fuse_own(lambda _: (slice(None), slice(None))):
-                rows.append(clips, scores[:, self._distinct_of])
+            for clips, tokens, added in self._own_batches():
+                texts, rows = torch.cartesian_prod(*map(torch.arange, added.T.shape)).T
+                scores = added + self._match(tokens, rows, texts).view(added.T.shape).T
+                fused.append(clips, scores[:, self._distinct_of])
 
         self._evaluator.ranks.collect(fuse_own)
-        return rows
-
-    def fuse(self, clips: Tensor, texts: Tensor) -> Tensor:
-        """The re-ranking scores [P] of some pairs."""
-        clips, order = clips.sort()
-        texts = self._distinct_of[texts[order]]
-
-        def span(own: Tensor) -> slice:
-            return slice(*torch.searchsorted(clips, torch.stack([own[0], own[-1] + 1])).tolist())
-
-        def wanted(own: Tensor) -> tuple[Tensor, Tensor]:
-            return clips[span(own)] - own[0], texts[span(own)]
-
-        def fuse_own() -> list[tuple[slice, Tensor]]:
-            return [(span(own), scores[wanted(own)]) for own, scores in self._fuse_own(wanted)]
-
-        fused = torch.empty(len(clips))
-        for by_batch in self._evaluator.ranks.collect(fuse_own):
-            for pairs, scores in by_batch:
-                fused[order[pairs]] = scores
         return fused
 
-    def _fuse_own(self, wanted: Callable[[Tensor], Any]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each batch of this rank's clips, with scores [n, distinct texts], valid where `wanted` points."""
+    def fuse(self, clips: Tensor, texts: Tensor) -> Tensor:
+        """The re-ranking scores [P] of some pairs. One that is given twice is fused once."""
+
+        def fuse_own() -> Iterator[tuple[Tensor, Tensor]]:
+            for own, tokens, added in self._own_batches():
+                pairs = ((own[0] <= clips) & (clips <= own[-1])).nonzero()[:, 0]
+                cells = self._distinct_of[texts[pairs]] * len(own) + clips[pairs] - own[0]
+                cells, cell_of = cells.unique(return_inverse=True)
+                rows, distinct = cells % len(own), cells // len(own)
+                yield pairs, (added[rows, distinct] + self._match(tokens, rows, distinct))[cell_of]
+
+        fused = torch.empty(len(clips))
+        for by_batch in self._evaluator.ranks.collect(lambda: list(fuse_own())):
+            for pairs, scores in by_batch:
+                fused[pairs] = scores
+        return fused
+
+    def _own_batches(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """This rank's clips [n], their tokens, and what is added to their `vtm` logits [n, distinct]."""
         logits = self._own_distinct_logits()
         for indices, tokens in self._gallery.tokens:
-            clips, scores = self._places(indices), torch.zeros(len(indices), len(self._wordings_of))
-            is_wanted = torch.zeros_like(scores, dtype=torch.bool)
-            is_wanted[wanted(clips)] = True
-            texts, rows = is_wanted.T.nonzero().T
-            scores[rows, texts] = self._match(tokens, rows, texts)
-            yield clips, scores + next(logits)[1] if self._gallery.adds_logits else scores
+            shape = len(indices), len(self._wordings_of)
+            added = next(logits)[1] if self._gallery.adds_logits else torch.zeros(shape)
+            yield self._places(indices), tokens, added
 
     def _match(self, tokens: Tensor, rows: Tensor, texts: Tensor) -> Tensor:
         """[P] for pairs of a row of `tokens` [n, views, ...] and a text: the mean over views and wordings."""
@@ -203,15 +191,14 @@ class _PairScores:
 
 
 def _reranked(rankings: Sequence[Ranking], size: int, pairs: _PairScores) -> list[Ranking]:
-    """Both directions are fused at once, since they share many of their pairs."""
+    """The rankings of texts and, if given, of clips are fused at once, since they share many pairs."""
     shortlists = [ranking.leaders[:, :size] for ranking in rankings]
-    wanted = [
-        torch.stack([torch.arange(len(own)).repeat_interleave(own.shape[1]), own.flatten()])
-        for own in shortlists
-    ]
-    wanted[1:] = [text_and_clip.flip(0) for text_and_clip in wanted[1:]]
-    scores = pairs.fuse(*torch.cat(wanted, dim=1)).split([own.numel() for own in shortlists])
+    wanted = []
+    for ranks_clips, shortlist in enumerate(shortlists):
+        queries = torch.arange(len(shortlist))[:, None].expand_as(shortlist)
+        wanted.append(torch.stack([shortlist, queries] if ranks_clips else [queries, shortlist]).flatten(1))
+    fused = pairs.fuse(*torch.cat(wanted, dim=1)).split([shortlist.numel() for shortlist in shortlists])
     return [
-        ranking.reranked(own.view(len(ranking.ranks), -1))
-        for ranking, own in zip(rankings, scores, strict=True)
+        ranking.reranked(scores.view_as(shortlist))
+        for ranking, shortlist, scores in zip(rankings, shortlists, fused, strict=True)
     ]

@@ -1,7 +1,10 @@
 """Retrieval in both directions, and classification by the names of classes."""
 
+import bisect
+import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,21 +12,21 @@ from torch import Tensor
 
 from metaloom.datasets.captions.class_names import ClassNames
 from metaloom.datasets.video_text.gallery import GalleryItem
-from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.engine.evaluation.evaluator import Scores
 from metaloom.errors import InputError
 from metaloom.models.metrics.bootstrap import bootstrapped
 from metaloom.models.metrics.ranking import Ranking
 from metaloom.models.metrics.retrieval import RetrievalSet, outcome
-from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer
 
 METRICS = ("class_accuracy", "class_top5_accuracy", "class_mean_accuracy")
 
+Encode = Callable[[str], Tokens]
 
-def retrieve(
-    scorer: GalleryScorer, settings: EvaluationSettings, tokenizer: Tokenizer, encode: Callable[[str], Tokens]
-) -> Scores:
+
+def retrieve(scorer: GalleryScorer, encode: Encode) -> Scores:
+    settings = scorer.settings
     captions = [[caption.text for caption in item.captions] for item in scorer.items]
     if settings.paragraphs:
         captions = [[" ".join(texts)] for texts in captions]
@@ -44,15 +47,16 @@ def retrieve(
         return has_text[:, plain_of]
 
     tokens = [encode(text) for text in texts]
-    v2t, t2v = scorer.rank([[text] for text in tokens], tokenizer, matches, both_ways=True)
+    v2t, t2v = scorer.rank([[text] for text in tokens], matches, both_ways=True)
     keys = [item.sample.key for item in scorer.items]
     scores = RetrievalSet(texts, owners.numpy(), keys, media).scores(t2v.final, v2t.final)
     if t2v.before_fusion and v2t.before_fusion:
         scores.add(_recall_at_1("t2v_r1_vtc", t2v.before_fusion, media[owners.numpy()]))
         scores.add(_recall_at_1("v2t_r1_vtc", v2t.before_fusion, media))
+    scores.values["queries_cut"] = sum(text.is_cut for text in tokens)
     scores.protocol |= {
         "paragraphs": settings.paragraphs,
-        "queries_cut_short": sum(text.is_cut for text in tokens),
+        "queries_cut_short": scores.values["queries_cut"],
         "recurring_captions": sum(clips_with[text] > 1 for text in plain),
         "identical_text_matches": settings.identical_text_matches,
     }
@@ -64,20 +68,25 @@ def _recall_at_1(name: str, ranking: Ranking, media: np.ndarray) -> Scores:
     return bootstrapped(lambda rows: {name: 100 * float(right[rows].mean())}, media.tolist())
 
 
-def classify(
-    scorer: GalleryScorer,
-    classes: ClassNames,
-    templates: tuple[str, ...],
-    tokenizer: Tokenizer,
-    encode: Callable[[str], Tokens],
-) -> Scores:
+def class_text(template: str, name: str, encode: Encode) -> Tokens:
+    """A text that is too long loses its end, and then as many words of its start as the name needs."""
+    before, _, after = template.partition("{}")
+    ending = name + after.replace("{}", name)
+    if not (whole := encode(before + ending)).is_cut:
+        return whole
+    starts = [0, *(space.end() for space in re.finditer(r"\s+", before)), len(before)]
+    first = bisect.bisect(starts[:-1], False, key=lambda start: not encode(before[start:] + name).is_cut)
+    return replace(encode(before[starts[first] :] + ending), is_cut=True)
+
+
+def classify(scorer: GalleryScorer, classes: ClassNames, texts: list[list[Tokens]]) -> Scores:
+    """`texts` has each class's name in each template."""
     truth = np.array([_truth(item, classes) for item in scorer.items])
-    texts = [[encode(template.replace("{}", name)) for template in templates] for name in classes.names]
 
     def matches(clips: Tensor) -> Tensor:
         return torch.from_numpy(truth)[clips, None] == torch.arange(len(texts))
 
-    [(ranking, _)] = scorer.rank(texts, tokenizer, matches, both_ways=False)
+    [(ranking, _)] = scorer.rank(texts, matches, both_ways=False)
     ranks = ranking.ranks.numpy()
 
     def measure(rows: np.ndarray) -> dict[str, float]:
@@ -90,8 +99,8 @@ def classify(
         return dict(zip(METRICS, map(float, figures), strict=True))
 
     scores = bootstrapped(measure, [item.sample.media for item in scorer.items])
-    scores.values["gallery"] = len(truth)
-    scores.protocol |= {"classes": classes.names, "templates": list(templates)}
+    scores.values |= {"gallery": len(truth), "class_texts_cut": sum(t.is_cut for own in texts for t in own)}
+    scores.protocol |= {"classes": classes.names, "templates": list(scorer.settings.templates)}
     scores.predictions = [
         {"evaluation": "classification", "key": item.sample.key, "label": classes.names[truth[place]]}
         | outcome(ranking, place, classes.names)

@@ -1,0 +1,166 @@
+"""What a validation set's settings come to for one model and dataset, and what is wrong or idle in them."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from metaloom.datasets.captions.caption import WHOLE, Caption
+from metaloom.datasets.captions.class_names import ClassNames
+from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.video_text.source import has, lacking, some_captions
+from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.engine.config.reading import Problems
+from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.evaluation import zero_shot
+from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
+from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES, needs_of, objectives_named
+from metaloom.models.vision.encoder import check_size
+
+_FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
+_RANKED = {"retrieval", "classification"}
+_USED_BY = {
+    "objectives": {"objectives"},
+    "classes": {"classification"},
+    "templates": {"classification"},
+    "paragraphs": {"retrieval"},
+    "identical_text_matches": {"retrieval"},
+    "shortlist": _RANKED,
+    "rerank_by": _RANKED,
+    "clips": _RANKED,
+}
+
+
+class EvaluationProtocol:
+    def __init__(
+        self,
+        dataset: MediaDataset,
+        settings: EvaluationSettings,
+        preprocessing: PreprocessingConfig,
+        tokenizer: Tokenizer,
+        heads: Collection[str],
+        is_cached: bool,
+    ) -> None:
+        """Settles what the settings leave open. Raises InputError if the model or the data cannot do it."""
+        self.dataset, self.settings, self.tokenizer, self._heads = dataset, settings, tokenizer, heads
+        self.preprocessing = preprocessing.model_copy(
+            update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
+        )
+        captions = some_captions(dataset)
+        self.kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
+        form = next((kind for kind in ("choice", "answer") if kind in self.kinds), "caption")
+        usage = preprocessing.usage_for(dataset.is_images, form)
+        usage = usage.model_copy(
+            update=settings.model_dump(include={"frames", "crop", "prompt"}, exclude_none=True)
+        )
+        fitting = [name for name in usage.objectives if OBJECTIVES[name].needs.frames <= usage.frames]
+        objectives = settings.objectives or tuple(fitting) if "objectives" in self.kinds else ()
+        self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
+        self.classes = ClassNames.read(settings.classes) if settings.classes else None
+        self._has_times = any(caption.span != WHOLE for caption in captions)
+        if problems := list(self._problems(captions, is_cached)):
+            raise InputError(*problems)
+
+    def encode(self, text: str) -> Tokens:
+        return self.tokenizer.encode(text, self.preprocessing.max_tokens, self.usage.prompt)
+
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.kinds & _RANKED)
+
+    @property
+    def objectives_use_cache(self) -> bool:
+        """It holds unmasked frames, and for paragraphs whole videos instead of each caption's span."""
+        masks_patches = any(needs.masked_patches for needs in needs_of(self.usage.objectives))
+        return not (masks_patches or self.settings.paragraphs)
+
+    @cached_property
+    def class_texts(self) -> list[list[Tokens]]:
+        names = self.classes.names if self.classes and "classification" in self.kinds else []
+        templates = self.settings.templates
+        return [
+            [zero_shot.class_text(template, name, self.encode) for template in templates] for name in names
+        ]
+
+    @cached_property
+    def indices(self) -> list[int]:
+        """Every sample of the first `limit` images or videos, wherever in the dataset it stands."""
+        media = self.dataset.media_numbers()
+        firsts = np.sort(np.unique(media, return_index=True)[1])[: self.settings.limit]
+        return np.flatnonzero(np.isin(media, media[firsts])).tolist()
+
+    def _problems(self, captions: list[Caption], is_cached: bool) -> Iterator[str]:
+        kinds, settings, objectives, heads = self.kinds, self.settings, self.usage.objectives, self._heads
+        try:
+            check_size(self.preprocessing.size, self.preprocessing.patch)
+        except InputError as error:
+            yield from error.problems
+        if not len(self.dataset):
+            yield f"{self.dataset.path} has no samples."
+        for kind in sorted(kinds & _FIELD_FOR.keys()):
+            yield from lacking(self.dataset, captions, _FIELD_FOR[kind], kind)
+        if len(kinds) > 1 and kinds & {"choice", "answer"}:
+            yield "`choice` and `answer` each need a validation set of their own."
+        if self.is_ranked and not {"match", "contrast"} & set(heads):
+            yield "retrieval and classification need a model trained with `vtm` or `vtc`."
+        if kinds == {"objectives"} and not objectives:
+            yield "the model was not last trained on captions, so name the ones to measure in `objectives`."
+        if "classification" in kinds and not self.classes:
+            yield "classification needs `classes`, a file of class names."
+        if any("{}" not in template for template in settings.templates):
+            yield "every template needs `{}` where the class name goes."
+        if is_cached and settings.clips > 1:
+            yield "`cache` holds one clip of each video; turn it off to use `clips`."
+        for objective in objectives_named(objectives):
+            if objective.head not in heads:
+                yield f"the model has no head for `{objective.name}`. Leave it out, or train with it."
+            yield from objective.problems(self.usage.frames, self.preprocessing.masks)
+
+    def warn(self, problems: Problems, *keys: str) -> None:
+        problems.unused(dict(self._unused_keys()), *keys)
+        if self.settings.paragraphs and self._has_times and self.is_ranked:
+            warning = (
+                f"the times of the captions in {self.dataset.path} are not used: a paragraph is matched with "
+                "its whole video. Turn this off to match each caption with its own clip."
+            )
+            problems.warn([warning], *keys, "paragraphs")
+        texts, most = [text for own in self.class_texts for text in own], self.preprocessing.max_tokens
+        if cut := sum(text.is_cut for text in texts):
+            warning = (
+                f"{cut} of the {len(texts)} texts for classes are longer than {most} tokens, and are cut "
+                "around the class's name. Shorten them, or raise `max_tokens`."
+            )
+            problems.warn([warning], *keys, "templates")
+
+    def _unused_keys(self) -> Iterator[tuple[str, str]]:
+        """The keys that would change nothing, and why. A later reason replaces an earlier one."""
+        kinds, shortlist, path = self.kinds, self.settings.shortlist, self.dataset.path
+        if shortlist == 0:
+            yield "rerank_by", "`shortlist` is 0"
+        for head, objective, only_shortlist in (("match", "vtm", 0), ("contrast", "vtc", "all")):
+            if head not in self._heads:
+                keys = ["rerank_by"] if shortlist == only_shortlist else ["rerank_by", "shortlist"]
+                yield from ((key, f"the model was not trained with `{objective}`") for key in keys)
+        if self.dataset.is_images:
+            yield "clips", f"{path} holds images"
+        if not (self.is_ranked or self.objectives_use_cache):
+            yield "cache", "these objectives need the frames themselves"
+        # Classification of timed captions goes by whole videos with `paragraphs`.
+        used_by = _USED_BY | ({"paragraphs": _RANKED} if self._has_times else {})
+        chosen = " and ".join(f"`{kind}`" for kind in sorted(kinds))
+        yield from (
+            (key, f"{path} is evaluated by {chosen} alone") for key in used_by if not used_by[key] & kinds
+        )
+
+
+def _suitable_kinds(
+    captions: list[Caption], settings: EvaluationSettings, heads: Collection[str]
+) -> list[str]:
+    for kind in ("choice", "answer"):
+        if has(captions, kind):
+            return [kind]
+    kinds = ["classification"] if settings.classes else []
+    if has(captions, "text") or not kinds:
+        kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
+    return kinds

@@ -1,0 +1,153 @@
+"""Each setting of a validation set acts as documented, or is warned of."""
+
+import json
+import shutil
+
+import pytest
+from tests.engine.jobs import Job
+
+import metaloom
+from metaloom.models.tasks.registry import open_task
+
+VIDEOS, LONG = 7, "a red circle moves up over water " * 5
+
+
+@pytest.fixture(scope="module")
+def data(tiny_data, tmp_path_factory):
+    """Three captions for each video, in a linelist that is not grouped by video. The fifth video is gone."""
+    folder = tmp_path_factory.mktemp("sets")
+    rows = [
+        f"v{n}\t{tiny_data}/data/videos/{'gone' if n == 4 else f'val000{n}'}.mp4\n" for n in range(VIDEOS)
+    ]
+    (folder / "img.tsv").write_text("".join(rows))
+    (folder / "lines.tsv").write_text("".join(f"{n}\t{c}\n" for c in range(3) for n in range(VIDEOS)))
+    for name, span in (("set", {}), ("timed", {"start": 0, "end": 0.01})):
+        with (folder / f"{name}.tsv").open("w") as file:
+            for n, word in enumerate(["red", "sand", "water", "cross", "black", "grass", "stone"]):
+                texts = [word, f"a {word} circle", LONG + word if n < 2 else "a square"]
+                cell = [{"caption": text, "label": n % 3} | (span if n == 0 else {}) for text in texts]
+                print(f"v{n}", json.dumps(cell), sep="\t", file=file)
+        (folder / f"{name}.yaml").write_text(
+            f"img: img.tsv\ncaption: {name}.tsv\ncaption_linelist: lines.tsv\n"
+        )
+    (folder / "classes.txt").write_text("red\nwater\ncross")
+    return folder
+
+
+def evaluated(model, dataset, *settings):
+    return metaloom.evaluate(model, dataset, ["workers=0", *settings])[0]
+
+
+def figures(result):
+    return {key: value for key, value in result.items() if isinstance(value, int | float)}
+
+
+def test_limit_keeps_every_caption_of_its_videos(tiny_run, data):
+    result = evaluated(tiny_run, data / "set.yaml", "limit=3")
+    assert (result["gallery"], result["queries"], result["samples"]) == (3, 9, 9)
+
+
+def test_no_figure_but_vtcs_depends_on_the_batch(tiny_run, data):
+    large, *others = (figures(evaluated(tiny_run, data / "set.yaml", f"batch={n}")) for n in (32, 6, 2))
+    expected = {key: value for key, value in large.items() if not key.startswith("vtc_")}
+    assert expected["unreadable"] == 3 and {"vtm_loss", "mlm_loss", "mvm_hog_loss", "t2v_r1"} < set(expected)
+    for result in others:
+        assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_two_ranks_give_what_one_does(tiny_run, data, tmp_path):
+    settings = ["evaluate=objectives,retrieval,classification", f"classes={data}/classes.txt", "shortlist=2"]
+    settings += ["templates=['{}', 'a {} moves']", "batch=2", "workers=0", "threads=1"]
+    [expected] = metaloom.evaluate(tiny_run, data / "set.yaml", settings, predictions=tmp_path / "one")
+    arguments = ["eval", tiny_run, data / "set.yaml", *settings, "--json", "--predictions", tmp_path / "two"]
+    with Job(arguments, ranks=2) as job:
+        assert json.loads(job.finish().splitlines()[-1]) == expected
+    assert (tmp_path / "one").read_text() == (tmp_path / "two").read_text()
+
+
+def test_cut_texts_and_stretched_clips_are_counted(tiny_run, data):
+    settings = "evaluate=objectives,retrieval,classification", f"classes={data}/classes.txt"
+    result = evaluated(tiny_run, data / "timed.yaml", *settings, f"templates=['{{}}', '{{}} {LONG}']")
+    counts = {key: value for key, value in result.items() if key.endswith(("_cut", "_stretched"))}
+    cut = {"samples_cut": 2, "queries_cut": 2, "class_texts_cut": 3}
+    assert counts == cut | {"samples_stretched": 3, "gallery_stretched": 1}
+
+
+def test_a_long_template_loses_its_start_and_never_its_class(tiny_run, data, capsys):
+    def predictions(template):
+        settings = ["evaluate=classification", f"classes={data}/classes.txt", f"templates={template}"]
+        metaloom.evaluate(
+            tiny_run, data / "set.yaml", [*settings, "max_tokens=5", "workers=0"], predictions=data / "out"
+        )
+        return (data / "out").read_text(), capsys.readouterr().err
+
+    (cut, warned), (fitting, quiet) = predictions("a black circle on {} sand"), predictions("circle on {}")
+    assert cut == fitting
+    assert "templates: 3 of the 3 texts for classes are longer than 5 tokens" in warned
+    assert "longer than" not in quiet
+
+
+@pytest.mark.parametrize(
+    ("acting", "idle"),
+    [
+        (["evaluate: retrieval", "clips: 2"], ["classes: classes.txt", "templates: a {}", "objectives: mlm"]),
+        (["evaluate: objectives"], ["shortlist: 3", "rerank_by: vtm", "clips: 2", "paragraphs: true"]),
+        (["evaluate: classification", "classes: classes.txt"], ["identical_text_matches: true"]),
+        (["shortlist: 0", "paragraphs: true", "objectives: mlm"], ["rerank_by: vtm"]),
+        (["evaluate: objectives", "objectives: mvm_hog"], ["cache: true"]),
+    ],
+)
+def test_a_setting_that_the_evaluation_does_not_use_is_named(tiny_data, data, acting, idle):
+    lines = [
+        f"extends: {tiny_data}/config.yaml",
+        "val:",
+        "  own:",
+        *(f"    {line}" for line in [*idle, *acting]),
+    ]
+    (config := data / "config.yaml").write_text("\n".join([*lines, "    data: set.yaml"]))
+    warnings = [
+        text for text in open_task(config, ["model.vision.freeze=true"], 1).warnings if "val." in text
+    ]
+    assert sorted(text.partition(": this has no effect, since ")[0] for text in warnings) == [
+        f"{config}, line {number}: val.own.{line.partition(':')[0]}" for number, line in enumerate(idle, 4)
+    ]
+
+
+def test_eval_warns_too(tiny_run, tiny_data, data, capsys):
+    evaluated(tiny_run, data / "timed.yaml", "evaluate=retrieval", "paragraphs=true", "limit=2")
+    assert (
+        f"command line: paragraphs: the times of the captions in {data}/timed.yaml" in capsys.readouterr().err
+    )
+    evaluated(tiny_run, tiny_data / "data/images.val.yaml", "evaluate=retrieval", "clips=2", "limit=2")
+    assert "command line: clips: this has no effect, since" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["clips", "batch", "limit", "shortlist", "max_tokens"])
+def test_a_huge_number_is_refused_with_its_limit(tiny_run, data, key):
+    with pytest.raises(metaloom.InputError, match=rf"{key}: the limit is \d+"):
+        evaluated(tiny_run, data / "set.yaml", f"{key}={10**9 if key == 'clips' else 10**21}")
+
+
+def test_datasets_are_checked_before_the_weights_are_read(tiny_run, tmp_path):
+    model = shutil.copytree(tiny_run / "model", tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(metaloom.InputError, match=r"nowhere\.yaml"):
+        evaluated(model, tmp_path / "nowhere.yaml")
+
+
+def test_eval_takes_the_settings_of_the_runs_own_set(train_tiny, data, tmp_path, capsys):
+    dataset = f"data: {data}/set.yaml"
+    own = f"{{{dataset}, limit: 4, frames: 1, captions: first, shortlist: 2}}"
+    named = f"{{{dataset}, evaluate: classification, classes: {data}/classes.txt, limit: 3}}"
+    run = train_tiny("steps=1", "val=null", f"val.own={own}", f"val.named={named}")
+    last = json.loads((run / "evaluations.jsonl").read_text())
+
+    export = shutil.copytree(run / "model", tmp_path / "elsewhere")
+    checkpoint = shutil.copytree(run / "checkpoints/step-00000001", tmp_path / "alone")
+    (run / "model/validation.json").unlink()  # As in a run of the first release.
+    for model in (export, checkpoint, run):
+        assert figures(evaluated(model, data / "set.yaml")) == pytest.approx(figures(last["val/own"]))
+        assert "is the run's val.own, so that set's settings apply" in capsys.readouterr().err
+    assert evaluated(export, data / "set.yaml", "evaluate=classification")["gallery"] == 3
+    assert evaluated(export, data / "set.yaml", "limit=null", "objectives=mlm")["queries"] == VIDEOS - 1
+    assert evaluated(export, data / "timed.yaml", "limit=2")["queries"] == 6
