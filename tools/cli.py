@@ -30,8 +30,7 @@ _Config = Annotated[Path, Argument(metavar="CONFIG", help="A training config.")]
 _Overrides = Annotated[list[str] | None, Argument(metavar="[key=value ...]", help="Settings to override.")]
 _Model = Annotated[Path, Argument(metavar="MODEL", help="An exported model, a checkpoint or a run folder.")]
 _AnyModel = Annotated[
-    Path,
-    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
+    Path, Argument(metavar="MODEL", help="A saved model or run, or a CLIP's or SigLIP's name or folder.")
 ]
 _Nproc = Annotated[int, Option(min=1, max=1024, help="Ranks to start on this machine.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
@@ -57,11 +56,7 @@ def demo(
 
 
 @app.command()
-def train(config: _Config, overrides: _Overrides = None, nproc: _AnyModel = Annotated[
-    Path,
-    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
-]
-_Nproc = 1) -> None:
+def train(config: _Config, overrides: _Overrides = None, nproc: _Nproc = 1) -> None:
     """Train. The same command again resumes.
 
     Example: metaloom train demo/config.yaml steps=500 optimizer.lr=1e-3 output=runs/try --nproc 2
@@ -104,11 +99,7 @@ def evaluate(
     ],
     predictions: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON line per example.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the task's tables and pictures.")] = None,
-    nproc: _AnyModel = Annotated[
-    Path,
-    Argument(metavar="MODEL", help="An export, a checkpoint, a run folder, or a CLIP's or SigLIP's name or folder."),
-]
-_Nproc = 1,
+    nproc: _Nproc = 1,
     as_json: _Json = False,
 ) -> None:
     """Evaluate a saved model: zero-shot retrieval, classification, questions, or its task's own metrics.
