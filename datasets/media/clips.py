@@ -1,5 +1,6 @@
 """From any media to the frames that a model is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.media.augmentation import Augmentation, Change
 from metaloom.datasets.media.images import (
     Pixels,
     Resample,
@@ -36,6 +38,8 @@ class ClipSampling:
     """"pad" fills the square with black, and "squash" stretches the picture to it. Only with "random" do the
     crop and the choice of frames vary."""
     resample: Resample = "bilinear"
+    augmentation: Augmentation | None = None
+    """Applied only where there is a generator, and then the frames vary with any `crop`."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.frames <= MAX_FRAMES:
@@ -89,26 +93,36 @@ def cut_clip(
     view: tuple[int, int] = (0, 1),
 ) -> Clip:
     """Picks frames, decodes only those, and crops them all at the same place."""
-    if sampling.crop != "random":
+    change = sampling.augmentation.draw(rng) if sampling.augmentation and rng else None
+    if sampling.crop != "random" and not change:
         rng = None
     # The crop is drawn first, so that it does not depend on how many frames there are.
-    place = None if rng is None else (rng.random(), rng.random())
+    place = (rng.random(), rng.random()) if rng and sampling.crop == "random" else None
     frames = reader.take(spread(len(reader), sampling.frames, rng, view))
     size = sampling.size
     clip = np.empty((sampling.frames, size, size, 3), np.uint8)
     moments: set[float] = set()
     for slot, frame in enumerate(frames):
         is_repeat = frame.moment in moments
-        clip[slot] = clip[slot - 1] if is_repeat else _to_square(frame, sampling, place)
+        clip[slot] = clip[slot - 1] if is_repeat else _prepared(frame, sampling, place, change)
         moments.add(frame.moment)
     return Clip(clip, stretched=len(moments) < sampling.frames)
 
 
-def _to_square(frame: Frame, sampling: ClipSampling, place: tuple[float, float] | None) -> Pixels:
-    size, resample = sampling.size, sampling.resample
+def _prepared(
+    frame: Frame, sampling: ClipSampling, place: tuple[float, float] | None, change: Change | None
+) -> Pixels:
     # Shrinking a JPEG as it is decoded blurs it a little, which a pretrained tower's processor does not.
-    is_for_tower = sampling.crop == "squash" or resample == "bicubic"
-    pixels = frame.pixels(3 * size if is_for_tower else size)
+    is_for_tower = sampling.crop == "squash" or sampling.resample == "bicubic"
+    side = 3 * sampling.size if is_for_tower else sampling.size
+    if change is None:
+        return _to_square(frame.pixels(side), sampling, place)
+    pixels = change.cropped(frame.pixels(math.ceil(side / min(change.height, change.width))))
+    return change.finished(_to_square(pixels, sampling, place))
+
+
+def _to_square(pixels: Pixels, sampling: ClipSampling, place: tuple[float, float] | None) -> Pixels:
+    size, resample = sampling.size, sampling.resample
     if sampling.crop == "squash":
         return resize(pixels, size, size, resample=resample)
     if sampling.crop == "pad":

@@ -1,7 +1,7 @@
 """The source that turns a dataset into clips and captions, with the patches and words to hide."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,7 @@ from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most, keyed_seed
 from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.storage.samples.order import BlockOrder
 from metaloom.datasets.video_text.batch import Example, VideoTextBatch, collate
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
@@ -69,10 +70,22 @@ class VideoTextSource:
     patch: int = PATCH
     """Pixels on a side of the square that one mask entry stands for."""
     drops_patches: bool = False
+    labels_as_text: bool = False
 
     @property
     def fingerprint(self) -> str:
         return self.dataset.fingerprint
+
+    @property
+    def order(self) -> BlockOrder | None:
+        return self.dataset.order
+
+    def prefetch(self, indices: Sequence[int]) -> None:
+        if not self.features:
+            self.dataset.prefetch(indices)
+
+    def watch(self, since: int) -> None:
+        self.dataset.watch(since)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -121,7 +134,8 @@ class VideoTextSource:
     def _text(self, caption: Caption, rng: np.random.Generator) -> tuple[list[Tokens], np.ndarray]:
         """The texts to pair with the clip, and which tokens of the first are to be predicted."""
         if self.form == "caption":
-            tokens = self.tokenizer.encode(caption.text, self.max_tokens, self.prompt)
+            text = (caption.label or "").replace("_", " ") if self.labels_as_text else caption.text
+            tokens = self.tokenizer.encode(text, self.max_tokens, self.prompt)
             return [tokens], mask_words(tokens.ordinary, self.word_rate, rng)
         if self.form == "choice":
             if caption.choice is None:

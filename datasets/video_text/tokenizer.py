@@ -1,4 +1,4 @@
-"""Text to token ids, for BERT and RoBERTa vocabularies."""
+"""Text to token ids, for the vocabularies of BERT, RoBERTa, T5 and their like."""
 
 import re
 import string
@@ -16,6 +16,7 @@ from metaloom.errors import InputError
 _SPECIAL_TOKENS = (
     ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
     ("<pad>", "<unk>", "<s>", "</s>", "<mask>"),
+    ("<pad>", "<unk>", "<pad>", "</s>", "<extra_id_0>"),  # T5 has nothing for [CLS].
 )
 _BLANK = re.compile(r" ?(?:\[MASK\]|<mask>|_{3,})")
 
@@ -53,7 +54,9 @@ class Tokenizer:
         self.definition = definition
         self._backend = open_backend(definition, origin)
         self._backend.encode_special_tokens = True
-        for names in _SPECIAL_TOKENS:
+        # MPNet's vocabulary has BERT's tokens too, but frames a text with RoBERTa's.
+        framing = self._backend.encode("").tokens
+        for names in sorted(_SPECIAL_TOKENS, key=lambda names: names[2] not in framing):
             found = [self._backend.token_to_id(name) for name in names]
             self._special: list[int] = [number for number in found if number is not None]
             if len(self._special) == len(names):

@@ -60,6 +60,8 @@ class OptimizerConfig(Settings):
     """For the other vectors, which are mostly the norms' scales."""
     bias_lr_scale: FactorOrZero = 1.0
     """Multiplies the biases' learning rate."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Multiplies the rate once for each block from an encoder's top down to a parameter."""
     clip: FactorOrZero = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     warmup: FactorOrZero = 0.1
@@ -97,9 +99,15 @@ class OptimizerConfig(Settings):
         parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         unknown = "optimizer.groups.{}: no trainable parameter has this name."
         refuse_unknown(self.groups, model, parameters, unknown)
-        return {name: self._rule(name, parameter.ndim) for name, parameter in parameters.items()}
+        depths = {
+            f"{path}.{name}": depth
+            for path, module in model.named_modules()
+            if hasattr(module, "layer_depths")
+            for name, depth in module.layer_depths().items()
+        }
+        return {name: self._rule(name, value.ndim, depths.get(name, 0)) for name, value in parameters.items()}
 
-    def _rule(self, name: str, dimensions: int) -> Rule:
+    def _rule(self, name: str, dimensions: int, depth: int) -> Rule:
         prefix = max(matching(self.groups, name), key=len, default="")
         group = self.groups.get(prefix) or GroupConfig()
         used: set[tuple[str, ...]] = {("groups", prefix, "lr_scale")}
@@ -114,7 +122,8 @@ class OptimizerConfig(Settings):
             decay = setting("weight_decay")
         else:
             decay = setting("bias_weight_decay" if is_bias else "norm_weight_decay")
-        return Rule(group.lr_scale * (setting("bias_lr_scale") if is_bias else 1), decay, used)
+        scale = group.lr_scale * (setting("bias_lr_scale") if is_bias else 1)
+        return Rule(scale * (setting("layer_decay") ** depth if depth else 1), decay, used)
 
     def warmup_steps(self, total: int) -> int:
         return _steps(self.warmup, total)

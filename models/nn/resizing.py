@@ -19,6 +19,15 @@ def resampled(table: Tensor, rows: int) -> Tensor:
     return torch.einsum("ij,i...->j...", weights, table)
 
 
+def average_pooled(values: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """Adaptive average pooling of the last axes."""
+    with full_precision(values):
+        for axis, size in enumerate(sizes, values.ndim - len(sizes)):
+            weights = F.adaptive_avg_pool1d(torch.eye(values.shape[axis], device=values.device), size)
+            values = (values.movedim(axis, -1) @ weights).movedim(-1, axis)
+    return values
+
+
 def resize_positions_deterministically(model: nn.Module) -> None:
     """For transformers' vision models, which fit their position table to the frame in every pass."""
     for module in model.modules():

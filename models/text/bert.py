@@ -18,6 +18,7 @@ from metaloom.models.text.bert_weights import from_masked_lm
 from metaloom.models.text.encoder import TextConfig, TextEncoder, TextShape
 
 _POSITIONS_FOLLOW_PADDING = {"bert": False, "roberta": True, "xlm-roberta": True}
+BERT_TYPES = tuple(_POSITIONS_FOLLOW_PADDING)
 
 
 class BertShape(TextShape):
@@ -63,9 +64,7 @@ def _pretrained_shape(text: TextConfig, name: str) -> dict[str, Any]:
     if text.width or text.heads:
         raise InputError("`pretrained` decides `width` and `heads`. Remove them.")
     config = read_config(name)
-    kind, activation = config.get("model_type"), config.get("hidden_act", "gelu")
-    if kind not in _POSITIONS_FOLLOW_PADDING:
-        raise InputError(f"{name} is a {kind} model. Choose a BERT or RoBERTa one.")
+    kind, activation = config["model_type"], config.get("hidden_act", "gelu")
     if config.get("position_embedding_type", "absolute") != "absolute" or activation not in (
         "gelu",
         "gelu_new",

@@ -17,7 +17,7 @@ BERT_BASE = "google-bert/bert-base-uncased"
 
 class TextConfig(Settings):
     pretrained: NameOrPath | None = None
-    """A BERT or RoBERTa model, by name or folder. Without one, the layers start from scratch."""
+    """A transformers text encoder, by name or folder. Without one, the layers start from scratch."""
     tokenizer: NameOrPath | None = None
     """A model's name or folder, a tokenizer.json or a vocab.txt. By default `pretrained`'s, or BERT's."""
     encoder_layers: Annotated[int, Field(ge=0, le=2**10)] = 0

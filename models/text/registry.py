@@ -8,9 +8,11 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
 from metaloom.models.text.bert import BertShape
 from metaloom.models.text.encoder import TextConfig, TextShape
+from metaloom.models.text.text_model import TextModelShape
 
 TEXT_ENCODERS: dict[str, type[TextShape]] = {
     "bert": BertShape,
+    "transformers": TextModelShape,
 }
 """By `kind`. Where two would take a config, the later one does."""
 

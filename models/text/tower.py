@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from metaloom.engine.config.settings import Settings
 from metaloom.errors import InputError
-from metaloom.models.pretrained.tower import Tower
+from metaloom.models.pretrained.wrappers import LoraShape, Tower
 
 
 class TextTowerShape(Settings):
@@ -14,6 +14,7 @@ class TextTowerShape(Settings):
     config: dict[str, Any]
     padding: tuple[int, int] | None
     """SigLIP pools its last position and has no attention mask, so every text gets this (id, length)."""
+    lora: LoraShape | None = None
 
     @property
     def positions(self) -> int:
@@ -26,7 +27,7 @@ class TextTowerShape(Settings):
 
 class TextTower(Tower):
     def __init__(self, shape: TextTowerShape) -> None:
-        super().__init__(f"{shape.family}TextModel", shape.config)
+        super().__init__(f"{shape.family}TextModel", shape.config, shape.lora)
 
     @property
     def word_table(self) -> nn.Module:

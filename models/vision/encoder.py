@@ -17,7 +17,7 @@ FrameSize = Annotated[int, Field(gt=0, le=4096)]
 
 
 class VisionConfig(Settings):
-    """A Video Swin, or, with `pretrained`, a transformers image model run on each frame."""
+    """A Video Swin, or, with `pretrained`, a transformers image or video model."""
 
     swin: Annotated[Literal["tiny", "small", "base", "large"], AnyCase] = "base"
     width: Width | None = None
@@ -29,10 +29,25 @@ class VisionConfig(Settings):
     weights: NameOrPath | None = None
     """The Swin's starting weights: a Kinetics Video Swin file, or an image Swin to inflate."""
     pretrained: NameOrPath | None = None
-    """A transformers image model to use in place of the Swin."""
+    """A transformers image or video model to use in place of the Swin."""
     subdivide: Subdivision | None = None
     """How many of that model's patches span a side of one 32 px patch. By default, its native scale."""
     freeze: bool = False
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {"drop_path": "the encoder is frozen"} if self.freeze else {}
+        if self.width and self.depths and self.heads:
+            unused["swin"] = "`width`, `depths` and `heads` replace all of it"
+        return unused
+
+    def refuse_swin_keys(self) -> None:
+        # Compared by value, because a resolved config spells out every default.
+        swin_keys = ("swin", "width", "depths", "heads", "drop_path", "weights")
+        if changed := [key for key in swin_keys if getattr(self, key) != getattr(VisionConfig(), key)]:
+            raise InputError(
+                f"model.vision: pretrained replaces the Video Swin, so {', '.join(changed)} would have no "
+                "effect. Remove one or the other."
+            )
 
 
 class VisionShape(Settings, ABC):

@@ -62,7 +62,7 @@ class FeatureStore:
         """After everything that the features depend on."""
         settings = (feature_cache.FORMAT_VERSION, *inputs, self._evaluator.machine.dtype)
         digest = hashlib.sha256(
-            f"{settings} {self._shape.model_dump_json(exclude={'temporal_layers'})}".encode()
+            f"{settings} {self._shape.model_dump_json(exclude={'temporal_layers', 'lora'})}".encode()
         )
         for value in (value for part in self._vision.cached_parts() for value in part.state_dict().values()):
             digest.update(value.cpu().contiguous().numpy().data)

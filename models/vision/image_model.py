@@ -14,11 +14,10 @@ from metaloom.models.nn.resizing import resize_positions_deterministically
 from metaloom.models.pretrained.hub import Colour, is_video_model, read_pixel_statistics
 from metaloom.models.pretrained.loading import (
     build_from_config,
-    load_pretrained_tensors,
-    published_names,
     read_vision_config,
 )
-from metaloom.models.pretrained.weights import LoadReport, idle_parameters, take_weights
+from metaloom.models.pretrained.weights import LoadReport
+from metaloom.models.pretrained.wrappers import Wrapper
 from metaloom.models.vision.encoder import VisionConfig, VisionEncoder, VisionShape
 from metaloom.models.vision.frames import MEAN, STD, patch_grid, resize
 
@@ -52,13 +51,7 @@ class ImageModelShape(VisionShape):
     def from_config(cls, config: VisionConfig) -> Self | None:
         if config.pretrained is None:
             return None
-        # Compared by value, because a resolved config spells out every default.
-        swin_keys = ("swin", "width", "depths", "heads", "drop_path", "weights")
-        if changed := [key for key in swin_keys if getattr(config, key) != getattr(VisionConfig(), key)]:
-            raise InputError(
-                f"model.vision: pretrained replaces the Video Swin, so {', '.join(changed)} would have no "
-                "effect. Remove one or the other."
-            )
+        config.refuse_swin_keys()
         return cls.read(config.pretrained, config.subdivide)
 
     @classmethod
@@ -85,14 +78,12 @@ class ImageModelShape(VisionShape):
         return ImageModel(self, self.patch)
 
 
-class ImageModel(VisionEncoder):
+class ImageModel(Wrapper, VisionEncoder):
     has_summary = True
-    idle: list[str]
-    """The parameters of `model` that no output depends on, such as a mask token. They are not trained."""
 
     def __init__(self, shape: ImageModelShape, patch: int, model: nn.Module | None = None) -> None:
         """Wraps `model`, or a new one with random weights."""
-        super().__init__()
+        super().__init__(build_from_config(shape.config) if model is None else model)
         self.patch = patch
         stride = token_stride(shape.config)
         assert stride is not None, "the shape was checked when it was read"
@@ -100,13 +91,8 @@ class ImageModel(VisionEncoder):
         # transformers' Swin fails on a grid smaller than its window, so small frames are enlarged for it.
         self.smallest_grid = shape.config.get("window_size", 7) if shape.config["model_type"] == "swin" else 1
         self.prepare = Preparation(shape.mean, shape.std)
-        self.model = build_from_config(shape.config) if model is None else model
-        if "add_pooling_layer" in inspect.signature(type(self.model)).parameters:
-            # An optional pooler is often untrained, or absent from the file, as ViT's is.
-            self.model.register_module("pooler", None)
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizes else {}
-        self._published = published_names(self.model)
         resize_positions_deterministically(self.model)
         self._probe(shape.config["model_type"])
 
@@ -130,22 +116,7 @@ class ImageModel(VisionEncoder):
         return tokens
 
     def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
-        if (name := config.pretrained) is None:
-            return None
-        tensors = load_pretrained_tensors(name, config=read_vision_config(name))
-        return take_weights(
-            self.model, tensors, source=name, new=self.idle, unused=["pooler."], allow_mismatch=allow_mismatch
-        )
-
-    def stored_name(self, name: str) -> str:
-        return "model." + self._published(name.removeprefix("model."))
-
-    def blocks(self) -> list[nn.Module]:
-        def holds_a_list(module: nn.Module) -> bool:
-            return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
-
-        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
-        return [block for blocks in lists for block in blocks if not holds_a_list(block)]
+        return self.load_published(config.pretrained, allow_mismatch) if config.pretrained else None
 
     def _probe(self, model_type: str) -> None:
         """Configs do not name the output's width, or the parameters in use, in any one way. One pass does."""
@@ -162,9 +133,7 @@ class ImageModel(VisionEncoder):
                 ) from error
         self.model.train(was_training)
         self.width = tokens.shape[-1]
-        self.idle = idle_parameters(self.model, tokens)
-        for name in self.idle:
-            self.model.get_parameter(name).requires_grad_(False)
+        self.freeze_idle(tokens)
 
 
 def token_stride(config: dict[str, Any]) -> int | None:

@@ -8,10 +8,12 @@ from metaloom.models.vision.encoder import VisionConfig, VisionShape
 from metaloom.models.vision.image_model import ImageModelShape
 from metaloom.models.vision.swin import SwinShape
 from metaloom.models.vision.tower import VisionTowerShape
+from metaloom.models.vision.video_model import VideoModelShape
 
 VISION_ENCODERS: dict[str, type[VisionShape]] = {
     "swin": SwinShape,
     "transformers": ImageModelShape,
+    "video": VideoModelShape,
     "tower": VisionTowerShape,
 }
 """By `kind`. Where two would take a config, the later one does."""

@@ -12,7 +12,7 @@ from metaloom.engine.optim.freezing import is_frozen
 from metaloom.models.nn.blocks import Block
 from metaloom.models.nn.resizing import resampled, resize_positions_deterministically
 from metaloom.models.pretrained.hub import Colour
-from metaloom.models.pretrained.tower import Tower
+from metaloom.models.pretrained.wrappers import LoraShape, Tower
 from metaloom.models.vision.encoder import VisionConfig, VisionEncoder, VisionShape
 from metaloom.models.vision.frames import patch_grid
 from metaloom.models.vision.image_model import Preparation
@@ -27,6 +27,7 @@ class VisionTowerShape(VisionShape):
     mean: Colour
     std: Colour
     temporal_layers: NonNegativeInt = 0
+    lora: LoraShape | None = None
 
     @classmethod
     def from_config(cls, config: VisionConfig) -> None:
@@ -55,7 +56,7 @@ class VisionTower(Tower, VisionEncoder):
     has_summary = True
 
     def __init__(self, shape: VisionTowerShape) -> None:
-        super().__init__(f"{shape.family}VisionModel", shape.config)
+        super().__init__(f"{shape.family}VisionModel", shape.config, shape.lora)
         self.width, self._patch = shape.config["hidden_size"], shape.patch
         self._has_class_token = shape.family == "CLIP"
         self.prepare = Preparation(shape.mean, shape.std)
@@ -101,6 +102,9 @@ class VisionTower(Tower, VisionEncoder):
         patches = self.body.post_layernorm(tokens[:, :, 1:])
         summary = self.body.head(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
         return torch.cat([summary[:, :, None], patches], dim=2)
+
+    def stack(self) -> list[nn.Module]:
+        return super().blocks()
 
     def blocks(self) -> list[nn.Module]:
         return [*super().blocks(), *self.temporal.values()]

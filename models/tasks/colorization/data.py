@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance
 
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.loader.source import none_readable
+from metaloom.datasets.media.augmentation import jittered
 from metaloom.datasets.media.images import Pixels, decode_image, resize
 from metaloom.datasets.media.readers import frame_files, is_image_name
 from metaloom.datasets.sampling import spread
@@ -125,13 +125,7 @@ class PhotoSource:
         step = -1 if rng.random() < self.flip else 1
         views = [resize(pixels, size, size)[:, ::step] for size in self.sizes]
         factors = rng.uniform(1 - self.jitter, 1 + self.jitter, 3).tolist()
-        return [_jittered(view, *factors) for view in views] if self.jitter else views
+        return [jittered(view, *factors) for view in views] if self.jitter else views
 
     def collate(self, examples: list[list[Pixels]]) -> list[torch.Tensor]:
         return [torch.from_numpy(np.stack(views)) for views in zip(*examples, strict=True)]
-
-
-def _jittered(pixels: Pixels, brightness: float, contrast: float, saturation: float) -> Pixels:
-    image = ImageEnhance.Brightness(Image.fromarray(pixels)).enhance(brightness)
-    image = ImageEnhance.Contrast(image).enhance(contrast)
-    return np.asarray(ImageEnhance.Color(image).enhance(saturation))

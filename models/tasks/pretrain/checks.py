@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from metaloom.datasets.storage.dataset import MediaDataset
-from metaloom.datasets.video_text.source import lacking, some_captions
-from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.datasets.video_text.source import VideoTextSource, has, lacking, some_captions
 from metaloom.engine.config.reading import Problems
 from metaloom.errors import InputError
-from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
+from metaloom.models.tasks.pretrain.config import AugmentConfig, PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
 from metaloom.models.tasks.pretrain.model.saved import Usage
 from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, Objective
@@ -17,20 +16,28 @@ from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objecti
 def entry_problems(entry: PretrainEntry, usage: Usage, masks: MaskConfig) -> list[str]:
     objectives = objectives_named(usage.objectives)
     problems = [text for each in objectives for text in each.problems(usage.frames, masks)]
-    if entry.cache and (usage.crop == "random" or any(each.needs.masked_patches for each in objectives)):
+    is_varied = usage.crop == "random" or entry.augment != AugmentConfig()
+    if entry.cache and (is_varied or any(each.needs.masked_patches for each in objectives)):
         problems.append(
-            "`cache` needs frames that never vary: `crop: center` or `pad`, and no `mvm_` objective."
+            "`cache` needs frames that never vary: `crop: center`, no `augment` and no `mvm_` objective."
         )
     if entry.batch == 1 and (names := [f"`{each.name}`" for each in objectives if each.needs.negatives]):
         problems.append(f"the negatives of {' and '.join(names)} come from the batch. Raise `batch` above 1.")
     return problems
 
 
-def check_annotations(dataset: MediaDataset, usage: Usage, tokenizer: Tokenizer) -> None:
-    """Without its kind of text an objective has no targets, and would train on nothing in silence."""
+def has_only_class_names(dataset: MediaDataset) -> bool:
+    """Then they stand in for its captions. A class number says nothing to a text encoder."""
     captions = some_captions(dataset)
+    return not has(captions, "text") and any(c.label and not c.label.isdecimal() for c in captions)
+
+
+def check_annotations(source: VideoTextSource, usage: Usage) -> None:
+    """Without its kind of text an objective has no targets, and would train on nothing in silence."""
+    dataset, tokenizer, captions = source.dataset, source.tokenizer, some_captions(source.dataset)
+    caption_field = "label" if source.labels_as_text else "text"
     for objective in objectives_named(usage.objectives):
-        field = "text" if objective.needs.text == "caption" else objective.needs.text
+        field = caption_field if objective.needs.text == "caption" else objective.needs.text
         if field and (problems := lacking(dataset, captions, field, objective.name)):
             raise InputError(*problems)
         objective.check_captions(captions, tokenizer, dataset.path)
@@ -91,7 +98,8 @@ def check_model(
         idle["model.embedding_width"] = "the towers decide it"
     else:
         idle |= dict.fromkeys(
-            ["model.temporal", "model.frozen", "contrastive.drop_patches"], "the model has no towers"
+            ["model.temporal", "model.frozen", "model.lora", "contrastive.drop_patches"],
+            "the model has no towers",
         )
     if not (builder.text_tower and config.contrastive.drop_patches):
         idle["contrastive.drop_until"] = "no patch is dropped"
@@ -103,8 +111,6 @@ def check_model(
         idle["model.allow_mismatch"] = "the model starts from no weights"
     if config.model.init and not config.model.allow_mismatch:
         idle["model.vision.weights"] = "`model.init` has all the weights"
-    if config.model.vision.freeze:
-        idle["model.vision.drop_path"] = "the encoder is frozen"
     if not any(entry.cache for entries in (config.train, config.val) for entry in entries.values()):
         idle["cache_dir"] = "no entry has `cache`"
     problems.unused(idle)

@@ -9,11 +9,13 @@ from metaloom.engine.config.settings import (
     AnyCase,
     ConfigPath,
     FactorOrZero,
+    Fraction,
     NameOrPath,
     PoolSize,
     Settings,
     Width,
 )
+from metaloom.models.pretrained.wrappers import LoraConfig
 from metaloom.models.tasks.pretrain.evaluation.config import FrameCount, TokenCount, ValEntry
 from metaloom.models.tasks.pretrain.model.saved import Crop
 from metaloom.models.tasks.pretrain.objectives.base import ContrastiveConfig, MaskConfig, MatchingConfig
@@ -54,8 +56,18 @@ class ModelConfig(Settings):
     """Of the `vtc` embeddings. By default 256."""
     temporal: TemporalConfig = TemporalConfig()
     frozen: FrozenConfig = FrozenConfig()
+    lora: LoraConfig | None = None
     vision: VisionConfig = VisionConfig()
     text: TextConfig = TextConfig()
+
+
+class AugmentConfig(Settings):
+    min_area: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """Below 1, each clip is cut down to a random part with at least this share of its area."""
+    flip: Fraction = 0.0
+    """How often a clip is mirrored. That makes "left" in a caption wrong."""
+    jitter: Fraction = 0.0
+    """How far brightness, contrast and saturation vary."""
 
 
 class PretrainEntry(TrainEntry):
@@ -69,6 +81,7 @@ class PretrainEntry(TrainEntry):
     """A sample per caption; or per image or video, with its first caption or one drawn at each visit."""
     crop: Annotated[Crop, AnyCase] | None = None
     """`random`, or with towers their own. `center`, `pad` and `squash` also fix which frames are taken."""
+    augment: AugmentConfig = AugmentConfig()
     prompt: str = ""
     """Goes in front of every text, and is never masked."""
     contrastive_pool: PoolSize | None = None

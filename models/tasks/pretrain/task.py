@@ -1,5 +1,6 @@
 """Video-language pretraining and fine-tuning, as a task for the engine."""
 
+import itertools
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 
 from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.loader.plan import Origin
+from metaloom.datasets.media.augmentation import Augmentation
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.storage.overlap import overlap_warning
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import PATCH
 from metaloom.engine.config.reading import Problems
@@ -26,7 +29,7 @@ from metaloom.errors import InputError
 from metaloom.models.nn.blocks import compile_blocks
 from metaloom.models.tasks.originals import Originals
 from metaloom.models.tasks.pretrain import checks
-from metaloom.models.tasks.pretrain.config import PretrainConfig, PretrainEntry
+from metaloom.models.tasks.pretrain.config import AugmentConfig, PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.inference import TrainedModel
 from metaloom.models.tasks.pretrain.model.architecture import check_length
@@ -73,6 +76,9 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._caches: list[tuple[FeatureCache, Path, ClipSampling, bool]] = []
 
         train, val = self._open("train", problems), self._open("val", problems)
+        self._train_sets, self._val_sets = (
+            {each.path: each for each in sets.values()} for sets in (train, val)
+        )
         usages = {name: _usage(entry, train.get(name), builder.crop) for name, entry in config.train.items()}
         self._preprocessing = PreprocessingConfig(
             size=builder.size,
@@ -113,10 +119,14 @@ class PretrainTask(Task[VideoLanguageModel]):
         entry, preprocessing = self.config.train[name], self._preprocessing
         tokenizer = self._builder.tokenizer
         tokenizer.encode("", preprocessing.max_tokens, usage.prompt)  # Refuses a prompt that is too long.
-        checks.check_annotations(dataset, usage, tokenizer)
         features = FeatureCache() if entry.cache else None
         self._plan_cache(features, entry.data, preprocessing.sampling(usage), whole_media=False)
         source = preprocessing.source(dataset, tokenizer, usage, features)
+        source = replace(source, labels_as_text=checks.has_only_class_names(dataset))
+        checks.check_annotations(source, usage)
+        if entry.augment != AugmentConfig():
+            augmentation = Augmentation(**entry.augment.model_dump())
+            source = replace(source, sampling=replace(source.sampling, augmentation=augmentation))
         self._passes[name] = preprocessing.forward_pass(source, usage, self._teachers)
         if self._passes[name].contrasts and self._builder.text_tower and self.config.contrastive.drop_patches:
             if entry.cache:
@@ -161,8 +171,12 @@ class PretrainTask(Task[VideoLanguageModel]):
         return list(dict.fromkeys([*self.loss_weights, *evaluated]))
 
     def check_files(self) -> list[str]:
-        train, val = self.config.train.values(), self.config.val.values()
-        return start_up_errors([*(entry.data for entry in train), *(entry.data for entry in val)])
+        if errors := start_up_errors([*self._train_sets, *self._val_sets]):
+            return errors
+        for pair in itertools.product(self._train_sets.values(), self._val_sets.values()):
+            if warning := overlap_warning(*pair):
+                logger.warning("%s", warning)
+        return []
 
     def identity(self) -> dict[str, Any]:
         return {"model": self._builder.identity()}
@@ -230,8 +244,12 @@ class PretrainTask(Task[VideoLanguageModel]):
             pool = Pool(partial(all_gather_rows, rank_slice=rank_slice), rank_slice.offset, size)
         else:
             pool = Pool(offset=0 if batch.is_filler else rank_slice.slots.start, size=size, cached=batch.pool)
-        outputs = self._forward_pass(batch)(model, batch.data, pool)
-        return {name: output.sums() for name, output in outputs.items()}
+        forward = self._forward_pass(batch)
+        outputs = forward(model, batch.data, pool)
+        return {
+            each.name: outputs[each.name].sums() | each.logged(model, outputs[each.name])
+            for each in forward.objectives
+        }
 
     def first_pass(self, model: VideoLanguageModel, batch: MicroBatch) -> tuple[Tensor, Tensor, Temperature]:
         # Blocks run compiled only when they record gradients, and compiled dropout draws in another way.

@@ -18,6 +18,7 @@ from metaloom.engine.optim.freezing import freeze, matching
 from metaloom.errors import InputError
 from metaloom.models.nn.resizing import resampled
 from metaloom.models.pretrained.weights import take_weights
+from metaloom.models.pretrained.wrappers import LoraShape
 from metaloom.models.tasks.originals import Originals
 from metaloom.models.tasks.pretrain.config import ModelConfig, PretrainConfig
 from metaloom.models.tasks.pretrain.model.architecture import Architecture, Heads, check_length
@@ -30,11 +31,13 @@ from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.text.bert_weights import under
 from metaloom.models.text.encoder import TextShape
 from metaloom.models.text.registry import text_shape
+from metaloom.models.text.tower import TextTowerShape
 from metaloom.models.vision.encoder import VisionConfig, VisionShape, check_size
 from metaloom.models.vision.registry import vision_shape
 from metaloom.models.vision.tower import VisionTower, VisionTowerShape
 
 Shape = TypeVar("Shape", bound=Settings)
+TowerShape = TypeVar("TowerShape", VisionTowerShape, TextTowerShape)
 
 
 class ModelBuilder:
@@ -52,7 +55,8 @@ class ModelBuilder:
         self.resample: Resample = start.resample if start else "bilinear"
         loss = run.contrastive.loss or (start and start.contrastive.loss) or "softmax"
         self.contrastive = run.contrastive.model_copy(update={"loss": loss})
-        self.text_tower = self._init.architecture.text_tower if self._init else None
+        tower = self._init.architecture.text_tower if self._init else None
+        self.text_tower = self._adapted(tower, config.frozen.text_blocks) if tower else None
         self.crop: Crop = start.usages[0].crop if start and self.text_tower else "random"
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
         self.embedding_width = (
@@ -103,7 +107,16 @@ class ModelBuilder:
             )
         if layers and config.vision.freeze and config.pretrained:
             raise InputError("`freeze` would keep the temporal layers idle. Use model.frozen.vision_blocks.")
-        return tower.model_copy(update={"temporal_layers": layers})
+        return self._adapted(
+            tower.model_copy(update={"temporal_layers": layers}), config.frozen.vision_blocks
+        )
+
+    def _adapted(self, tower: TowerShape, first_block: int) -> TowerShape:
+        """Adapters that the starting model has go on training as they are."""
+        if (lora := self._config.lora) is None:
+            return tower
+        first_block = tower.lora.first_block if tower.lora else first_block
+        return tower.model_copy(update={"lora": LoraShape(**lora.model_dump(), first_block=first_block)})
 
     def _vision_shape(self) -> VisionShape:
         vision = self._config.vision
@@ -213,6 +226,7 @@ class ModelBuilder:
         return Architecture(
             vision=self.vision,
             text=self.text,
+            text_tower=self.text_tower,
             heads=heads,
             grid=self.size // self.vision.patch,
             frames=frames,
@@ -244,7 +258,7 @@ class ModelBuilder:
         if (times := tensors.get("video_tokens.times")) is not None:
             # Each frame needs a row of its own to learn order with, which a model of images lacks.
             tensors["video_tokens.times"] = resampled(times, model.architecture.frames)
-        new = [name for name in model.state_dict() if matching(self.new_parts, name)]
+        new = [name for name in model.state_dict() if matching(self.new_parts, name) or ".lora_" in name]
         take_weights(model, tensors, source=str(source), new=new, allow_mismatch=config.allow_mismatch)
 
 
@@ -257,6 +271,7 @@ def _grown(earlier: Architecture, wanted: Architecture, checkpoint: Path | None)
         update={
             "vision": wanted.vision,
             "text": wanted.text,
+            "text_tower": wanted.text_tower,
             "heads": heads,
             "grid": earlier.grid if earlier.text else wanted.grid,
             "frames": earlier.frames if checkpoint else max(earlier.frames, wanted.frames),

@@ -53,6 +53,9 @@ class FusionEncoder(Encoder):
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
 
+    def stack(self) -> list[nn.Module]:
+        return []  # It stands above both encoders, and keeps the whole rate.
+
     def inputs(self, video: Tensor, text: Tensor, attention_mask: Tensor) -> FusionInputs:
         """The first layer's projections do not depend on the partner, so all pairings share them."""
         first: Any = self.layers[0]

@@ -27,6 +27,7 @@ from metaloom.models.tasks.pretrain.model.heads import HeadShape
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 
 if TYPE_CHECKING:
+    from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
     from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 
 Fusion = Literal["own pair", "other pairs"]
@@ -175,6 +176,10 @@ class Objective(ABC):
     @abstractmethod
     def output(self, activations: "Activations") -> Output:
         """Must run its head even on a batch without targets, so that every rank has the same gradients."""
+
+    def logged(self, model: "VideoLanguageModel", output: Output) -> dict[str, Tensor]:
+        """More figures for the training log, as sums over its targets."""
+        return {}
 
     def other_pairs(self, batch: VideoTextBatch, forward: "ForwardPass") -> list[int]:
         """For the FLOP count: each further fusion pass of a text, as how many positions are read."""

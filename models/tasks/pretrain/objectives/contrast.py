@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from metaloom.datasets.video_text.batch import VideoTextBatch
 from metaloom.models.tasks.pretrain.model.heads import Temperature
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.objectives.base import Needs, Objective, Output, cross_entropy
 from metaloom.models.tasks.pretrain.objectives.forward import Activations, CachedPool, ForwardPass
 
@@ -35,6 +36,9 @@ class Contrastive(Objective):
         temperature = activations.model.contrast.temperature()
         logits, right = _logits(own, rows, embeddings, identity, pool.size, temperature)
         return Output(logits, right, right - pool.offset, compare)
+
+    def logged(self, model: VideoLanguageModel, output: Output) -> dict[str, Tensor]:
+        return {"temperature": len(output.target) / model.contrast.temperature().scale().detach()[0]}
 
 
 def cached_pool(

@@ -4,7 +4,12 @@ from torch import Tensor
 
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import is_video_model, is_weights_file
-from metaloom.models.pretrained.loading import load_with_gaps, read_vision_config, refuse_gaps
+from metaloom.models.pretrained.loading import (
+    load_pretrained,
+    load_with_gaps,
+    read_vision_config,
+    refuse_gaps,
+)
 from metaloom.models.pretrained.weights import take_weights
 from metaloom.models.tasks.pretrain.objectives.targets.base import (
     FeatureConfig,
@@ -16,7 +21,7 @@ from metaloom.models.vision.frames import patch_grid, resize
 from metaloom.models.vision.image_model import ImageModel, ImageModelShape
 from metaloom.models.vision.swin import SwinShape, VideoSwin
 from metaloom.models.vision.swin_weights import read_swin
-from metaloom.models.vision.video_model import VideoTeacher
+from metaloom.models.vision.video_model import VideoModel, VideoModelShape
 
 
 class FeatureTarget(VisualTarget):
@@ -53,7 +58,7 @@ class FeatureTarget(VisualTarget):
         return tokens[sample, frame, 1 + row * columns + column].float()
 
 
-def _load_teacher(config: FeatureConfig, patch: int) -> VideoSwin | ImageModel | VideoTeacher:
+def _load_teacher(config: FeatureConfig, patch: int) -> VideoSwin | ImageModel | VideoModel:
     name = config.teacher
     assert name is not None
     if is_weights_file(name):
@@ -62,7 +67,9 @@ def _load_teacher(config: FeatureConfig, patch: int) -> VideoSwin | ImageModel |
         take_weights(swin, tensors, source=name, fix="A teacher must be a Swin with a window of 8x7x7.")
         return swin
     if is_video_model(read_vision_config(name)):
-        return VideoTeacher(name, patch)
+        return VideoModel(
+            VideoModelShape.read(name), patch, load_pretrained(name, config=read_vision_config(name))
+        )
     shape = ImageModelShape.read(name, config.subdivide, patch)
     model, missing = load_with_gaps(name, config=shape.config)
     encoder = ImageModel(shape, patch, model)

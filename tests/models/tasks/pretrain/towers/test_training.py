@@ -9,6 +9,7 @@ from PIL import Image
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
+from metaloom.models.tasks.registry import open_task
 from metaloom.tools.data.pack import pack
 
 ONLY_VTC = ("train.images.objectives=vtc", "train.videos.objectives=vtc", "model.text=null", "targets=null")
@@ -109,3 +110,46 @@ def test_only_temporal_layers_can_learn_direction(directions, towers, tmp_path, 
     accuracy = run.series("val/clips/class_accuracy")
     assert accuracy[0] == 0.5
     assert accuracy[steps] >= 0.95 if layers else accuracy[steps] == 0.5
+
+
+def test_lora_trains_adapters_alone_and_starts_as_the_source(tower_run, towers):
+    settings = (*ONLY_VTC, "model.lora.rank=2", "model.frozen.vision_blocks=1", "val=null")
+    start, run = tower_run("a", "CLIP", *settings).train_here("steps=0"), tower_run("b", "CLIP", *settings)
+    source = metaloom.load(towers["CLIP"]).embed_media(CLIP, frames=2)
+    assert np.array_equal(metaloom.load(start.folder).embed_media(CLIP, frames=2), source)
+    before, after = start.weights(), run.train_here("stop_after=2").train_here().weights()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if ".lora_" in name or name.startswith("heads.")}
+    assert "vision.model.encoder.layers.1.mlp.fc1.weight" in before
+    assert not [name for name in changed if name.startswith("vision.model.encoder.layers.0.")]
+    assert not np.array_equal(metaloom.load(run.folder).embed_media(CLIP, frames=2), source)
+
+
+def test_the_rate_decays_by_layer(tower_run):
+    run = tower_run(
+        "a", "Siglip", *ONLY_VTC, "model.temporal.layers=1", "optimizer.layer_decay=0.5", "val=null"
+    )
+    task = open_task(run.config, run._settings, ranks=1)
+    rules = task.config.optimizer.rules(task.bare_model())
+    scales = {
+        "vision.model.embeddings.patch_embedding.weight": 1 / 8,
+        "vision.model.encoder.layers.0.mlp.fc1.weight": 1 / 4,
+        "text_tower.model.encoder.layers.1.mlp.fc2.bias": 1 / 2,
+        "vision.model.head.probe": 1,
+        "vision.temporal.1.gate": 1,
+        "heads.contrast.log_scale": 1,
+    }
+    assert {name: rules[name].lr_scale for name in scales} == scales
+
+
+def test_class_names_stand_in_for_captions(tower_run, tiny_data, tmp_path):
+    shard = tiny_data / "data/images.val-00000.img.tsv"
+    rows = [f"val000{number},{('red_ring', 'sand')[number % 2]}" for number in range(8)]
+    (tmp_path / "labels.csv").write_text("\n".join(["key,label", *rows]))
+    (tmp_path / "set.yaml").write_text(f"img: {shard}\ncaption: labels.csv")
+    run = tower_run(
+        "a", "CLIP", *ONLY_VTC, f"train.images.data={tmp_path / 'set.yaml'}", "train.images.prompt=a"
+    )
+    source = open_task(run.config, run._settings, ranks=1).entries["images"].source
+    [tokens] = source.example(0, np.random.default_rng(0)).texts
+    assert tokens.key == source.tokenizer.encode("A red ring", 12).key
