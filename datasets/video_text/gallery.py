@@ -1,6 +1,6 @@
 """A dataset seen as its distinct clips, each with the captions that belong to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -72,6 +72,10 @@ class GallerySource:
 
     def key(self, index: int) -> str:
         return self.items[index].sample.key
+
+    def prefetch(self, indices: Sequence[int]) -> None:
+        if not self.features:
+            self.dataset.prefetch(indices)
 
     def example(self, index: int, rng: np.random.Generator) -> list[Clip]:
         sample = self.items[index].sample

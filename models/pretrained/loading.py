@@ -41,7 +41,7 @@ def build_from_config(config: Mapping[str, Any], auto_class: str = "AutoModel") 
     """A model with random weights, in float32, from the contents of a config.json."""
     import transformers
 
-    with _quietly(f"A model of type '{config.get('model_type')}' cannot be built"):
+    with quietly(f"A model of type '{config.get('model_type')}' cannot be built"):
         model: nn.Module = getattr(transformers, auto_class).from_config(
             config_object(config), dtype=torch.float32, trust_remote_code=False
         )
@@ -77,7 +77,7 @@ def load_with_gaps(
     """A model, and the names of the tensors that were absent from its files and so are random."""
 
     config = config or read_config(name_or_dir)
-    with _quietly(f"{name_or_dir} cannot be loaded"), torch.random.fork_rng(devices=[]):
+    with quietly(f"{name_or_dir} cannot be loaded"), torch.random.fork_rng(devices=[]):
         model, report = from_pretrained(
             auto_class,
             name_or_dir,
@@ -152,11 +152,12 @@ def config_object(config: Mapping[str, Any]) -> Any:
             "runs code that comes with a model. Update transformers, or choose another model."
         )
     # A copy, because transformers takes nested sections apart as it reads them.
-    return CONFIG_MAPPING[config["model_type"]].from_dict(json.loads(json.dumps(dict(config))))
+    with quietly(f"A config.json of type '{config['model_type']}' cannot be read"):
+        return CONFIG_MAPPING[config["model_type"]].from_dict(json.loads(json.dumps(dict(config))))
 
 
 @contextmanager
-def _quietly(failure: str) -> Iterator[None]:
+def quietly(failure: str) -> Iterator[None]:
     """Silence transformers' reports and progress bars, and turn its errors into one line."""
     from transformers.utils import logging as reports
 

@@ -11,7 +11,12 @@ from metaloom.engine.config.settings import Factor, Settings, Width
 from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import require_extra
 from metaloom.models.nn.encoder import Encoder
-from metaloom.models.pretrained.loading import load_pretrained_tensors, published_names, read_vision_config
+from metaloom.models.pretrained.loading import (
+    load_pretrained_tensors,
+    published_names,
+    quietly,
+    read_vision_config,
+)
 from metaloom.models.pretrained.weights import LoadReport, idle_parameters, take_weights
 
 
@@ -71,7 +76,7 @@ class Tower(Wrapper):
         from transformers.initialization import no_init_weights
 
         model_class = getattr(transformers, class_name)
-        with no_init_weights():
+        with quietly(f"A {class_name} cannot be built"), no_init_weights():
             model = model_class(model_class.config_class(**config))
         super().__init__(model)
         self.frozen_blocks = 0

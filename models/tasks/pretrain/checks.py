@@ -1,8 +1,11 @@
 """What a pretraining config is told at start-up: its mistakes, its idle settings and its traps."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 
 from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.storage.overlap import overlap_warning
 from metaloom.datasets.video_text.source import VideoTextSource, has, lacking, some_captions
 from metaloom.engine.config.reading import Problems
 from metaloom.errors import InputError
@@ -41,6 +44,12 @@ def check_annotations(source: VideoTextSource, usage: Usage) -> None:
         if field and (problems := lacking(dataset, captions, field, objective.name)):
             raise InputError(*problems)
         objective.check_captions(captions, tokenizer, dataset.path)
+
+
+def warn_of_overlap(train: Iterable[MediaDataset], val: Iterable[MediaDataset]) -> None:
+    for pair in itertools.product(train, val):
+        if warning := overlap_warning(*pair):
+            logging.getLogger("metaloom").warning("%s", warning)
 
 
 def check_objectives(config: PretrainConfig, objectives: Sequence[Objective], problems: Problems) -> None:

@@ -1,6 +1,5 @@
 """Video-language pretraining and fine-tuning, as a task for the engine."""
 
-import itertools
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -17,7 +16,6 @@ from metaloom.datasets.media.augmentation import Augmentation
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
-from metaloom.datasets.storage.overlap import overlap_warning
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import PATCH
 from metaloom.engine.config.reading import Problems
@@ -171,12 +169,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         return list(dict.fromkeys([*self.loss_weights, *evaluated]))
 
     def check_files(self) -> list[str]:
-        if errors := start_up_errors([*self._train_sets, *self._val_sets]):
-            return errors
-        for pair in itertools.product(self._train_sets.values(), self._val_sets.values()):
-            if warning := overlap_warning(*pair):
-                logger.warning("%s", warning)
-        return []
+        return start_up_errors([*self._train_sets, *self._val_sets])
 
     def identity(self) -> dict[str, Any]:
         return {"model": self._builder.identity()}
@@ -204,6 +197,9 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
         self._refuse_batch_norm_with_caching(model, evaluator.ranks.size)
+        evaluator.ranks.on_first(
+            lambda: checks.warn_of_overlap(self._train_sets.values(), self._val_sets.values())
+        )
         for target in self._teachers.values():
             target.to(evaluator.machine.device)
         if self._caches:

@@ -102,7 +102,8 @@ def test_only_temporal_layers_can_learn_direction(directions, towers, tmp_path, 
         val:
           clips: {{data: {directions}/set.val.yaml, classes: {directions}/classes.txt}}
         model: {{pretrained: {towers["Siglip"]}, temporal: {{layers: {layers}}}}}
-        optimizer: {{lr: 3e-3, groups: {{vision.temporal: {{lr_scale: 5}}}}}}
+        freeze: text_tower
+        optimizer: {{lr: 1e-3, schedule: constant, groups: {{vision.temporal: {{lr_scale: 30}}}}}}
     """)
     run = Run(tmp_path / "config.yaml", tmp_path / "run").train_here(
         *["optimizer.groups=null"] * (not layers)
