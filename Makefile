@@ -1,17 +1,18 @@
 PYTHON ?= python3
 # An H100 SXM in bf16.
 PEAK_TFLOPS ?= 989
-BIN := .venv/bin
-INSTALLED := .venv/.installed
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint drill bench bench-gpu
+.PHONY: install demo test test-lowest lint drill bench bench-gpu
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]" $(PINS)
 	@# Test oracles only; their own requirements would pull in torchvision.
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps dall-e==0.1 attrs pycocoevalcap==1.2
 	touch $@
@@ -21,6 +22,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2
+
+# The same tests, on the lowest version that pyproject.toml allows of each library.
+test-lowest:
+	$(MAKE) test VENV=build/lowest PINS="$$(grep -oE '[A-Za-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | xargs)"
 
 drill: install
 	$(BIN)/python benchmarks/drill

@@ -1,5 +1,4 @@
 import pytest
-from tests.object_store import s3_server, store  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@ import itertools
 
 import pytest
 from tests.engine.jobs import Run
-from tests.object_store import s3_server, store  # noqa: F401
 
 TOY_CONFIG = """\
 task: toy

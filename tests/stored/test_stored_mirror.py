@@ -5,10 +5,9 @@ import tarfile
 from pathlib import Path
 
 from tests.engine.jobs import Run
-from tests.object_store import s3_server, store  # noqa: F401
 
 
-def test_a_stored_run_resumes_from_a_bucket_with_its_best_score(store, tmp_path):  # noqa: F811
+def test_a_stored_run_resumes_from_a_bucket_with_its_best_score(store, tmp_path):
     with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / "pretrain" / "run"
