@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from metaloom.datasets.files import atomic
 from metaloom.datasets.loader.advice import mix_warnings
 from metaloom.datasets.loader.metaloader import MetaLoader
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import exported_step
 from metaloom.engine.checkpoint.mirror import Mirror
-from metaloom.engine.checkpoint.resume import load_model, load_optimizer
+from metaloom.engine.checkpoint.resume import load_averages, load_model, load_optimizer
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.launch import StopRequest, handling
 from metaloom.engine.distributed.parallel import ParallelModel
@@ -37,8 +38,8 @@ from metaloom.errors import InputError
 logger = logging.getLogger("metaloom")
 
 _BEST_IS_VOID = (
-    "The validation sets or `best_metric` have changed, so step %d is no longer the best, and `patience` "
-    "starts afresh."
+    "The validation sets, `best_metric` or the averaging have changed, so step %d is no longer the best, "
+    "and `patience` starts afresh."
 )
 
 
@@ -80,7 +81,9 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     total = config.total_steps(loader.plan)
     ranks.on_first(lambda: folder.check_continuable(stored.step if stored else None, total))
     exported = ranks.on_first(lambda: exported_step(folder.model))
-    if exported == state.step and (state.step == total or state.is_out_of(config.patience)):
+    if stored and exported == state.step and stored.averaging != state.averaging:
+        ranks.on_first(lambda: atomic.remove_folder(folder.model))  # It is made again at the end.
+    elif exported == state.step and (state.step == total or state.is_out_of(config.patience)):
         logger.info("This run finished at step %d. Its model is %s.", state.step, folder.model)
         return True
 
@@ -94,12 +97,14 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     model = task.build_model(checkpoint).to(machine.device)
     if checkpoint:
         load_model(model, checkpoint, task.new_parts)
+    state.new_parts = sorted({*state.new_parts, *(task.new_parts or ())})
     freeze_named(model, config.freeze)
     task.prepare(model.eval(), evaluator)
     parallel = ParallelModel(task, model, ranks, machine.device)
     trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)
     if checkpoint:
         load_optimizer(trainer.optimizer.tensors(), model, checkpoint)
+        load_averages(trainer.averages.tensors(), model, checkpoint)
 
     ranks.on_first(lambda: folder.begin(config, state))
     _announce(trainer)

@@ -16,7 +16,7 @@ from metaloom.datasets.loader.metaloader import MetaLoader, MicroBatch, Step
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import export_model
-from metaloom.engine.checkpoint.format import model_tensors
+from metaloom.engine.checkpoint.format import model_tensors, unchanging
 from metaloom.engine.checkpoint.names import checkpoint_keys
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.config.settings import Cadence
@@ -30,6 +30,7 @@ from metaloom.engine.monitoring.faults import Faults
 from metaloom.engine.monitoring.meter import Meter, StepRecord, Stopwatch
 from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_product_rate
 from metaloom.engine.monitoring.reporters import Reporter
+from metaloom.engine.optim.averaging import Averages
 from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Sums, Task
@@ -70,6 +71,7 @@ class Trainer:
         self.optimizer = Optimizer(
             model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
         )
+        self.averages = Averages(model.model, state, self.machine.device)
         self._folder = RunFolder(self.config.output)
         limit = matrix_product_rate(self.machine.device, self.machine.dtype) if "flops" in task.tallies else 0
         self._stopwatch = Stopwatch(self.machine.device)
@@ -176,6 +178,7 @@ class Trainer:
         with self._stopwatch.on_device("update"):
             norm, scale_can_shrink = self.optimizer.step(rate)
             self.model.batch_norms.keep_if(norm.isfinite())
+            self.averages.update(norm.isfinite())
         self._meter.add(StepRecord(step.batches, counts, totals, rate, norm, scale_can_shrink))
         self.state.step += 1
         self._state_is_whole = True
@@ -235,7 +238,7 @@ class Trainer:
     def _evaluate(self) -> bool:
         """False if a stop signal cut it short."""
         try:
-            with self._stopwatch.timing("aside"), self.model.whole() as model:
+            with self._stopwatch.timing("aside"), self.averages.applied(), self.model.whole() as model:
                 values = validate(self.task, model, self.evaluator, self.state.step)
         except EvaluationStoppedError:
             return False
@@ -247,18 +250,20 @@ class Trainer:
     def _save(self, background: bool) -> None:
         with self._stopwatch.timing("aside"):
             self.model.batch_norms.agree(self.ranks)
-            self.checkpoints.save(*self._snapshot(), background)
+            tensors, frozen = self._snapshot()
+            self.checkpoints.save(tensors, self.state, background, frozen)
         self._saving.restart()
 
-    def _snapshot(self) -> tuple[dict[str, Tensor], TrainState]:
+    def _snapshot(self) -> tuple[dict[str, Tensor], list[str]]:
+        """All tensors under their stored names, and the names of the frozen ones."""
         self.state.positions = self.loader.plan.positions(self.state.step)
-        tensors = model_tensors(self.model.model) | self.optimizer.tensors()
-        key = checkpoint_keys(self.model.model)
-        return {key(name): value for name, value in tensors.items()}, self.state
+        model, key = self.model.model, checkpoint_keys(self.model.model)
+        tensors = model_tensors(model) | self.optimizer.tensors() | self.averages.tensors()
+        return {key(name): tensors[name] for name in tensors}, list(map(key, unchanging(tensors, model)))
 
     def _export(self) -> None:
         describe = partial(describe_with_sets, self.task)
-        with self.model.whole() as model:
+        with self.averages.applied(), self.model.whole() as model:
             self.ranks.on_first(lambda: export_model(model, describe, self._folder.model, self.state.step))
 
     @contextlib.contextmanager
@@ -283,7 +288,7 @@ class Trainer:
             return False
         self.model.batch_norms.keep_if(torch.tensor(False, device=self.machine.device))
         if is_alone:
-            return self.checkpoints.save_alone(*self._snapshot())
+            return self.checkpoints.save_alone(self._snapshot()[0], self.state)
         with contextlib.suppress(RunError):
             self._report_training()
         self._save(background=False)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from metaloom.engine.checkpoint.format import (
     read_manifest,
     verify,
 )
+from metaloom.engine.checkpoint.frozen import FrozenFiles
 from metaloom.engine.checkpoint.mirror import Mirror
 from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks, shared
@@ -44,6 +45,8 @@ class Checkpoints:
         self.folder, self._keep, self._describe, self._mirror = folder, keep, describe, mirror
         self._mirror_failure: str | None = None
         self._ranks = ranks.with_own_group()
+        self._frozen = FrozenFiles(self._ranks)
+        self._previous: Path | None = None
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -57,7 +60,10 @@ class Checkpoints:
             self._ranks.on_first(mirror.update)
         return found
 
-    def save(self, tensors: dict[str, Tensor], state: TrainState, background: bool) -> None:
+    def save(
+        self, tensors: dict[str, Tensor], state: TrainState, background: bool, frozen: Collection[str] = ()
+    ) -> None:
+        """`frozen` names the tensors that are most likely as they were at the last save."""
         self.wait()
         state = state.model_copy(deep=True)
         checkpoint = self.folder / checkpoint_name(state.step)
@@ -66,9 +72,13 @@ class Checkpoints:
             self._update_mirror(self._ranks)
             return
         draft = atomic.draft_path(checkpoint, checkpoint.name)
-        finish = tensor_store.start_writing(tensors, draft, self._ranks, copy=background)
+        with self._discarding_on_error(draft, state.step):
+            known = self._frozen.place({name: tensors[name] for name in frozen}, draft, self._previous)
+        self._previous = checkpoint
+        changing = {name: value for name, value in tensors.items() if name not in frozen}
+        finish = tensor_store.start_writing(changing, draft, self._ranks, copy=background)
 
-        arguments = finish, draft, state, self._ranks
+        arguments = finish, draft, state, self._ranks, known
         if background:
             self._pending = self._thread.submit(self._complete, *arguments)
         else:
@@ -85,7 +95,7 @@ class Checkpoints:
         if checkpoint.exists():
             draft.rmdir()
             return False
-        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, state, alone)
+        self._complete(tensor_store.start_writing(tensors, draft, alone, copy=False), draft, state, alone, {})
         return True
 
     def wait(self) -> None:
@@ -127,28 +137,43 @@ class Checkpoints:
             )
         return None
 
-    def _complete(self, finish: Callable[[], object], draft: Path, state: TrainState, ranks: Ranks) -> None:
+    def _complete(
+        self,
+        finish: Callable[[], object],
+        draft: Path,
+        state: TrainState,
+        ranks: Ranks,
+        known: dict[str, int],
+    ) -> None:
+        """`known` has the checksums of the files that are in the draft already."""
+
         def describe() -> list[str]:
             self._describe(draft)
-            return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+            names = {str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()}
+            return sorted(names - known.keys())
 
         def publish(manifest: Manifest) -> None:
             (draft / MANIFEST).write_text(manifest.text(), encoding="utf-8")
             atomic.publish(draft, self.folder / checkpoint_name(state.step))
             self._prune(state)
 
-        try:
+        with self._discarding_on_error(draft, state.step):
             finish()
-            found = checksums(draft, ranks.on_first(describe), ranks)
+            found = known | checksums(draft, ranks.on_first(describe), ranks)
             ranks.on_first(lambda: publish(Manifest(progress=state, checksums=found)))
+        self._update_mirror(ranks)
+
+    @contextlib.contextmanager
+    def _discarding_on_error(self, draft: Path, step: int) -> Iterator[None]:
+        try:
+            yield
         except (CheckpointException, OSError) as error:
             atomic.discard(draft)
             failure = RunError(
-                f"Could not save step {state.step} in {self.folder}: {_cause(error)}. Earlier checkpoints "
-                "are untouched. Mend that, then run the same command again."
+                f"Could not save step {step} in {self.folder}: {_cause(error)}. Earlier checkpoints are "
+                "untouched. Mend that, then run the same command again."
             )
             raise shared(failure) from None
-        self._update_mirror(ranks)
 
     def _update_mirror(self, ranks: Ranks) -> None:
         """A store that is down is no reason to stop training, since the next save makes up for this one."""

@@ -13,12 +13,20 @@ from torch import Tensor, nn
 
 from metaloom.datasets.files import atomic
 from metaloom.datasets.files.text import read_text
-from metaloom.engine.checkpoint.format import MANIFEST, MODEL_PREFIX, checkpoints_in, verify
+from metaloom.engine.checkpoint.format import (
+    EMA_PREFIX,
+    MANIFEST,
+    MODEL_PREFIX,
+    SOURCE_PREFIX,
+    checkpoints_in,
+    verify,
+)
 from metaloom.engine.checkpoint.names import stored_names
 from metaloom.engine.distributed.ranks import Ranks
+from metaloom.engine.optim.averaging import final_weights
 from metaloom.errors import InputError, RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 
@@ -107,8 +115,11 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     if (folder / MANIFEST).is_file():
         from metaloom.engine.checkpoint import tensor_store  # Slow to import, and exports do without.
 
-        verify(folder, Ranks())
-        return tensor_store.read_whole(folder, MODEL_PREFIX)
+        state = verify(folder, Ranks()).progress
+        trained, ema, source = (
+            tensor_store.read_whole(folder, prefix) for prefix in (MODEL_PREFIX, EMA_PREFIX, SOURCE_PREFIX)
+        )
+        return final_weights(trained, ema, source, state)
     try:
         return safetensors.torch.load_file(folder / WEIGHTS)
     except (OSError, safetensors.SafetensorError) as error:

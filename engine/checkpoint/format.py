@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -12,9 +13,11 @@ from metaloom.engine.checkpoint.train_state import TrainState
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
-MODEL_PREFIX = "model/"
+FROZEN = "frozen-tensors"
+"""A second store of tensors inside a checkpoint, whose files it may share with others."""
+MODEL_PREFIX, EMA_PREFIX, SOURCE_PREFIX = "model/", "ema/", "source/"
 
 
 class Manifest(BaseModel):
@@ -35,6 +38,13 @@ class DamagedCheckpointError(InputError):
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """A model's tensors under their names in a checkpoint, to save or to load into."""
     return {MODEL_PREFIX + name: value for name, value in model.state_dict().items()}
+
+
+def unchanging(keys: Iterable[str], model: nn.Module) -> list[str]:
+    """Those of a checkpoint's tensors that training leaves alone."""
+    named = model.named_parameters(remove_duplicate=False)
+    frozen = {MODEL_PREFIX + name for name, value in named if not value.requires_grad}
+    return [key for key in keys if key in frozen or key.startswith(SOURCE_PREFIX)]
 
 
 def checkpoint_name(step: int) -> str:

@@ -33,7 +33,7 @@ def for_model(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def checkpoint_keys(model: nn.Module) -> Callable[[str], str]:
-    """`stored_names` for a checkpoint's keys, of which some are model/NAME and optimizer/NAME/KIND."""
+    """`stored_names` for a checkpoint's keys, which are optimizer/NAME/KIND, SECTION/NAME or one word."""
     stored = stored_names(model)
 
     def key(given: str) -> str:
@@ -41,6 +41,6 @@ def checkpoint_keys(model: nn.Module) -> Callable[[str], str]:
         if section == "optimizer":
             name, _, kind = rest.rpartition("/")
             return f"optimizer/{stored(name)}/{kind}"
-        return f"model/{stored(rest)}" if section == "model" else given
+        return f"{section}/{stored(rest)}" if rest else given
 
     return key

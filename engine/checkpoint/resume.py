@@ -39,6 +39,11 @@ def load_optimizer(state: dict[str, Tensor], model: nn.Module, checkpoint: Path)
         logger.info("The optimiser starts afresh for %s.", some_of(list(names)))
 
 
+def load_averages(state: dict[str, Tensor], model: nn.Module, checkpoint: Path) -> None:
+    """What is not stored has had no steps to average, so the weights that it starts as are right."""
+    _load(state, model, checkpoint)
+
+
 def _load(tensors: dict[str, Tensor], model: nn.Module, checkpoint: Path) -> tuple[list[str], list[str]]:
     """Returns the keys that only `tensors` has, and those that only the checkpoint has."""
     key = checkpoint_keys(model)

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from metaloom.datasets.files.pickles import unpickle
+from metaloom.engine.checkpoint.format import FROZEN
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.errors import InputError
 
@@ -76,21 +77,31 @@ def start_writing(tensors: dict[str, Tensor], folder: Path, ranks: Ranks, copy: 
     return async_save(tensors, **options).result  # type: ignore[union-attr]
 
 
-def names_in(folder: Path) -> list[str]:
-    return list(_Reader(folder).read_metadata().state_dict_metadata)
+def names_in(checkpoint: Path) -> list[str]:
+    return [name for _, entries in _stores(checkpoint) for name in entries]
 
 
-def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each rank reads the parts that it holds, whichever ranks wrote them."""
-    load(tensors, storage_reader=_Reader(folder), no_dist=True)
+def read_into(tensors: dict[str, Tensor], checkpoint: Path) -> None:
+    """Each rank reads the parts that it holds, whichever ranks wrote them. All must be stored."""
+    assert tensors.keys() <= set(names_in(checkpoint))
+    for reader, entries in _stores(checkpoint):
+        load(
+            {name: tensors[name] for name in tensors if name in entries}, storage_reader=reader, no_dist=True
+        )
 
 
-def read_whole(folder: Path, prefix: str) -> dict[str, Tensor]:
+def read_whole(checkpoint: Path, prefix: str) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, without it."""
     tensors = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in _Reader(folder).read_metadata().state_dict_metadata.items()
+        for _, entries in _stores(checkpoint)
+        for name, entry in entries.items()
         if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
     }
-    read_into(tensors, folder)
+    read_into(tensors, checkpoint)
     return {name.removeprefix(prefix): value for name, value in tensors.items()}
+
+
+def _stores(checkpoint: Path) -> list[tuple[_Reader, dict[str, Any]]]:
+    readers = map(_Reader, [checkpoint, *checkpoint.glob(FROZEN)])
+    return [(reader, reader.read_metadata().state_dict_metadata) for reader in readers]

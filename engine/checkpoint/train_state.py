@@ -26,6 +26,12 @@ class TrainState(BaseModel):
     fixed: dict[str, Any]
     """What may never change, by dotted name. A dataset's entries stay after it is dropped."""
 
+    ema_decay: float = 0
+    source_blend: float = 0
+    """With these two, the stored tensors give the weights that were evaluated."""
+    new_parts: list[str] = Field(default_factory=list)
+    """The modules that did not come from starting weights, and so have none to blend with."""
+
     scoring: list[Any] = Field(default_factory=list)
     """The settings that decide a score. Scores from before they changed cannot be compared with."""
     scored_data: dict[str, str] = Field(default_factory=dict)
@@ -52,6 +58,7 @@ class TrainState(BaseModel):
         scoring, scored_data = scoring_settings(task), set_fingerprints(task)
         state = cls(mix=mix, fixed=dict(flattened(fixed)), scoring=scoring, scored_data=scored_data)
         state.started_ns = time.time_ns()
+        state.ema_decay, state.source_blend = config.ema_decay, config.source_blend
         return cls.model_validate_json(state.model_dump_json())  # So that it compares equal to a stored one.
 
     def continued_by(self, task: Task[Any], found_in: Literal["output", "mirror"] = "output") -> "TrainState":
@@ -70,12 +77,25 @@ class TrainState(BaseModel):
                 *(_difference(key, self.fixed.get(key), wanted.fixed.get(key)) for key in differing),
                 f"Undo the change, or set another `{found_in}` to start a new run.",
             )
+        if wanted.source_blend and not self.source_blend:
+            raise InputError(
+                f"source_blend: the run at step {self.step} has not kept its starting weights. Remove it, or "
+                f"set another `{found_in}` to start a new run."
+            )
         origin = self.origin if wanted.mix == self.mix else Origin(self.step, dict(self.positions))
         changes = {"mix": wanted.mix, "origin": origin, "fixed": self.fixed | wanted.fixed}
         changes |= {"scoring": wanted.scoring, "scored_data": wanted.scored_data}
-        if wanted.scoring != self.scoring or not self.scored_data.items() <= wanted.scored_data.items():
+        changes |= {"ema_decay": wanted.ema_decay, "source_blend": wanted.source_blend}
+        is_same_data = self.scored_data.items() <= wanted.scored_data.items()
+        if wanted.averaging != self.averaging and self.evaluated_step == self.step:
+            changes["evaluated_step"] = self.step - 1  # This step's weights are now others.
+        if (wanted.scoring, wanted.averaging) != (self.scoring, self.averaging) or not is_same_data:
             changes |= {"best_step": None, "best_score": None, "evaluations_since_best": 0}
         return self.model_copy(update=changes)
+
+    @property
+    def averaging(self) -> tuple[float, float]:
+        return self.ema_decay, self.source_blend
 
     def note_evaluation(self, score: float | None, is_whole: bool) -> None:
         self.evaluated_step = self.step

@@ -143,6 +143,11 @@ def is_lost_contact(error: Exception) -> bool:
     return is_from_gloo or isinstance(error, dist.DistError)
 
 
+def own_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor that FSDP may have sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,9 @@ class ConsoleReporter:
         }
         self._losses = self._losses | losses  # Not in place: the bar reads it in another thread.
         use = f"utilisation {values['time/utilisation']:.0%}  " if "time/utilisation" in values else ""
+        norm = f"grad norm {values['train/grad_norm']:.3g}  " if "train/grad_norm" in values else ""
         self._status = (
+            f"lr {values['train/lr']:.3g}  {norm}"
             f"{values['time/samples_per_s']:.1f} samples/s  {use}data wait {values['time/data_wait']:.0%}  "
             f"memory {values['memory/peak_gb']:.1f} GB  eta {timedelta(seconds=round(values['time/eta_s']))}"
         )

@@ -61,6 +61,8 @@ def scores(*values):
 class ToyConfig(RunConfig[ToyEntry, ToyValidationEntry]):
     width: int = 48
     norm: bool = False
+    pretrained: bool = False
+    """Takes the body for starting weights, and the heads for new."""
     fault: Fault | None = None
     scores: dict[int, float] | None = None
     """Dictates the score of each step's evaluation."""
@@ -166,7 +168,7 @@ class ToyTask(Watching, Task):
     config_class = ToyConfig
 
     def __init__(self, config, problems):
-        self.config = config
+        self.config, self.starts_from_weights = config, config.pretrained
         self.entries = {name: entry.for_source(ToySource(entry)) for name, entry in config.train.items()}
         self.validations = {name: ToyValidation(self, name) for name in config.val}
         self.loss_weights = {entry.head: 1.0 for entry in config.train.values()}
@@ -175,6 +177,8 @@ class ToyTask(Watching, Task):
         return {"width": self.config.width}
 
     def build_model(self, checkpoint):
+        if self.config.pretrained:
+            self.new_parts = () if checkpoint else ["heads"]
         return ToyModel(self.config.width, ["left", "right"], self.config.norm)
 
     def blocks(self, model):

@@ -13,7 +13,10 @@ from tests.engine.toy import fault
 def test_plain_lines_and_the_log_say_the_same(unbroken):
     run = unbroken[2]
     lines = run.output.splitlines()
-    pattern = r"step \d/8 \| [ab]: (left|right) \S+ \| \S+ samples/s  data wait \d+%  memory \S+ GB  eta \S+"
+    pattern = r"step \d/8 \| [ab]: (left|right) \S+ \| lr \S+  grad norm \S+  "
+    pattern += r"\S+ samples/s  data wait \d+%  memory \S+ GB  eta \S+"
+    rate, norm = (run.series(f"train/{key}")[5] for key in ("lr", "grad_norm"))
+    assert f"| lr {rate:.3g}  grad norm {norm:.3g}  " in run.output
     assert len([line for line in lines if re.fullmatch(pattern, line)]) == 8
     assert [line[20:] for line in (run.folder / "log.txt").read_text().splitlines()] == lines
 
