@@ -1,4 +1,4 @@
-"""The weights that a run evaluates and exports: a moving average (EMA), blended with the source's (WiSE-FT)."""
+"""The weights that a run evaluates and exports: their moving average, blended with the source (WiSE-FT)."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -92,7 +92,13 @@ def test_a_newer_format_is_refused(toy):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "settings"), [(1, ["async_save=false"]), (2, []), (2, ["parallel=fsdp", "async_save=false"])]
+    ("ranks", "settings"),
+    [
+        (1, ["async_save=false"]),
+        (2, []),
+        (2, ["parallel=fsdp", "async_save=false"]),
+        (2, ["parallel=fsdp", "freeze=body"]),
+    ],
 )
 def test_a_save_that_one_rank_cannot_write_harms_nothing(toy, ranks, settings):
     run = toy("save_every=2", "keep=1", "width=128", *settings).train("stop_after=2", ranks=ranks)

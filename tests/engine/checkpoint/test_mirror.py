@@ -17,7 +17,7 @@ def whole_steps(store):
 
 
 def test_a_run_that_loses_its_disk_goes_on_from_the_bucket_with_its_best_and_its_records(toy, store):
-    settings = ("save_every=1", "eval_every=1", scores(1, 5, 2, 4, 3, 4, 1, 0))
+    settings = ("save_every=1", "eval_every=1", "freeze=body.0", scores(1, 5, 2, 4, 3, 4, 1, 0))
     run = toy(f"mirror={store.url}", *settings).train("stop_after=5", "workers=1", ranks=2)
     assert whole_steps(store) == [2, 4, 5]
     shutil.rmtree(run.folder)
