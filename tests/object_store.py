@@ -189,4 +189,5 @@ def store(s3_server, monkeypatch):
     for name, value in client_environment(store.proxy.port).items():
         monkeypatch.setenv(name, value)
     remote._client.cache_clear()
+    remote._signed_reads.cache_clear()
     return store

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from metaloom.datasets.files.cache import cached
+from metaloom.datasets.files.signed_reads import SignedReads
 from metaloom.errors import InputError, RunError, require_extra
 
 _T = TypeVar("_T")
@@ -59,7 +60,11 @@ def _client(protocol: str, _process: int) -> Any:
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
     if protocol != "s3":
         return fsspec.filesystem(protocol, **options)
-    ours = {"max_pool_connections": _REQUESTS_AT_ONCE, "retries": {"total_max_attempts": 1}}
+    ours = {
+        "max_pool_connections": _REQUESTS_AT_ONCE,
+        "retries": {"total_max_attempts": 1},
+        "signature_version": "s3v4",
+    }
     theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     client = fsspec.filesystem("s3", config_kwargs=ours | theirs, local_expiry_check=True, **options)
     client.retries = 1
@@ -124,7 +129,12 @@ class RemoteFile:
     def prefetch(self, start: int, end: int) -> None:
         """Starts a read that will be asked for soon."""
         filesystem(self.url)  # made here, or each thread would make its own
-        _reads_ahead(os.getpid()).start((self, start, end), partial(self._fetch, start, end))
+        quick = _signed_reads(os.getpid()) if self.url.startswith("s3:") else None
+
+        def fetch() -> bytes:
+            return (quick and quick.read(self.url, self.version, start, end)) or self._fetch(start, end)
+
+        _reads_ahead(os.getpid()).start((self, start, end), fetch)
 
     def check_unchanged(self) -> None:
         if _ask(self.url) != self:
@@ -235,6 +245,11 @@ class _ReadsAhead:
         if read := self._reads.pop(wanted, None):
             self._bytes -= wanted[2] - wanted[1]
         return read
+
+
+@cache
+def _signed_reads(_process: int) -> SignedReads:
+    return SignedReads(lambda url, seconds: filesystem(url).sign(url, expiration=seconds))
 
 
 @cache

@@ -4,11 +4,13 @@ import bisect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from metaloom.datasets.captions.caption import WHOLE, Span
+from metaloom.datasets.captions.fields import Fields
 from metaloom.datasets.files.ranges import File
 from metaloom.datasets.loader.processes import map_in_order
 from metaloom.datasets.media.images import plain_jpeg_shape
@@ -190,6 +192,11 @@ def _caption_warnings(description: DatasetYaml, dataset: MediaDataset) -> Iterat
     is_unused = description.options.key_column or description.options.caption_column
     if is_unused and any(shard.captions and not shard.captions.join_report for shard in dataset.shards):
         yield f"{path}: its columns are ignored, because the caption TSV has the same rows as the media."
+    with suppress(BadSampleError):
+        shard, caption = dataset.locate(dataset.media_of(0))[0], dataset.sample(0).caption
+        if shard.captions and not shard.captions.join_report:  # a join has said so already
+            unused = Fields(list(caption.meta)).unused(caption.meta, caption.span != WHOLE)
+            yield from (f"{shard.captions.file.path}: {warning}" for warning in unused)
 
 
 def _tally(rows: Iterable[RowReport], dataset: MediaDataset, report: LintReport) -> Tally:

@@ -19,7 +19,7 @@ from metaloom.datasets.media.readers import VideoReader, in_number_order
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.indexed.index import Findings, Record
 from metaloom.datasets.storage.indexed.listing import Listing, class_of, has_classes, split_of
-from metaloom.datasets.storage.indexed.storage import IndexedStorage
+from metaloom.datasets.storage.indexed.storage import IndexedStorage, given
 from metaloom.datasets.storage.named_files import NamedFiles
 from metaloom.datasets.storage.storage import Storage
 from metaloom.errors import InputError, some_of
@@ -44,7 +44,7 @@ class FolderStorage(IndexedStorage):
         beside = (root / name for name in itertools.chain(listing.sidecars, listing.tables))
         media_version, self.media_stamp = _versions(root, (root / name for name in listing.files))
         version, stamp = _versions(root, itertools.chain(beside, captions))
-        choices = description.split, description.options, description.frame_folders, len(captions)
+        choices = description.split, given(description.options), description.frame_folders, len(captions)
         super().__init__(
             root, description, (media_version, version, choices), (self.media_stamp, stamp, choices)
         )
@@ -110,7 +110,7 @@ class _Scan:
             return set(self._listing.image_folders if are_clips else ())
         numbered = self._listing.numbered_folders()
         doubtful = [folder for folder in numbered if class_of(f"{folder}/image")]
-        if len(doubtful) < 2:
+        if not doubtful or len({class_of(name) for name in self._listing.files} - {None}) < 2:
             return set(numbered)
         are_classes = self._listing.are_classes(doubtful)
         self._findings.warnings[

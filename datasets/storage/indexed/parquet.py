@@ -85,10 +85,14 @@ class ParquetStorage(IndexedFile):
         return thinned(lambda n: read_all(self.named_files.locate(pieces[n])[0]), len(pieces), wanted)
 
     def _media_of(self, group: int) -> Iterator[bytes]:
+        size = 0
         with self._opened() as file:
             for batch in _batches(file, group, [self._media_column(file)]):
-                for value in batch.column(0).to_pylist():
-                    yield from _embedded(value)
+                for data in (data for value in batch.column(0).to_pylist() for data in _embedded(value)):
+                    size += len(data)
+                    yield data
+            if size != self.blocks[group][1]:
+                raise pa.ArrowInvalid(f"row group {group} is not as it was indexed")
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import Caption, Span, parse_cell
+from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.files.cache import cached
 from metaloom.datasets.files.ranges import File, RangedFile, Window, ranged
 from metaloom.datasets.files.remote import RemoteFile
@@ -36,7 +37,7 @@ class IndexedStorage(Storage):
 
     def __init__(self, path: File, description: DatasetYaml, version: Hashable, stamp: Hashable) -> None:
         """`stamp` changes whenever the file does. So does `version`, but it stays when the file is moved."""
-        settings = FORMAT, description.storage, description.row_options, description.media_column
+        settings = FORMAT, description.storage, given(description.row_options), description.media_column
         self.path, self._version = path, (version, settings)
         kept = description.index_folder and description.index_folder / self.index_name(
             description.name_of(path)
@@ -148,6 +149,11 @@ class IndexedFile(IndexedStorage):
 
     def mark(self, row: int) -> Hashable | None:
         return tuple((size, check) for _, size, check in self.pieces(row)) or None
+
+
+def given(options: CaptionOptions) -> dict[str, str]:
+    """What an index's name depends on, so that a new option leaves old indexes valid."""
+    return {name: value for name, value in options._asdict().items() if value is not None}
 
 
 def checksum(data: bytes | memoryview) -> int:

@@ -31,11 +31,12 @@ def test_a_read_outlasts_refusals_and_cut_connections(store, file, fault, is_pre
     assert file.read(5, 200_000) == DATA[5:200_000] and getattr(store.proxy, fault) == 0
 
 
-def test_a_prefetched_read_is_one_request(store, file):
+def test_a_prefetched_read_is_one_signed_request(store, file):
     store.proxy.requests.clear()
     file.prefetch(7, 9)
     file.prefetch(7, 9)
-    assert file.read(7, 9) == DATA[7:9] and len(store.proxy.requests) == 1
+    assert file.read(7, 9) == DATA[7:9]
+    assert ["X-Amz-Signature" in request for request in store.proxy.requests] == [True]
 
 
 def test_a_store_that_stays_down_is_a_run_error(store, file, monkeypatch):
@@ -49,6 +50,7 @@ def test_a_store_that_stays_down_is_a_run_error(store, file, monkeypatch):
 @pytest.mark.parametrize("new", [DATA[::-1], b"short", None], ids=["same size", "shorter", "gone"])
 def test_a_changed_object_is_never_read(store, file, new):
     store.write("a", new) if new else store.server.files.rm(file.url)
+    file.prefetch(100, 200)
     with pytest.raises(RunError, match="has changed or gone"):
         file.read(100, 200)
 

@@ -1,0 +1,210 @@
+"""Opening many tars, the memory and files of a loader worker, and the loader's speed from a slow store.
+
+    python benchmarks/shards.py --samples 100000 10000000 --shard-samples 10000 --delay-ms 50
+
+The tars of the first table are hard links to one file, so they take little disk. One is scanned, which gives
+the indexing rate, and its index is copied for the others: opening and reading cannot tell. The second table
+needs SeaweedFS (`weed` on PATH, or METALOOM_TEST_WEED), which runs on this machine and shares its cores.
+"""
+
+import argparse
+import io
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.errors import InputError
+from metaloom.tools.data.dataset_writer import write_yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def write_tar(path: Path, extension: str, media: Iterable[bytes]) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, data in enumerate(media):
+            meta = json.dumps({"similarity": number % 100 / 100}).encode()
+            for ending, content in ((extension, data), ("txt", b"a dog runs on a beach"), ("json", meta)):
+                entry = tarfile.TarInfo(f"{number:09}.{ending}")
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
+
+
+def picture(seed: int, width: int, height: int) -> Image.Image:
+    """Compresses about as a photo does."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 12 + 1, width // 12 + 1, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def jpeg(seed: int, width: int, height: int) -> bytes:
+    picture(seed, width, height).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def mp4(seed: int) -> bytes:
+    """Two seconds of a pan, 320 by 240."""
+    import av  # not at the top, where it would count in the memory of opening
+
+    scene = np.asarray(picture(seed, 440, 240))
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream(
+            "libx264", rate=30, width=320, height=240, options={"preset": "veryfast"}
+        )
+        for left in range(0, 120, 2):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + 320].copy())))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def many_tars(folder: Path, shards: int, shard_samples: int) -> tuple[Path, float]:
+    """The yaml, and the samples that one core indexes in a second."""
+    path, indexes, names = folder / "data.yaml", folder / "indexes", [f"{n:05}.tar" for n in range(shards)]
+    write_tar(folder / names[0], "jpg", [jpeg(0, 32, 32)] * shard_samples)
+    write_yaml(path, {"webdataset": names[0]})
+    start = time.process_time()
+    first = MediaDataset(path).shards[0].visual
+    rate = shard_samples / (time.process_time() - start)
+    indexes.mkdir()
+    for name in names:
+        if name != names[0]:
+            os.link(folder / names[0], folder / name)
+        shutil.copyfile(first.index.file.path, indexes / first.index_name(name))
+    write_yaml(path, {"webdataset": names, "index_folder": indexes.name})
+    return path, rate
+
+
+def status_mb(name: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024 / 1e6
+
+
+def open_here(path: Path, reads: int) -> dict[str, float]:
+    """Opens the dataset, and then reads from it as a worker does."""
+    start = time.perf_counter()
+    dataset = MediaDataset(path)
+    assert dataset.fingerprint and dataset.sample(len(dataset) - 1).caption.text
+    result = {"seconds": time.perf_counter() - start, "peak_mb": status_mb("VmHWM")}
+    for when, count in (("early", reads // 10), ("late", reads - reads // 10)):
+        for index in np.random.default_rng(count).integers(len(dataset), size=count):
+            next(dataset.reader(dataset.sample(index).media).take([0])).pixels()
+        result |= {
+            f"{when}_mb": status_mb("VmRSS"),
+            f"{when}_files": len(list(Path("/proc/self/fd").iterdir())),
+        }
+    return result
+
+
+def opening_table(folder: Path, sizes: list[int], shard_samples: int, reads: int) -> None:
+    print("| samples | tars | indexed per core | first open | later opens, median | their peak ", end="")
+    print(
+        f"| memory after {reads // 10:,} and {reads:,} reads | open files then | reporting all as missing |"
+    )
+    print("|---" * 9 + "|")
+    for samples in sizes:
+        (here := folder / str(samples)).mkdir()
+        shards = -(-samples // shard_samples)
+        path, rate = many_tars(here, shards, shard_samples)
+        command = [sys.executable, __file__, "--open", str(path), "--reads"]
+        first, *later = (json.loads(subprocess.check_output([*command, str(n)])) for n in (0, 0, 0, reads))
+        last = later[-1]
+        print(
+            f"| {shards * shard_samples:,} | {shards:,} | {rate:,.0f}/s "
+            f"| {first['seconds']:.2f} s, {first['peak_mb']:.0f} MB "
+            f"| {statistics.median(run['seconds'] for run in later):.2f} s "
+            f"| {max(run['peak_mb'] for run in later):.0f} MB "
+            f"| {last['early_mb']:.0f}, {last['late_mb']:.0f} MB | {last['early_files']}, "
+            f"{last['late_files']} | {seconds_to_report_missing(here, 10 * shards):.2f} s for {10 * shards:,} |",
+            flush=True,
+        )
+        shutil.rmtree(here)
+
+
+def seconds_to_report_missing(folder: Path, count: int) -> float:
+    """Among as many other files, from which the message picks the nearest name."""
+    for number in range(count):
+        (folder / f"present-{number:06}.tsv").touch()
+    write_yaml(
+        path := folder / "missing.yaml", {"img": [f"absent-{number:06}.tsv" for number in range(count)]}
+    )
+    start = time.process_time()
+    try:
+        MediaDataset(path)
+    except InputError as error:
+        assert len(error.problems) == count
+    return time.process_time() - start
+
+
+def samples_per_second(path: Path, frames: int, batch: int, workers: int, seconds: float) -> float:
+    from metaloom.tools.commands.bench import loader_speed
+
+    return float(loader_speed(path, frames, 224, workers, batch, seconds, None)["samples_per_s"])
+
+
+def store_table(folder: Path, delay_ms: float, workers: int, seconds: float, rounds: int) -> None:
+    sys.path.append(str(ROOT))
+    from tests.object_store import S3Server, Store, client_environment
+
+    (folder / "s3").mkdir()
+    with ExitStack() as stack:
+        server = S3Server(folder / "s3")
+        server.start()
+        stack.callback(server.stop)
+        store = Store(server)
+        os.environ.update(client_environment(store.proxy.port))
+        store.proxy.delay = delay_ms / 1000
+        print(f"\n| work, {workers} worker(s) | disk | store, {delay_ms:g} ms added | share of the disk's |")
+        print("|---" * 4 + "|")
+        for work, ending, media, frames, batch in (
+            ("640x480 JPEGs", "jpg", [jpeg(seed, 640, 480) for seed in range(16)] * 64, 1, 64),
+            ("4 frames of 320x240 H.264", "mp4", [mp4(seed) for seed in range(4)] * 256, 4, 16),
+        ):
+            write_tar(tar := folder / f"{ending}.tar", ending, media)
+            write_yaml(local := folder / "local.yaml", {"webdataset": tar.name})
+            write_yaml(remote := folder / "remote.yaml", {"webdataset": store.put(tar)})
+            rates = [
+                [samples_per_second(path, frames, batch, workers, seconds) for path in (local, remote)]
+                for _ in range(rounds)
+            ]
+            disk, slow = map(statistics.median, zip(*rates, strict=True))
+            print(
+                f"| {work}, batch {batch} | {disk:,.0f}/s | {slow:,.0f}/s | {slow / disk:.0%} |", flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--samples", type=int, nargs="*", default=[100_000], help="none skips the first table"
+    )
+    parser.add_argument("--shard-samples", type=int, default=10_000)
+    parser.add_argument("--reads", type=int, default=50_000)
+    parser.add_argument("--delay-ms", type=float, help="without it, the second table is skipped")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--open", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.open:
+        print(json.dumps(open_here(options.open, options.reads)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["METALOOM_CACHE"] = f"{folder}/cache"
+        if options.samples:
+            opening_table(Path(folder), options.samples, options.shard_samples, options.reads)
+        if options.delay_ms is not None:
+            store_table(Path(folder), options.delay_ms, options.workers, options.seconds, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+import json
+import time
+
+import pytest
+from tests.datasets.sample_files import image_bytes, pairs, read_levels, write_rows, write_video, write_yaml
+
+from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.storage.lint import lint
+from metaloom.errors import InputError
+
+
+def of_files(folder, files, **keys):
+    """`files` has a grey level for each image, and the text of any other."""
+    for name, content in files.items():
+        path = folder / "media" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else image_bytes(content))
+    return MediaDataset(write_yaml(folder, media_folder="media", **keys))
+
+
+def test_class_folders_under_splits(tmp_path):
+    write_video(tmp_path / "media/validation/sit_down/a.mp4")
+    files = {"train/sit_down/b.jpg": 10, "train/run/c.jpg": 20, "train/run/._c.jpg": "", "cover.png": 0}
+    dataset = of_files(tmp_path, files)
+    assert pairs(dataset) == [
+        ("train/run/c", "run"),
+        ("train/sit_down/b", "sit down"),
+        ("validation/sit_down/a", "sit down"),
+    ]
+    assert any("mixes the splits train, val" in str(problem) for problem in lint(dataset.path, True).problems)
+    val = of_files(tmp_path, {}, split="val")
+    assert (len(val), val.sample(0).caption.label, read_levels(val, 0, 2, step=4)) == (
+        1,
+        "sit_down",
+        [15, 45],
+    )
+    with pytest.raises(InputError, match=r"has no split 'test'. It has train, val"):
+        of_files(tmp_path, {}, split="test")
+
+
+@pytest.mark.parametrize(
+    ("folders", "numbers", "frame_folders", "keys"),
+    [
+        (["cat", "dog"], [1, 2], None, ["cat/1", "cat/2", "dog/1", "dog/2"]),
+        (["cat", "dog"], [1, 2], True, ["cat", "dog"]),
+        (["video1", "video2"], [1, 2], None, ["video1", "video2"]),
+        (["video1", "video2"], [1], False, ["video1/1", "video2/1"]),
+        (["n01", "n02"], [1, 3, 8, 20], None, [f"n0{c}/{n}" for c in (1, 2) for n in (1, 3, 8, 20)]),
+        (["cat/a", "dog/b"], [1, 2], None, ["cat/a", "dog/b"]),
+    ],
+)
+def test_numbered_images_are_photos_or_frames(tmp_path, folders, numbers, frame_folders, keys):
+    files = {f"{folder}/{number}.jpg": 0 for folder in folders for number in numbers}
+    assert [key for key, _ in pairs(of_files(tmp_path, files, frame_folders=frame_folders))] == keys
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.csv", "file_name,text,score\nx/a.jpg,{},2\n"),
+        ("metadata.jsonl", '{{"file_name": "x/a.jpg", "text": "{}", "score": 2}}\n'),
+    ],
+)
+def test_hugging_face_metadata_in_each_split(tmp_path, name, table):
+    files = {"train/x/a.jpg": 10, f"train/{name}": table.format("one")}
+    dataset = of_files(
+        tmp_path, files | {"test/x/a.jpg": 20, f"test/{name}": table.format("two")}, split="test"
+    )
+    assert pairs(dataset) == [("test/x/a", "two")] and read_levels(dataset, 0) == [20]
+    assert dataset.sample(0).caption.meta == {"score": 2, "split": "test"}
+
+
+def test_captions_beside_the_media_or_in_a_file_follow_edits(tmp_path):
+    files = {"a.jpg": 10, "a.txt": "one", "b.jpg": 20, "clip/1.jpg": 30, "clip/2.jpg": 40}
+    first = of_files(tmp_path, files)
+    assert pairs(first) == [("a", "one")]
+    second = of_files(tmp_path, {"a.txt": "other", "b.txt": "two"})
+    assert pairs(second) == [("a", "other"), ("b", "two")] and second.fingerprint != first.fingerprint
+    (tmp_path / "c.json").write_text(json.dumps({"clip": "frames", "gone": "x"}))
+    joined = of_files(tmp_path, {}, caption="c.json")
+    assert pairs(joined) == [("clip", "frames")] and read_levels(joined, 0, 2) == [30, 40]
+    assert any("captions without media: 1 (gone)" in str(each) for each in lint(joined.path, True).problems)
+
+
+@pytest.mark.parametrize("keys", [{"media_folder": "media"}, {"img": "paths.tsv"}])
+def test_a_media_file_that_changes_under_a_run_is_warned_of(tmp_path, caplog, keys):
+    of_files(tmp_path, {"a.jpg": 10})
+    write_rows(tmp_path / "paths.tsv", [("a", "media/a.jpg")])
+    path = write_yaml(tmp_path, **keys)
+    dataset, began = MediaDataset(path), time.time_ns()
+    pixels = dataset.pixel_stamp()
+    assert read_levels(dataset, 0) == [10] and "has changed" not in caplog.text
+    time.sleep(0.02)  # file times are coarse
+    (tmp_path / "media/a.jpg").write_bytes(image_bytes(90))
+    assert (
+        read_levels(dataset, 0) == [90] and caplog.text.count("a.jpg has changed since this run began") == 1
+    )
+    resumed = MediaDataset(path)
+    resumed.watch(began)
+    assert read_levels(resumed, 0) == [90] and caplog.text.count("a.jpg has changed") == 2
+    assert resumed.pixel_stamp() != pixels

@@ -1,0 +1,3 @@
+# Datasets of any formats as one, without their captions that are empty. Nothing is copied.
+concat: [plain.yaml, webdataset.yaml]
+where: caption != ''
