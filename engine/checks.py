@@ -59,6 +59,8 @@ def _check_mix(task: Task[Any], problems: Problems, ranks: int | None) -> None:
 
 def _check_evaluation(task: Task[Any], problems: Problems) -> None:
     config, sets = task.config, task.validations.items()
+    for name, validation in sets:
+        validation.check_settings(problems, "val", name)
     known = [key for name, each in sets for m in each.metric_names() for key in (m, f"{name}/{m}")]
     if known and len(sets) == len(config.val) and config.best_metric not in known:
         names = ", ".join(dict.fromkeys(known[::2]))

@@ -125,8 +125,11 @@ class JointTask(Task[nn.ModuleDict]):
             run[section] = replace(run[section], value=entries)
         source = ConfigSource(problems.merged.name, [run, own])
         source.add_values({"task": kind})
-        inner, task = problems.about(source, part), task_class(kind, place)
-        return task(inner.validate(task.config_class), inner)
+        inner, its_class = problems.about(source, part), task_class(kind, place)
+        task = its_class(inner.validate(its_class.config_class), inner)
+        for name, validation in task.validations.items():
+            validation.check_settings(inner, "val", name)
+        return task
 
     def _resolved(self, config: JointConfig) -> JointConfig:
         """With each task's values as it has checked them, so that the run folder's copy has whole paths."""

@@ -74,7 +74,6 @@ class SegmentationTask(Task[FramePredictor]):
                 self.validations[name] = SegmentationSet(
                     name, val.data, val, self._preprocessing, shape.features
                 )
-                problems.unused(self.validations[name].unused_keys(), "val", name)
 
     def _choose_architecture(self, features: int, problems: Problems) -> Architecture:
         model = self.config.model

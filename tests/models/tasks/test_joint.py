@@ -23,7 +23,7 @@ def config(tiny_data, tmp_path):
     return tmp_path / "joint.yaml"
 
 
-def test_two_tasks_train_one_encoder_resume_exactly_and_load_apart(config, tmp_path, monkeypatch):
+def test_two_tasks_train_one_encoder_resume_exactly_and_load_apart(config, tiny_data, tmp_path, monkeypatch):
     run, unbroken = (Run(config, tmp_path / name, *QUICK, *SMALL) for name in ("run", "unbroken"))
     run.train("stop_after=2", ranks=2).train(ranks=2)
     assert_identical(run, unbroken.train(ranks=2))
@@ -35,6 +35,10 @@ def test_two_tasks_train_one_encoder_resume_exactly_and_load_apart(config, tmp_p
     assert list(counts.values()) == [4, 2]
 
     assert open_task(run.folder / "config.yaml", [], ranks=1).config.tasks["pretrain"]["masks"]
+    [scores] = metaloom.evaluate(
+        run.folder / "model/pretrain", tiny_data / "data/videos.val.yaml", "workers=0"
+    )
+    assert scores["gallery"] == 2  # As `val.videos.limit` was in the run.
     first, second = (metaloom.load(run.folder / "model" / part).module for part in ("pretrain", "retrieval"))
     torch.testing.assert_close(first.vision.state_dict(), second.vision.state_dict(), rtol=0, atol=0)
     with pytest.raises(metaloom.InputError, match=r"several tasks. Name one of .*model/pretrain"):

@@ -42,7 +42,7 @@ class EvaluationSettings(Settings):
     limit: Count | None = None
     """Use only the first this many images or videos."""
     batch: Annotated[int, Field(ge=2, le=MAX_COUNT)] = 32
-    """Samples that a rank takes at once. It is also `vtc`'s pool."""
+    """Samples that a rank takes at once, in whole negative groups for `vtm`. It is also `vtc`'s pool."""
 
     shortlist: CountOrZero | Annotated[Literal["all"], AnyCase] = 16
     """How many of `vtc`'s best candidates are re-ranked by fusion: 0 for none, or `all`."""
