@@ -69,7 +69,9 @@ class MediaDataset:
         self.path = Path(path)
         self.captions = captions
         self._sampling = sampling
-        selection = open_selection(read_dataset_yaml(self.path), keep_meta)
+        description = read_dataset_yaml(self.path)
+        self.protocol = description.protocol
+        selection = open_selection(description, keep_meta)
         self.shards, self.table = selection.shards, selection.table
         self.shard_starts = [0, *itertools.accumulate(shard.visual.rows for shard in self.shards)]
         self._is_remote = not all(isinstance(shard.visual.path, Path) for shard in self.shards)

@@ -17,6 +17,7 @@ from metaloom.datasets.files.ranges import File, on_disk
 from metaloom.datasets.files.remote import find_files, is_url
 from metaloom.datasets.files.text import TextFile, missing_file, read_text
 from metaloom.datasets.files.yaml import read_yaml
+from metaloom.datasets.storage.published import PublishedProtocol
 from metaloom.datasets.storage.registry import STORAGES
 from metaloom.datasets.storage.samples.where import Where
 from metaloom.errors import InputError, did_you_mean
@@ -49,6 +50,7 @@ DATASET_KEYS = {
     "media_column": "The Parquet column, or the ending of the tar members, to take the media from.",
     "frame_folders": "Whether each folder of images in a media folder is one clip.",
     "index_folder": "What `metaloom data yaml` indexed. A missing or stale index is built in the cache.",
+    "protocol": "The published benchmark that this is, as `metaloom data protocol` wrote it.",
     **dict.fromkeys(
         _SIDECARS, "A file of other tools. Lint checks that it exists; training does not read it."
     ),
@@ -76,6 +78,7 @@ class DatasetYaml:
     linelist: Path | None = None
     caption_linelist: Path | None = None
     where: str | None = None
+    protocol: PublishedProtocol | None = None
     parts: list["DatasetYaml"] = field(default_factory=list)
     """Those of `concat`, which stand in place of `files`."""
     errors: list[str] = field(default_factory=list)
@@ -141,6 +144,7 @@ def _read(path: Path, outer: tuple[Path, ...], numbers: Iterator[int]) -> Datase
         linelist=reader.file("linelist"),
         caption_linelist=reader.file("caption_linelist"),
         where=reader.where(),
+        protocol=reader.protocol(),
         errors=reader.errors,
         warnings=reader.warnings,
     )
@@ -203,6 +207,13 @@ class _Reader:
         except InputError as error:
             self.errors += error.problems
         return text
+
+    def protocol(self) -> PublishedProtocol | None:
+        if isinstance(block := self._values.get("protocol"), dict):
+            return PublishedProtocol.read(block, self._path.parent, self._place("protocol"))
+        if block is not None:  # Another tool's.
+            self.warnings.append(f"{self._place('protocol')} is not from metaloom, and is ignored.")
+        return None
 
     def switch(self, key: str) -> bool | None:
         if (value := self._values.get(key)) is None:
