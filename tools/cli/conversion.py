@@ -1,0 +1,51 @@
+"""The commands that carry models and configs to and from other code."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from metaloom.errors import printable
+from metaloom.tools.cli.arguments import print_lines
+
+app = typer.Typer()
+
+
+@app.command("import")
+def import_checkpoint(
+    checkpoint: Annotated[Path, Argument(metavar="CKPT.pt", help="A VIOLETv2 checkpoint.")],
+    text_model: Annotated[
+        str, Option(metavar="NAME_OR_DIR", help="Gives the tokenizer and BERT's settings.")
+    ],
+    out: Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")],
+) -> None:
+    """Convert a VIOLETv2 checkpoint.
+
+    Example: metaloom import ckpt_violet_pretrain.pt --text-model google-bert/bert-base-uncased --out violet
+    """
+    from metaloom.engine.checkpoint.exports import check_replaceable, export_model
+    from metaloom.models.tasks.pretrain.model.violet import convert
+
+    check_replaceable(out)
+    model, saved_config = convert(checkpoint, text_model)
+    export_model(model, saved_config.write, out.resolve())
+    print(f"Wrote {printable(str(out))}.", file=sys.stderr)
+
+
+@app.command()
+def convert(
+    arguments: Annotated[Path, Argument(metavar="ARGS.json", help="VIOLETv2's args_pretrain.json.")],
+    gpus: Annotated[int, Option(min=1, help="How many GPUs it was meant for.")],
+    out: Annotated[Path, Option(metavar="CONFIG", help="The config to write.")],
+    data_dir: Annotated[Path | None, Option(help="Where its yamls are.", show_default="its data_dir")] = None,
+) -> None:
+    """Turn the original's arguments into a config, and say what could not be carried over.
+
+    Example: metaloom convert args_pretrain.json --gpus 8 --out config.yaml
+    """
+    from metaloom.tools.commands.convert import convert_arguments
+
+    notes = convert_arguments(arguments, gpus, data_dir, out)
+    print_lines([f"Wrote {out}.", *notes])

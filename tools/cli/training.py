@@ -1,0 +1,139 @@
+"""The commands that prepare and run training."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from metaloom.tools import api
+from metaloom.tools.cli.arguments import (
+    Config,
+    Json,
+    Nproc,
+    Overrides,
+    print_lines,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the data, config and run go.")] = Path(
+        "demo"
+    ),
+    task: Annotated[
+        str, Option(help="pretrain, retrieval, motion, segmentation or colorization.")
+    ] = "pretrain",
+    train: Annotated[bool, Option(help="With --no-train, only write the data and config.")] = True,
+) -> None:
+    """Make small datasets, train on them, and show held-out scores. Needs no network.
+
+    Example: metaloom demo my-demo
+    """
+    from metaloom.tools.demo.run import run_demo
+
+    print_lines(run_demo(folder, task, train))
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1) -> None:
+    """Train. The same command again resumes.
+
+    Example: metaloom train demo/config.yaml steps=500 optimizer.lr=1e-3 output=runs/try --nproc 2
+    """
+    api.train(config, overrides or (), nproc=nproc)
+
+
+@app.command()
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    steps: Annotated[str | None, Option(metavar="A:B", help="List the samples of steps A to B-1.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Check a config as `train` does, and print its mix and schedule.
+
+    Example: metaloom plan demo/config.yaml train.videos.weight=3 --steps 0:5
+    """
+    from metaloom.models.tasks.registry import open_task
+    from metaloom.tools.commands.plan import planned_loader, steps_of, summary_lines, summary_of
+
+    task = open_task(config, overrides or (), ranks=None)
+    loader = planned_loader(task)
+    summary = summary_of(task, loader)
+    if steps is None:
+        print_lines([json.dumps(summary)] if as_json else summary_lines(summary))
+    else:
+        rows = steps_of(loader, steps, summary["steps"])
+        print_lines(
+            json.dumps(row) if as_json else f"{row['step']}  {row['dataset']}  {' '.join(row['keys'])}"
+            for row in rows
+        )
+
+
+@app.command()
+def codebook(
+    data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="The datasets to fit it to.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The safetensors file to write.")],
+    codes: Annotated[int, Option(help="How many codes.")] = 1024,
+    size: Annotated[int, Option(min=32, max=4096, help="The frame size that training will use.")] = 224,
+    samples: Annotated[int, Option(min=1, max=2**20, help="Frames to look at in each dataset.")] = 2000,
+    seed: Annotated[int, Option(min=0, help="Decides the frames and the starting codes.")] = 0,
+) -> None:
+    """Fit a codebook for the mvm_vq objective to your own data.
+
+    Example: metaloom codebook data/clips.train.yaml --out data/codebook.safetensors
+    """
+    from metaloom.tools.commands.codebook import write_codebook
+
+    write_codebook(data, out, codes=codes, size=size, samples=samples, seed=seed)
+
+
+@app.command()
+def bench(
+    data: Annotated[Path, Argument(metavar="DATA.yaml", help="A dataset.")],
+    frames: Annotated[
+        int | None, Option(min=1, max=1024, help="Frames per sample.", show_default="1 or 4")
+    ] = None,
+    size: Annotated[int, Option(min=32, max=4096, help="Their side in pixels.")] = 224,
+    workers: Annotated[int, Option(min=0, max=1024, help="Loader processes; 0 reads in this one.")] = 0,
+    batch: Annotated[int, Option(min=1, max=2**20, help="Samples per batch.")] = 16,
+    seconds: Annotated[float, Option(min=0, help="How long to measure.")] = 5,
+    tokenizer: Annotated[str | None, Option(help="A name or folder.", show_default="the demo's")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure the training loader on a dataset: decoding, cropping, tokenising and masking.
+
+    Example: metaloom bench demo/data/videos.train.yaml --frames 4 --size 64 --workers 2
+    """
+    from metaloom.tools.commands.bench import loader_speed
+
+    speed = loader_speed(data, frames, size, workers, batch, seconds, tokenizer)
+    text = "{samples_per_s:,.0f} samples/s ({frames_per_s:,.0f} frames/s) with {workers} worker(s)."
+    text += " {unreadable} of {samples:,} could not be read." if speed["unreadable"] else ""
+    print_lines([json.dumps(speed) if as_json else text.format(**speed)])
+
+
+@app.command()
+def recipes(folder: Annotated[Path, Argument(metavar="DIR", help="Where they go.")] = Path("yaml")) -> None:
+    """Copy the shipped recipes to a folder. They look for data/ and runs/ beside it.
+
+    Example: metaloom recipes yaml
+    """
+    from metaloom.tools.commands.recipes import copy_recipes
+
+    print_lines(copy_recipes(folder))
+
+
+@app.command()
+def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `dataset`.")] = "pretrain") -> None:
+    """Print the JSON Schema of a task's config or of a dataset yaml, for completion in an editor.
+
+    Example: metaloom schema pretrain > config.schema.json
+    """
+    from metaloom.tools.commands.schema import schema_of
+
+    print_lines(json.dumps(schema_of(name), indent=1).split("\n"))
