@@ -84,6 +84,8 @@ class VideoTextBatch(NamedTuple):
     counts: Counts
     drop_order: Tensor | None = None
     """[B, h*w]: the places in a frame, shuffled. Patch dropping keeps the first."""
+    distinct: tuple[Tensor, Tensor] | None = None
+    """Where texts recur, as class names do: one row of `texts` for each, and every row's place in those."""
 
 
 def pad_texts(texts: Sequence[Tokens], pad_id: int) -> Texts:
@@ -118,6 +120,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
         options=torch.from_numpy(np.arange(options.max()) < options[:, None]),
         choice=torch.tensor([example.choice for example in examples]),
         drop_order=torch.from_numpy(np.stack(orders)) if orders else None,
+        distinct=_distinct(texts.tower),
         counts=Counts(
             words=int(words.sum()),
             patches=int(patches.sum()),
@@ -129,6 +132,13 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
             cut=sum(any(text.is_cut for text in example.texts) for example in examples),
         ),
     )
+
+
+def _distinct(ids: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    if ids is None:
+        return None
+    _, rows, places = np.unique(ids.numpy(), return_index=True, return_inverse=True, axis=0)
+    return (torch.from_numpy(rows), torch.from_numpy(places)) if len(rows) < len(ids) else None
 
 
 def _padded(rows: Sequence[np.ndarray], length: int, filler: float) -> np.ndarray:

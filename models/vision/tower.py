@@ -80,8 +80,8 @@ class VisionTower(Tower, VisionEncoder):
     def cacheable(self, frames: Tensor) -> Tensor:
         return self.frozen_output(frames) if self._caches_lower else self(frames)
 
-    def from_cached(self, features: Tensor) -> Tensor:
-        return self.after_frozen(features) if self._caches_lower else features
+    def from_cached(self, features: Tensor, kept: Tensor | None = None) -> Tensor:
+        return self.after_frozen(_only(kept, features)) if self._caches_lower else features
 
     def frozen_output(self, frames: Tensor, kept: Tensor | None = None) -> Tensor:
         """[B, T, 1 + patches, width], of which the first is CLIP's class token, or zeros."""
@@ -89,11 +89,7 @@ class VisionTower(Tower, VisionEncoder):
         pixels = self.prepare(frames.flatten(0, 1), (rows * self._patch, columns * self._patch))
         tokens = self.body.embeddings(pixels, interpolate_pos_encoding=True)
         tokens = self.body.pre_layrnorm(tokens) if self._has_class_token else F.pad(tokens, (0, 0, 1, 0))
-        tokens = tokens.unflatten(0, frames.shape[:2])
-        if kept is not None:
-            places = F.pad(kept + 1, (1, 0))[:, None, :, None]
-            tokens = tokens.gather(2, places.expand(-1, tokens.shape[1], -1, self.width))
-        return self._through(tokens, range(self.frozen_blocks))
+        return self._through(_only(kept, tokens.unflatten(0, frames.shape[:2])), range(self.frozen_blocks))
 
     def after_frozen(self, tokens: Tensor) -> Tensor:
         tokens = self._through(tokens, range(self.frozen_blocks, len(self.body.encoder.layers)))
@@ -123,6 +119,14 @@ class VisionTower(Tower, VisionEncoder):
                 hidden = self.temporal[str(number)](hidden, frames)
             hidden = self.body.encoder.layers[number](hidden, None)
         return F.pad(hidden, (0, 0, unused, 0)).unflatten(0, tokens.shape[:2])  # type: ignore[no-any-return]
+
+
+def _only(kept: Tensor | None, tokens: Tensor) -> Tensor:
+    """The first token of each frame, and the patches at `kept` [B, K]."""
+    if kept is None:
+        return tokens
+    places = F.pad(kept + 1, (1, 0))[:, None, :, None]
+    return tokens.gather(2, places.expand(-1, tokens.shape[1], -1, tokens.shape[3]))
 
 
 class TemporalAttention(Block):

@@ -127,8 +127,8 @@ class PretrainTask(Task[VideoLanguageModel]):
             source = replace(source, sampling=replace(source.sampling, augmentation=augmentation))
         self._passes[name] = preprocessing.forward_pass(source, usage, self._teachers)
         if self._passes[name].contrasts and self._builder.text_tower and self.config.contrastive.drop_patches:
-            if entry.cache:
-                raise InputError("`cache` holds every patch. Turn it off, or contrastive.drop_patches.")
+            if entry.cache and self.config.model.vision.freeze:
+                raise InputError("`cache` holds the whole tower's output. Remove contrastive.drop_patches.")
             source = replace(source, drops_patches=True)
         negatives = {needs.negatives for needs in needs_of(usage.objectives)}
         planned = entry.for_source(

@@ -37,7 +37,8 @@ def step_flops(
         per_token = sum(
             2 * value.numel() * (_WITH_BACKWARD if value.requires_grad else 1) for value in weights
         )
-        flops += per_token * batch.texts.tower.numel()
+        texts = len(batch.distinct[0] if batch.distinct and not forward.bucketed_to else batch.texts.tower)
+        flops += per_token * texts * batch.texts.tower.shape[1]
     return flops + passes * per_clip * len(batch.visual)
 
 

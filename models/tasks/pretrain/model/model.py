@@ -92,11 +92,12 @@ class VideoLanguageModel(nn.Module):
 
         `patch_mask` hides patches. With `kept`, a vision tower computes only those.
         """
+        only = () if kept is None else (kept,)
         if visual.dtype != torch.uint8:
-            features = self.vision.from_cached(visual.float())
+            features = self.vision.from_cached(visual.float(), *only)
         else:
             frames = normalize(visual) if patch_mask is None else hide_patches(normalize(visual), patch_mask)
-            features = self.vision(frames) if kept is None else self.vision(frames, kept)
+            features = self.vision(frames, *only)
         return features if self.text_tower else self._video_tokens(features)
 
     def embed_video(self, video: Tensor) -> Tensor:

@@ -162,7 +162,10 @@ class Activations:
         kept = kept[:, : max(1, round((1 - rate) * kept.shape[1]))] if rate and kept is not None else None
         is_own_pass = self._hides_patches or kept is not None
         video = self.model.encode_video(self.batch.visual, kept=kept) if is_own_pass else self.video
-        return self.model.embed_video(video), self.model.embed_text(self.batch.texts)
+        texts, (rows, places) = self.batch.texts, self.batch.distinct or (slice(None), slice(None))
+        assert texts.tower is not None
+        text = self.model.embed_text(texts._replace(tower=texts.tower[rows]))[places]
+        return self.model.embed_video(video), text
 
     def _fuse_own_pairs(self, wanted: Tensor, most: int, causal: bool = False) -> tuple[Tensor, Tensor]:
         """Patches and words, valid where `wanted` [B, V + L] is true. No row wants more than `most`."""
@@ -202,6 +205,7 @@ def with_bucketed_text(batch: VideoTextBatch, max_tokens: int) -> VideoTextBatch
         texts=Texts(F.pad(ids, more), attention_mask, slots, tower),
         word_mask=F.pad(batch.word_mask, more),
         attention=batch.attention._replace(word_noise=word_noise),
+        distinct=None,
     )
 
 

@@ -64,7 +64,10 @@ ACTS = {
         with model=null model.pretrained=clip train.a.objectives=vtc:
             model.pretrained=siglip model.temporal.layers=1 model.frozen.vision_blocks=1
             model.frozen.text_blocks=1 model.frozen.word_table=false contrastive.loss=sigmoid
-            contrastive.drop_patches=0.5
+            contrastive.drop_patches=0.5 model.lora.rank=2 train.a.augment.min_area=0.1 train.a.augment.flip=1
+            train.a.augment.jitter=0.5
+        with model=null model.pretrained=clip train.a.objectives=vtc model.lora.rank=2:
+            model.lora.alpha=1
         with model=null model.pretrained=clip train.a.objectives=vtc contrastive.drop_patches=0.5:
             contrastive.drop_until=0
         with model.vision.depths=null:

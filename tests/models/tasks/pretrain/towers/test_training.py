@@ -9,6 +9,7 @@ from PIL import Image
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
+from metaloom.models.tasks.pretrain.objectives.forward import Pool
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.data.pack import pack
 
@@ -61,13 +62,15 @@ def test_frozen_blocks_stay_and_their_cached_output_gives_the_same_run(tower_run
     assert still == {name for name in before if ".layers.0." in name or ".embeddings." in name}
 
 
-def test_dropped_patches_are_not_computed_until_the_last_steps(tower_run, monkeypatch):
+@pytest.mark.parametrize("cache", [False, True])
+def test_dropped_patches_are_not_computed_until_the_last_steps(tower_run, monkeypatch, cache):
     from metaloom.models.vision.tower import VisionTower
 
     lengths, finish = [], VisionTower.after_frozen
     monkeypatch.setattr(VisionTower, "after_frozen", lambda *a: lengths.append(a[1].shape[2]) or finish(*a))
     dropping = ("contrastive={drop_patches: 0.45, drop_until: 0.75}", "val=null")
-    tower_run("a", "CLIP", *ONLY_VTC, *dropping).train_here()
+    cached = ("model.frozen.vision_blocks=1", f"train.images.cache={cache}", f"train.videos.cache={cache}")
+    tower_run("a", "CLIP", *ONLY_VTC, *dropping, *cached).train_here()
     assert lengths[-4:] == [1 + 5] * 3 + [1 + 9]
 
 
@@ -151,6 +154,19 @@ def test_class_names_stand_in_for_captions(tower_run, tiny_data, tmp_path):
     run = tower_run(
         "a", "CLIP", *ONLY_VTC, f"train.images.data={tmp_path / 'set.yaml'}", "train.images.prompt=a"
     )
-    source = open_task(run.config, run._settings, ranks=1).entries["images"].source
+    task = open_task(run.config, run._settings, ranks=1)
+    source = task.entries["images"].source
     [tokens] = source.example(0, np.random.default_rng(0)).texts
     assert tokens.key == source.tokenizer.encode("A red ring", 12).key
+
+    # Each name is embedded once, to the same effect.
+    batch = source.collate([source.example(index, np.random.default_rng(0)) for index in range(8)])
+    model, forward, sizes = task.build_model(None), task._passes["images"], []
+    model.text_tower.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    weight = model.text_tower.body.encoder.layers[0].mlp.fc1.weight
+    once, each = (
+        torch.autograd.grad(forward(model, data, Pool())["vtc"].sums()["loss"], weight)
+        for data in (batch, batch._replace(distinct=None))
+    )
+    assert sizes == [2, 8]
+    torch.testing.assert_close(once, each, rtol=1e-4, atol=1e-5)
