@@ -11,7 +11,7 @@ from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.registry import task_class_in
 
 ROOT = Path(__file__).resolve().parents[1]
-RECIPES = sorted([*ROOT.glob("yaml/*.yaml"), *ROOT.glob("yaml/demo/*.yaml")])
+RECIPES = sorted(set(ROOT.glob("yaml/**/*.yaml")) - set(ROOT.glob("yaml/datasets/*")))
 
 
 def keys(value, prefix=""):
@@ -27,7 +27,7 @@ def keys(value, prefix=""):
 def test_the_configuration_page_lists_exactly_the_settings():
     named = {"train": {"NAME": {"data": "a", "batch": 1}}, "val": {"NAME": {"data": "a"}}}
     config = PretrainConfig(
-        output="a", steps=1, wandb={}, profile={}, optimizer={"groups": {"NAME": {}}}, **named
+        output="a", steps=1, wandb={}, profile={}, model={"lora": {}}, optimizer={"groups": {"NAME": {}}}, **named
     )
     expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
     rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)

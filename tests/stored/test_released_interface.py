@@ -93,7 +93,7 @@ def test_all_that_was_released_is_still_offered(offered, release):
 
 
 def test_docs_and_messages_name_only_flags_that_exist(offered):
-    patterns = ["README.md", "docs/**/*.md", "yaml/*.yaml"]
+    patterns = ["README.md", "docs/**/*.md", "yaml/**/*.yaml"]
     patterns += [f"{layer}/**/*.py" for layer in ("datasets", "engine", "models", "tools")]
     named = {
         (command, flag)

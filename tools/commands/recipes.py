@@ -8,7 +8,7 @@ def copy_recipes(folder: Path) -> list[str]:
     """Leaves alone any file that is there already. Returns what to tell the user."""
     lines = []
     with as_file(files("metaloom") / "yaml") as shipped:
-        for recipe in sorted([*shipped.glob("*.yaml"), *shipped.glob("datasets/*.yaml")]):
+        for recipe in sorted(set(shipped.rglob("*.yaml")) - set(shipped.glob("demo/*"))):
             copy = folder / recipe.relative_to(shipped)
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,55 @@
+# SigLIP 2 taught video on 8 GPUs: shards of clips and of photos, `vtc` with masked visual modelling.
+#
+#   metaloom data yaml --from 's3://corpus/clips/{00000..00999}.tar' --out data/clips.train.yaml
+#   metaloom data yaml --from 's3://corpus/photos/{00000..00999}.tar' --out data/photos.train.yaml
+#   metaloom data protocol msrvtt-1ka --media MSRVTT/videos --annotations MSRVTT --out data/msrvtt-1ka.yaml
+#   metaloom train yaml/towers/siglip2-video.yaml --nproc 8
+#
+# NOT TRAINED. It has run for a few steps at a small batch on a CPU, and its settings are customary, not tuned.
+output: ../../runs/siglip2-video
+steps: 20000
+eval_every: 2000
+compile: true
+ema_decay: 0.999
+
+train:
+  # Every sample of a batch is in the contrastive pool, whatever `micro_batch` and the number of GPUs.
+  clips:
+    data: ../../data/clips.train.yaml
+    frames: 8
+    batch: 2048
+    micro_batch: 16
+    weight: 3
+    captions: random
+    objectives: [vtc, mvm_feature]
+    augment: {min_area: 0.6}
+  # Photos keep what the model knew.
+  photos:
+    data: ../../data/photos.train.yaml
+    batch: 8192
+    micro_batch: 256
+    weight: 1
+    objectives: [vtc]
+
+val:
+  msrvtt: {data: ../../data/msrvtt-1ka.yaml, frames: 8}
+
+model:
+  pretrained: google/siglip2-base-patch16-224
+  temporal: {layers: 6}
+
+contrastive: {drop_patches: 0.5}
+masks: {kinds: [random], patch_rate: 0.5}
+targets:
+  feature: {teacher: google/siglip2-base-patch16-224}
+
+optimizer:
+  lr: 1e-5
+  betas: [0.9, 0.95]
+  weight_decay: 0
+  layer_decay: 0.9
+  warmup: 0.05
+  schedule: cosine
+  groups:
+    vision.temporal: {lr_scale: 10, weight_decay: 0.05}
+    heads.mvm_feature: {lr_scale: 30, weight_decay: 0.05}
