@@ -93,6 +93,17 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
 
 
+def device_named(name: str | torch.device) -> torch.device:
+    """`auto`, or any name of torch's that this machine has."""
+    if name == "auto":
+        return _choose_device("auto")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:  # The second is a build without CUDA's.
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f"device: cannot use '{name}' ({reason}). Choose cpu, cuda or auto.") from None
+
+
 def _choose_device(wish: str) -> torch.device:
     if wish == "cpu":
         return torch.device("cpu")

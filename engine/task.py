@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from metaloom.datasets.loader.metaloader import Entry, MetaLoader, MicroBatch
@@ -59,6 +60,11 @@ class Trained(ABC):
     @abstractmethod
     def __init__(self, folder: Path) -> None:
         """Builds `module` offline from an export or a checkpoint, on the CPU and in evaluation mode."""
+
+    def move_to(self, device: torch.device) -> None:
+        """For `metaloom.load(..., device=)`. Its methods still take and give values on the CPU."""
+        if device.type != "cpu":
+            raise InputError("This task's methods run on the CPU alone. Leave out `device`.")
 
     def validation(self, data: Path, settings: Any) -> Validation:
         raise InputError("This model's task is evaluated only in training. Name the data under `val`.")

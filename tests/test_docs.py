@@ -27,7 +27,13 @@ def keys(value, prefix=""):
 def test_the_configuration_page_lists_exactly_the_settings():
     named = {"train": {"NAME": {"data": "a", "batch": 1}}, "val": {"NAME": {"data": "a"}}}
     config = PretrainConfig(
-        output="a", steps=1, wandb={}, profile={}, model={"lora": {}}, optimizer={"groups": {"NAME": {}}}, **named
+        output="a",
+        steps=1,
+        wandb={},
+        profile={},
+        model={"lora": {}},
+        optimizer={"groups": {"NAME": {}}},
+        **named,
     )
     expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
     rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)

@@ -5,11 +5,14 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from metaloom.engine.distributed.launch import launch
 from metaloom.engine.monitoring.logs import log_to_console
 from metaloom.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    import torch
 
 FilePath = str | os.PathLike[str]
 
@@ -22,7 +25,7 @@ def train(config: FilePath, overrides: Sequence[str] = (), *, nproc: int = 1) ->
     log_to_console()
     overrides = [overrides] if isinstance(overrides, str) else overrides
     if nproc > 1:
-        _run_on_ranks(["train", "--", os.fspath(config), *overrides], nproc)
+        run_on_ranks(["train", "--", os.fspath(config), *overrides], nproc)
         return
     from metaloom.engine.distributed.ranks import world_size
     from metaloom.engine.job import run_job
@@ -50,26 +53,31 @@ def evaluate(
         options = ["--json", *(f"--{flag}={os.fspath(path)}" for flag, path in places.items() if path)]
         with tempfile.TemporaryFile() as output:
             arguments = ["eval", *options, "--", os.fspath(model), *map(str, paths), *overrides]
-            _run_on_ranks(arguments, nproc, output.fileno())
+            run_on_ranks(arguments, nproc, output.fileno())
             output.seek(0)
             return [json.loads(line) for line in output if line.startswith(b"{")]
-    from metaloom.tools.commands.evaluate import evaluate_model
+    from metaloom.tools.commands.evaluate import evaluate_models, raise_failures
 
     lines, folder = (Path(path) if path else None for path in (predictions, out))
-    return evaluate_model(Path(model), paths, overrides, lines, folder)
+    results = evaluate_models([Path(model)], paths, overrides, lines, folder)
+    raise_failures(results)
+    return [result.as_json() for result in results]
 
 
-def load(model: FilePath) -> Any:
-    """An exported model, a checkpoint, or a run's latest weights, on the CPU. Its methods are its task's."""
+def load(model: FilePath, *, device: "str | torch.device" = "cpu") -> Any:
+    """An exported model, a checkpoint, a run's latest weights, or a CLIP. Its methods are its task's."""
+    from metaloom.engine.machine import device_named
     from metaloom.models.tasks.registry import trained_class_of
 
+    target = device_named(device)
     folder, trained_class = trained_class_of(Path(model))
     trained = trained_class(folder)
     trained.module.eval()  # Some load their weights at first use, and damage should show now.
+    trained.move_to(target)
     return trained
 
 
-def _run_on_ranks(arguments: list[str], ranks: int, stdout: int | None = None) -> None:
+def run_on_ranks(arguments: list[str], ranks: int, stdout: int | None = None) -> None:
     if "RANK" in os.environ:
         raise InputError(
             "--nproc starts ranks, and this process is one already. Under torchrun, leave it out."

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +46,14 @@ class ClassNames:
                 if places.setdefault(key, place) != place:
                     raise InputError(f"{path}, line {line}: '{key}' stands for two classes. Change one.")
         return cls(path, [name for _, name, _ in classes], places)
+
+    @classmethod
+    def of_labels(cls, labels: Iterable[str | None], dataset: Path) -> "ClassNames":
+        """A dataset's own, with underscores read as spaces."""
+        names = {label.casefold(): label.replace("_", " ") for label in sorted(set(filter(None, labels)))}
+        if len(names) < 2:
+            raise InputError(f"{dataset} has fewer than two classes. Name all of them in a `classes` file.")
+        return cls(dataset, list(names.values()), {label: place for place, label in enumerate(names)})
 
     def place_of(self, label: str, key: str) -> int:
         """Where the class with this name or number is in `names`. `key` is the media that has it."""

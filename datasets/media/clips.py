@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -40,6 +40,8 @@ class ClipSampling:
     resample: Resample = "bilinear"
     augmentation: Augmentation | None = None
     """Applied only where there is a generator, and then the frames vary with any `crop`."""
+    position: float = field(default=0.5, repr=False)
+    """Where along the longer side a fixed crop is taken, from 0 to 1."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.frames <= MAX_FRAMES:
@@ -127,13 +129,15 @@ def _to_square(pixels: Pixels, sampling: ClipSampling, place: tuple[float, float
         return resize(pixels, size, size, resample=resample)
     if sampling.crop == "pad":
         return _pad(pixels, size, resample)
-    return _crop_at(pixels, size, resample, *place) if place else _crop_middle(pixels, size, resample)
+    if place:
+        return _crop_at(pixels, size, resample, *place)
+    return _fixed_crop(pixels, size, resample, sampling.position)
 
 
-def _crop_middle(pixels: Pixels, size: int, resample: Resample) -> Pixels:
-    """Resizes the short side to `size`, and cuts out the middle square."""
+def _fixed_crop(pixels: Pixels, size: int, resample: Resample, position: float) -> Pixels:
+    """Resizes the short side to `size`, and cuts out a square."""
     height, width = scaled_shape(pixels, size)
-    top, left = (height - size) // 2, (width - size) // 2
+    top, left = int((height - size) * position), int((width - size) * position)
     if (height, width) == pixels.shape[:2]:
         return pixels[top : top + size, left : left + size]
     rows, columns = pixels.shape[:2]

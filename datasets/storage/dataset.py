@@ -191,6 +191,14 @@ class MediaDataset:
                 raise BadSampleError(f"caption {number} has gone since the dataset was opened")
         return Sample(key, media, captions[0])
 
+    def samples_with(self, index: int) -> list[Sample]:
+        """In a dataset of one sample per media: that media with each of its captions."""
+        start, end = self.table.group_starts[index : index + 2]
+        pairs = self.table.grouped_pairs[start:end].tolist()
+        shard, row = self.locate(media := pairs[0][0])
+        key, captions = shard.row(row)
+        return [Sample(key, media, captions[number]) for _, number in pairs if number < len(captions)]
+
     def caption_with_meta(self, index: int) -> Caption:
         """With the metadata of the media's row too, where the caption is from another file."""
         sample = self.sample(index)

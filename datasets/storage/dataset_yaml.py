@@ -37,6 +37,7 @@ DATASET_KEYS = {
     "media_folder": "A folder of images, videos or folders of frames.",
     "concat": "Other dataset yamls, whose samples together are this dataset.",
     "where": "Which samples to keep, such as 'similarity >= 0.3 and language in [en, de]'.",
+    "similarity": "A similarity.npy of `metaloom embed`, which gives the samples that metadata.",
     "composite": "Whether `img` and `caption` name several shards, in a list or a list file.",
     "caption": "A caption TSV with the same rows, or any caption file to join by key.",
     "linelist": "A file of the rows to use.",
@@ -78,6 +79,7 @@ class DatasetYaml:
     linelist: Path | None = None
     caption_linelist: Path | None = None
     where: str | None = None
+    similarity: Path | None = None
     protocol: PublishedProtocol | None = None
     parts: list["DatasetYaml"] = field(default_factory=list)
     """Those of `concat`, which stand in place of `files`."""
@@ -127,7 +129,14 @@ def _read(path: Path, outer: tuple[Path, ...], numbers: Iterator[int]) -> Datase
         inner = [_read(part, (*outer, path.resolve()), numbers) for part in parts]
         warnings = reader.warnings + [warning for part in inner for warning in part.warnings]
         return DatasetYaml(
-            path, storage, [], where=reader.where(), parts=inner, errors=reader.errors, warnings=warnings
+            path,
+            storage,
+            [],
+            where=reader.where(),
+            similarity=reader.file("similarity"),
+            parts=inner,
+            errors=reader.errors,
+            warnings=warnings,
         )
     files, index_folder = reader.shards(storage, composite), reader.text("index_folder")
     description = DatasetYaml(
@@ -144,6 +153,7 @@ def _read(path: Path, outer: tuple[Path, ...], numbers: Iterator[int]) -> Datase
         linelist=reader.file("linelist"),
         caption_linelist=reader.file("caption_linelist"),
         where=reader.where(),
+        similarity=reader.file("similarity"),
         protocol=reader.protocol(),
         errors=reader.errors,
         warnings=reader.warnings,
@@ -185,7 +195,13 @@ class _Reader:
     def parts(self) -> list[Path]:
         if not self._values.get("concat"):
             return []
-        for key in self._values.keys() & DATASET_KEYS.keys() - {"format", "concat", "where", *STORAGES}:
+        for key in self._values.keys() & DATASET_KEYS.keys() - {
+            "format",
+            "concat",
+            "where",
+            "similarity",
+            *STORAGES,
+        }:
             self.errors.append(
                 f"{self._place(key)} does not go with 'concat'. Set it in the yamls listed there."
             )

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import EVERY, Caption
 from metaloom.datasets.files.ranges import File
+from metaloom.datasets.sampling import keyed_seed
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.registry import storage_class
+from metaloom.datasets.storage.samples.similarities import Similarities
 from metaloom.datasets.storage.storage import CaptionCensus, Storage, placed
 from metaloom.datasets.storage.tsv.caption_rows import CaptionRows, caption_rows_for, join_reports
 from metaloom.datasets.storage.tsv.joined_captions import pairings
@@ -24,6 +26,7 @@ class Shard:
     visual: Storage
     captions: CaptionRows | None = None
     """Those of the yaml's `caption`, which stand in for the storage's own."""
+    similarities: Similarities | None = None
 
     @property
     def has_captions(self) -> bool:
@@ -46,11 +49,17 @@ class Shard:
         return key, self.with_meta(row, captions)
 
     def with_meta(self, row: int, captions: list[Caption]) -> list[Caption]:
-        """Gives captions from a file the metadata that the storage has for their row."""
+        """Gives captions from a file the metadata that the storage has for their row, and any similarity."""
+        if self.similarities:
+            captions = [self.similarities.added_to(each, self.pair_id(row, each)) for each in captions]
         with suppress(BadSampleError):
             if self.captions and (meta := self.visual.captions(row)[0].meta):
                 return [replace(caption, meta={**meta, **caption.meta}) for caption in captions]
         return captions
+
+    def pair_id(self, row: int, caption: Caption) -> int:
+        """The same for a sample in any dataset that has it."""
+        return keyed_seed(self.visual.path.name, self.visual.key(row), caption.text, repr(caption.span))
 
     def count_captions(self, census: CaptionCensus) -> NDArray[np.int32]:
         """Captions per row; -1 where the row is damaged."""

@@ -1,7 +1,7 @@
 """A dataset seen as its distinct clips, each with the captions that belong to it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,8 +60,13 @@ class GallerySource:
     dataset: MediaDataset
     items: dict[int, GalleryItem]
     sampling: ClipSampling
-    views: int = 1
+    clips: int = 1
     features: FeatureCache | None = None
+    crops: int = 1
+
+    @property
+    def views(self) -> int:
+        return self.clips * self.crops
 
     @property
     def fingerprint(self) -> str:
@@ -73,6 +78,10 @@ class GallerySource:
     def key(self, index: int) -> str:
         return self.items[index].sample.key
 
+    def samples_of(self, clips: Iterable[BadSample]) -> list[BadSample]:
+        """All the samples that are lost with these unreadable clips."""
+        return [replace(bad, index=index) for bad in clips for index in self.items[bad.index].indices]
+
     def prefetch(self, indices: Sequence[int]) -> None:
         if not self.features:
             self.dataset.prefetch(indices)
@@ -81,8 +90,13 @@ class GallerySource:
         sample = self.items[index].sample
         if self.features:
             return [Clip(self.features.read(sample), stretched=False)]
-        views = ((view, self.views) for view in range(self.views))
-        return [self.dataset.read_clip(sample, self.sampling, None, view) for view in views]
+        return [
+            self.dataset.read_clip(
+                sample, replace(self.sampling, position=position), None, (clip, self.clips)
+            )
+            for clip in range(self.clips)
+            for position in (np.linspace(0, 1, self.crops).tolist() if self.crops > 1 else [0.5])
+        ]
 
     def collate(self, examples: list[list[Clip]]) -> GalleryBatch:
         visual = np.array([[view.frames for view in views] for views in examples])

@@ -71,6 +71,9 @@ class VideoTextSource:
     """Pixels on a side of the square that one mask entry stands for."""
     drops_patches: bool = False
     labels_as_text: bool = False
+    masks_end: bool = False
+    """Whether the end token of a caption that is whole may be hidden."""
+    answer_tokens: int = 1
 
     @property
     def fingerprint(self) -> str:
@@ -136,6 +139,7 @@ class VideoTextSource:
         if self.form == "caption":
             text = (caption.label or "").replace("_", " ") if self.labels_as_text else caption.text
             tokens = self.tokenizer.encode(text, self.max_tokens, self.prompt)
+            tokens.ordinary[-1] = self.masks_end and not tokens.is_cut
             return [tokens], mask_words(tokens.ordinary, self.word_rate, rng)
         if self.form == "choice":
             if caption.choice is None:
@@ -144,11 +148,11 @@ class VideoTextSource:
                 self.tokenizer.encode(caption.text, self.max_tokens, self.prompt, o) for o in caption.options
             ]
             return texts, np.zeros(len(texts[0].ids), bool)
-        tokens = self.tokenizer.encode_blanks(caption.text, self.max_tokens, self.prompt)
+        tokens = self.tokenizer.encode_blanks(caption.text, self.max_tokens, self.prompt, self.answer_tokens)
         word_mask = np.zeros(len(tokens.ids), bool)
-        # An answer that is not one token of the vocabulary leaves its blank without a target.
-        if (answer := self.tokenizer.single_token(caption.answer or "")) is not None:
-            blank = np.argmax(tokens.ids == self.tokenizer.mask_id)
+        # An answer that does not fit leaves its blank without a target.
+        if answer := self.tokenizer.answer_ids(caption.answer or "", self.answer_tokens):
+            blank = np.flatnonzero(tokens.ids == self.tokenizer.mask_id)[: len(answer)]
             tokens.ids[blank], word_mask[blank] = answer, True
         return [tokens], word_mask
 

@@ -1,8 +1,9 @@
 """Text to token ids, for the vocabularies of BERT, RoBERTa, T5 and their like."""
 
+import itertools
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,13 +90,36 @@ class Tokenizer:
     def save(self, path: Path) -> None:
         path.write_text(self.definition, encoding="utf-8")
 
+    def standalone(self, max_tokens: int) -> tokenizers.Tokenizer:
+        """For other code: one that frames, cuts and pads a text by itself, to `max_tokens`."""
+        backend = open_backend(self.definition, "tokenizer")
+        first, last, pad = map(backend.id_to_token, (self.cls_id, self.sep_id, self.pad_id))
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            [first, "$A", last], special_tokens=[(first, self.cls_id), (last, self.sep_id)]
+        )
+        backend.enable_truncation(max_tokens)
+        backend.enable_padding(pad_id=self.pad_id, pad_token=pad, length=max_tokens)
+        return backend
+
     def word(self, token_id: int) -> str:
         return str(self._backend.decode([token_id], skip_special_tokens=False)).strip()
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text up to the first end token."""
+        ids = list(itertools.takewhile(lambda token: token != self.sep_id, ids))
+        if self._backend.decoder is None:  # As in one made from a vocab.txt.
+            return str(tokenizers.decoders.WordPiece().decode(list(map(self._backend.id_to_token, ids))))
+        return str(self._backend.decode(ids, skip_special_tokens=False)).strip()
+
     def single_token(self, word: str) -> int | None:
         """The id of a word in mid-sentence, if the vocabulary has it whole."""
-        ids = self._pieces(" " + word.strip())
-        return ids[0] if len(ids) == 1 and ids[0] != self.unknown_id else None
+        return (self.answer_ids(word, 1) or [None])[0]
+
+    def answer_ids(self, answer: str, length: int) -> list[int] | None:
+        """Its tokens in mid-sentence, filled up with end tokens. None if too many, or unknown."""
+        ids = self._pieces(" " + answer.strip())
+        fits = 0 < len(ids) <= length and self.unknown_id not in ids
+        return ids + [self.sep_id] * (length - len(ids)) if fits else None
 
     def encode(self, text: str, max_tokens: int, prompt: str = "", ending: str = "") -> Tokens:
         """[CLS] prompt text [SEP], then `ending` and another [SEP] if given. The text is cut to fit."""
@@ -109,14 +133,17 @@ class Tokenizer:
             head, body[:room] + tail, max_tokens, len(body) > room or len(last) >= max(1, len(tail))
         )
 
-    def encode_blanks(self, text: str, max_tokens: int, prompt: str = "") -> Tokens:
-        """Turns each `[MASK]` or `___` into the mask token, or appends one. The first is never cut off."""
+    def encode_blanks(self, text: str, max_tokens: int, prompt: str = "", width: int = 1) -> Tokens:
+        """Turns each `[MASK]` or `___` into the mask token, or appends one.
+
+        The first is `width` masks wide, and is never cut off.
+        """
         first, *rest = _BLANK.split(text)
         head = self._pieces(prompt)
-        room = max(1, max_tokens - 2 - len(head))
+        room = max(width, max_tokens - 2 - len(head))
         body = self._pieces(f" {first}" if prompt else first)
-        lost = max(0, len(body) - room + 1)
-        body = body[lost:]
+        lost = max(0, len(body) - room + width)
+        body = body[lost:] + [self.mask_id] * (width - 1)
         for part in rest or [""]:
             body += [self.mask_id, *self._pieces(part)]
         return self._frame(head, body[:room], max_tokens, lost > 0 or len(body) > room)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens, open_backend, small_vocabulary
 from metaloom.errors import InputError
@@ -39,6 +40,14 @@ class TowerTokenizer(Tokenizer):
         path.with_name(TOWER_FILE).write_text(self.tower, encoding="utf-8")
         if self.words:
             super().save(path)
+
+    def standalone(self, max_tokens: int) -> tokenizers.Tokenizer:
+        """The tower's. CLIP pools at the first end token, and pads with more of them."""
+        backend = open_backend(self.tower, TOWER_FILE)
+        pad_id, length = self.padding or (backend.encode("").ids[-1], max_tokens)
+        backend.enable_truncation(max_tokens)
+        backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id), length=length)
+        return backend
 
     def encode(self, text: str, max_tokens: int, prompt: str = "", ending: str = "") -> Tokens:
         words = super().encode(text, max_tokens, prompt, ending) if self.words else super().encode("", 2)

@@ -19,6 +19,7 @@ from metaloom.engine.checkpoint.format import (
     MODEL_PREFIX,
     SOURCE_PREFIX,
     checkpoints_in,
+    read_manifest,
     verify,
 )
 from metaloom.engine.checkpoint.names import stored_names
@@ -54,19 +55,33 @@ def reading_description(folder: Path, task: str | None = None) -> Iterator[dict[
 
 
 def export_model(model: nn.Module, describe: Callable[[Path], None], folder: Path, step: int = 0) -> None:
-    stored, own = stored_names(model), model.state_dict()
-    # The format has no tied tensors, so each name gets a copy.
-    tensors = {stored(name): value.to("cpu", copy=True).contiguous() for name, value in own.items()}
     try:
         with atomic.drafting(folder) as draft:
             draft.mkdir(parents=True)
-            safetensors.torch.save_file(tensors, draft / WEIGHTS, {"format": "pt", "step": str(step)})
             describe(draft)
-            shutil.copymode(draft / DESCRIPTION, draft / WEIGHTS)  # The library writes for its owner alone.
+            write_weights(stored_tensors(model), draft, step)
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(
             f"Could not write {folder}: {error}. Run the same command again once it can be."
         ) from None
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The format has no tied tensors, so each name gets a copy."""
+    stored, own = stored_names(model), model.state_dict()
+    return {stored(name): value.to("cpu", copy=True).contiguous() for name, value in own.items()}
+
+
+def write_weights(tensors: dict[str, Tensor], folder: Path, step: int) -> None:
+    """Beside a description."""
+    safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt", "step": str(step)})
+    shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # The library writes for its owner alone.
+
+
+def step_of(model: Path) -> int:
+    """The training step of an export or a checkpoint, or of one task in those of a joint run."""
+    whole = model.parent if (model.parent / DESCRIPTION).is_file() else model
+    return read_manifest(whole).progress.step if (whole / MANIFEST).is_file() else exported_step(whole) or 0
 
 
 def check_replaceable(folder: Path) -> None:

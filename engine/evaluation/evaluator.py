@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from metaloom.datasets.loader.source import BadSample, Job, Loaded, Source
@@ -34,8 +35,11 @@ class Scores:
     unreadable: list[BadSample] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     """Text, tables and pictures for people, by file name."""
+    resampled: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    """Each value on every bootstrap resample. Those are the same for any model, which pairs two of them."""
 
     def add(self, other: "Scores") -> None:
+        self.resampled |= other.resampled
         self.values |= other.values
         self.intervals |= other.intervals
         self.protocol |= other.protocol

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from metaloom.datasets.files import atomic
+from metaloom.errors import printable
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 
@@ -23,6 +24,16 @@ def csv_file(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
         for row in [header, *rows]
     )
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+
+
+def markdown_text(text: object) -> str:
+    """Users' text, which stays text. An underscore inside a word is no markup."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(text)))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    lines = [f"| {' | '.join(map(markdown_text, row))} |" for row in [header, *rows]]
+    return [lines[0], "|" + "---|" * len(header), *lines[1:]]
 
 
 def png_file(pixels: np.ndarray) -> bytes:

@@ -23,8 +23,11 @@ def bootstrapped(measure: Callable[[np.ndarray], Mapping[str, float]], media: Se
     for _ in range(RESAMPLES):
         times_drawn = np.bincount(rng.integers(len(kinds), size=len(kinds)), minlength=len(kinds))
         resampled.append(measure(np.repeat(examples, times_drawn[groups])))
-    intervals = {}
-    for key in values:
-        low, high = np.percentile([figures[key] for figures in resampled if key in figures], [2.5, 97.5])
-        intervals[key] = (float(low), float(high))
-    return Scores(values, intervals)
+    by_key = {key: np.array([figures.get(key, np.nan) for figures in resampled]) for key in values}
+    intervals = {key: interval([each[key] for each in resampled if key in each]) for key in values}
+    return Scores(values, intervals, resampled=by_key)
+
+
+def interval(resampled: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return float(low), float(high)

@@ -4,7 +4,7 @@ A tie, or a score that is not a number, never counts in the model's favour.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -91,6 +91,30 @@ class ScoreTable:
                 yield rows, _sort_keys(scores, matches, columns), matches
                 if both_ways:
                     yield self.shape[0] + columns, _sort_keys(scores, matches, rows[:, None]).T, matches.T
+
+
+def rank_by_dual_softmax(
+    logits: ScoreTable, cosines: Callable[[Tensor], Tensor], evaluator: Evaluator, keep: int
+) -> list[Ranking]:
+    """Both ways, by each cosine times its logit's softmax over all queries (Cheng et al., CAMoE, 2021)."""
+
+    def column_totals() -> Tensor:
+        # In double precision, so that how the rows are divided over ranks is lost in the rounding.
+        totals = torch.full((logits.shape[1],), -torch.inf, dtype=torch.float64)
+        return reduce(torch.logaddexp, (own.double().logsumexp(0) for _, own in logits.own_rows()), totals)
+
+    def table(totals: Callable[[Tensor], Tensor]) -> ScoreTable:
+        def own_rows() -> Iterator[tuple[Tensor, Tensor]]:
+            for rows, own in logits.own_rows():
+                cosine = cosines(own)
+                # In the order of the products, which themselves would underflow into ties.
+                yield rows, cosine.sign() / (1 - cosine.abs().log() - (own - totals(own)))
+
+        return replace(logits, own_rows=own_rows)
+
+    over_rows = reduce(torch.logaddexp, evaluator.ranks.collect(column_totals)).float()
+    [rows] = table(lambda _: over_rows).rank(evaluator, keep, both_ways=False)
+    return [rows, table(lambda own: own.logsumexp(1, keepdim=True)).rank(evaluator, keep)[1]]
 
 
 def _sort_keys(scores: Tensor, matches: Tensor, candidates: Tensor) -> Tensor:

@@ -98,6 +98,18 @@ class Tower(Wrapper):
         first = [part for name, part in self.body.named_children() if name in ("embeddings", "pre_layrnorm")]
         return [*first, *self.body.encoder.layers[: self.frozen_blocks]] if self.frozen_blocks else []
 
+    def merged_tensors(self) -> dict[str, Tensor]:
+        """Those of `body`, under transformers' own names, with any adapters added into their layers."""
+        tensors = self.body.state_dict()
+        for name, layer in self.body.named_modules():
+            if hasattr(layer, "base_layer"):
+                tensors[f"{name}.base_layer.weight"] = layer.weight + layer.get_delta_weight("default")
+        return {
+            name.replace(".base_layer.", "."): value.detach()
+            for name, value in tensors.items()
+            if ".lora_" not in name
+        }
+
     def _add_adapters(self, lora: LoraShape) -> None:
         require_extra("lora", "peft")
         import peft

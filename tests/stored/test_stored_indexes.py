@@ -1,4 +1,4 @@
-"""index-1 has a tar, a Parquet file and a media folder, each with the yaml and index of `data yaml --from`."""
+"""index-1 has a tar, a Parquet file and a media folder, each as `data yaml --from` indexed it."""
 
 import tarfile
 from pathlib import Path

@@ -19,6 +19,23 @@ AnyModel = Annotated[
 ]
 Nproc = Annotated[int, Option(min=1, max=1024, help="Ranks to start on this machine.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:1 or auto.")]
+Metrics = Annotated[
+    list[str] | None,
+    Option(
+        "--metric", metavar="NAME", help="A column of the table. Repeat it.", show_default="the main ones"
+    ),
+]
+Tables = Annotated[
+    list[Path] | None,
+    Option("--table", metavar="FILE", help="Write the table as .md, .csv or .tex. Repeat it."),
+]
+
+
+def flags_for_ranks(**options: object) -> list[str]:
+    """Spells out a command's options again."""
+    given = {name: value if isinstance(value, list) else [value] for name, value in options.items() if value}
+    return [f"--{name}" + ("" if each is True else f"={each}") for name in given for each in given[name]]
 
 
 def files_and_settings(arguments: list[str]) -> tuple[list[Path], list[str]]:

@@ -2,13 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from metaloom.errors import printable
-from metaloom.tools.cli.arguments import print_lines
+from metaloom.tools.cli.arguments import AnyModel, print_lines
 
 app = typer.Typer()
 
@@ -31,6 +31,31 @@ def import_checkpoint(
     check_replaceable(out)
     model, saved_config = convert(checkpoint, text_model)
     export_model(model, saved_config.write, out.resolve())
+    print(f"Wrote {printable(str(out))}.", file=sys.stderr)
+
+
+@app.command()
+def export(
+    model: AnyModel,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    form: Annotated[
+        Literal["metaloom", "transformers", "onnx"], Option("--format", help="Which code will load it.")
+    ] = "metaloom",
+    best: Annotated[bool, Option("--best", help="A run's best checkpoint, in place of its latest.")] = False,
+    towers_only: Annotated[
+        bool, Option("--towers-only", help="For transformers: leave out temporal layers and fusion.")
+    ] = False,
+    frames: Annotated[
+        int | None, Option(min=1, max=1024, help="For onnx: frames per clip.", show_default="the model's")
+    ] = None,
+) -> None:
+    """Write a model with its model card, for metaloom, transformers or an ONNX runtime.
+
+    Example: metaloom export runs/mine --best --format transformers --out mine
+    """
+    from metaloom.tools.export.command import export_as
+
+    export_as(model, form, out, best, towers_only, frames)
     print(f"Wrote {printable(str(out))}.", file=sys.stderr)
 
 

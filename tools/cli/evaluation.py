@@ -15,8 +15,11 @@ from metaloom.tools import api
 from metaloom.tools.cli.arguments import (
     AnyModel,
     Json,
+    Metrics,
     Nproc,
+    Tables,
     files_and_settings,
+    flags_for_ranks,
     print_lines,
 )
 from metaloom.tools.terminal import table
@@ -30,21 +33,42 @@ def evaluate(
     arguments: Annotated[
         list[str], Argument(metavar="DATA.yaml ... [key=value ...]", help="Datasets, settings.")
     ],
+    more_models: Annotated[
+        list[Path] | None,
+        Option("--model", metavar="MODEL", help="Another model, to compare with the first."),
+    ] = None,
+    metrics: Metrics = None,
+    tables: Tables = None,
     predictions: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON line per example.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the task's tables and pictures.")] = None,
     nproc: Nproc = 1,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a saved model: zero-shot retrieval, classification, questions, or its task's own metrics.
+    """Evaluate models: zero-shot retrieval, classification, questions, captions, or a task's own metrics.
 
     Example: metaloom eval demo/run demo/data/videos.val.yaml shortlist=32
+
+    Example: metaloom eval google/siglip2-base-patch16-224 ucf101.yaml --model runs/mine --table paper.tex
     """
-    results = api.evaluate(
-        model, *files_and_settings(arguments), predictions=predictions, out=out, nproc=nproc
-    )
+    if nproc > 1:
+        flags = {"model": more_models, "metric": metrics, "table": tables}
+        options = flags_for_ranks(**flags, predictions=predictions, out=out, json=as_json)
+        return api.run_on_ranks(["eval", *options, "--", str(model), *arguments], nproc)
+    from metaloom.tools.commands.evaluate import evaluate_models, raise_failures
+    from metaloom.tools.commands.score_table import ScoreTable, check_table_names
+
+    check_table_names(tables or [])
+    models = [model, *(more_models or ())]
+    results = evaluate_models(models, *files_and_settings(arguments), predictions, out)
     if os.environ.get("RANK", "0") == "0":
-        for result in results:
-            print_lines([json.dumps(result)] if as_json else _result_lines(result))
+        compared = ScoreTable.of_results(results, metrics)
+        compared.write(tables or [])
+        if more_models:
+            print_lines(map(json.dumps, compared.with_differences(results)) if as_json else compared.lines())
+        else:
+            for result in (each.as_json() for each in results if each.scores):
+                print_lines([json.dumps(result)] if as_json else _result_lines(result))
+    raise_failures(results)
 
 
 def _result_lines(result: dict[str, Any]) -> Iterable[str]:
@@ -58,7 +82,10 @@ def _result_lines(result: dict[str, Any]) -> Iterable[str]:
     ]
     protocol = ", ".join(f"{key} {json.dumps(value)}" for key, value in result["protocol"].items())
     lines = table(["metric", "value", "95% interval"], rows)
-    return [result["dataset"], *lines, *([f"Protocol: {protocol}"] if protocol else []), ""]
+    from metaloom.tools.commands.score_table import protocol_note
+
+    title = ": ".join(filter(None, [result["dataset"], protocol_note(result["protocol"])]))
+    return [title, *lines, *([f"Protocol: {protocol}"] if protocol else []), ""]
 
 
 @app.command()

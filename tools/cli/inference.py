@@ -2,15 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
+from metaloom.tools import api
 from metaloom.tools.cli.arguments import (
     AnyModel,
+    Device,
     Json,
     Model,
+    Nproc,
+    Overrides,
     files_and_settings,
     print_lines,
 )
@@ -19,31 +23,106 @@ from metaloom.tools.terminal import table
 app = typer.Typer()
 
 
+_Media = Annotated[list[Path], Argument(metavar="MEDIA ...", help="Images, videos or folders of frames.")]
+_Frames = Annotated[int | None, Option(min=1, max=1024, help="Frames to take.", show_default="the model's")]
+_Size = Annotated[int | None, Option(max=4096, help="Their side in pixels.", show_default="the model's")]
+
+
 @app.command()
 def score(
     model: AnyModel,
-    media: Annotated[Path, Argument(metavar="MEDIA", help="An image, a video or a folder of frames.")],
+    media: _Media,
     texts: Annotated[list[str], Option("--text", help="A text to score. Repeat it for more.")],
-    frames: Annotated[
-        int | None, Option(min=1, max=1024, help="Frames to take.", show_default="the model's")
-    ] = None,
-    size: Annotated[
-        int | None, Option(max=4096, help="Their side in pixels.", show_default="the model's")
-    ] = None,
+    frames: _Frames = None,
+    size: _Size = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Score texts against one image or video. Higher is a better match.
+    """Score texts against images or videos. Higher is a better match.
 
     Example: metaloom score demo/run clip.mp4 --text "a red circle" --text "a blue square"
     """
-    from metaloom.models.tasks.pretrain.inference import TrainedModel
+    from metaloom.tools.commands.predict import on_each_media
 
-    matches = TrainedModel(model).score(media, texts, frames=frames, size=size)
-    pairs = list(zip(texts, matches.tolist(), strict=True))
-    if as_json:
-        print_lines([json.dumps([{"text": text, "match": match} for text, match in pairs])])
-    else:
-        print_lines(table(["match", "text"], [[f"{match:.4f}", text] for text, match in pairs]))
+    def scores(trained: Any, paths: list[Path]) -> Any:
+        return trained.score(paths, texts, frames=frames, size=size).tolist()
+
+    for path, matches in on_each_media(model, device, media, scores):
+        pairs, name = list(zip(texts, matches, strict=True)), {"media": str(path)} if len(media) > 1 else {}
+        if as_json:
+            print_lines([json.dumps([name | {"text": text, "match": match} for text, match in pairs])])
+        else:
+            lines = table(["match", "text"], [[f"{match:.4f}", text] for text, match in pairs])
+            print_lines([str(path), *lines, ""] if name else lines)
+
+
+@app.command()
+def caption(
+    model: Model,
+    media: _Media,
+    frames: _Frames = None,
+    size: _Size = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Write captions, with a model that was trained with causal_mlm and masks.end_token.
+
+    Example: metaloom caption runs/captioner clip.mp4 photo.jpg
+    """
+    from metaloom.tools.commands.predict import on_each_media
+
+    def captions(trained: Any, paths: list[Path]) -> Any:
+        return trained.caption(paths, frames=frames, size=size)
+
+    for path, text in on_each_media(model, device, media, captions):
+        print_lines([json.dumps({"media": str(path), "caption": text}) if as_json else f"{path}: {text}"])
+
+
+@app.command()
+def embed(
+    model: AnyModel,
+    data: Annotated[Path, Argument(metavar="DATA.yaml", help="A dataset, with or without captions.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Embed all of a dataset's media and captions. The same command again resumes.
+
+    Example: metaloom embed google/siglip2-base-patch16-224 data/clips.yaml --out index frames=8
+    """
+    if nproc > 1:
+        return api.run_on_ranks(
+            ["embed", f"--out={out}", "--", str(model), str(data), *(overrides or ())], nproc
+        )
+    from metaloom.tools.embeddings.embed import embed_dataset
+
+    embed_dataset(model, data, overrides or (), out)
+
+
+@app.command()
+def search(
+    folder: Annotated[Path, Argument(metavar="DIR", help="What `metaloom embed` wrote.")],
+    texts: Annotated[
+        list[str] | None, Option("--text", help="A text to search by. Repeat it for more.")
+    ] = None,
+    media: Annotated[list[Path] | None, Option(metavar="FILE", help="An image or clip to search by.")] = None,
+    among: Annotated[Literal["media", "captions"], Option(help="What to find.")] = "media",
+    top: Annotated[int, Option(min=1, max=100_000, help="How many matches.")] = 10,
+    model: Annotated[
+        Path | None, Option("--model", metavar="MODEL", help="The model, if it has moved.")
+    ] = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Find the best matches among stored embeddings.
+
+    Example: metaloom search index --text "a dog catches a frisbee" --top 5
+    """
+    from metaloom.tools.embeddings.search import match_lines, search_folder
+
+    for query, matches in search_folder(folder, texts or [], media or [], among, top, model, device):
+        rows = (json.dumps({"query": query, **match}) for match in matches)
+        print_lines(rows if as_json else [query, *match_lines(matches), ""])
 
 
 @app.command()

@@ -1,13 +1,16 @@
-"""`metaloom predict`: a saved model of any task on new input."""
+"""`metaloom predict`, `score` and `caption`: a saved model on new input, going on past any that is bad."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.evaluation.outputs import file_name, write_files
+from metaloom.engine.machine import device_named
 from metaloom.errors import InputError, RunError
 from metaloom.models.tasks.registry import trained_class_of
+
+_MEDIA_AT_ONCE = 32
 
 
 def predict_with(
@@ -33,6 +36,33 @@ def predict_with(
             taken.add(path)
         written = write_files(out, prediction.files)
         yield prediction.values | ({"files": list(map(str, written))} if written else {})
+    _raise_if_any(errors)
+
+
+def on_each_media(
+    model: Path, device: str, media: Sequence[Path], work: Callable[[Any, list[Path]], Sequence[Any]]
+) -> Iterator[tuple[Path, Any]]:
+    """`work` takes a video-language model and some of the media, and gives a result for each."""
+    from metaloom.models.tasks.pretrain.inference import TrainedModel
+
+    target, trained, errors = device_named(device), TrainedModel(model), []
+    trained.move_to(target)
+    for start in range(0, len(media), _MEDIA_AT_ONCE):
+        waiting = [list(media[start : start + _MEDIA_AT_ONCE])]
+        for paths in waiting:
+            try:
+                yield from zip(paths, work(trained, paths), strict=True)
+            except InputError as error:
+                if len(paths) > 1:
+                    waiting += [[path] for path in paths]
+                elif len(media) > 1 and str(paths[0]) in str(error):
+                    errors.append(str(error))
+                else:
+                    raise
+    _raise_if_any(errors)
+
+
+def _raise_if_any(errors: list[str]) -> None:
     if errors:
         raise RunError(
             "\n".join([*errors, f"{len(errors):,} input(s) could not be used, and were left out."])

@@ -188,6 +188,23 @@ def yaml(
 
 
 @app.command(cls=_Command)
+def protocol(
+    name: Annotated[str, Argument(metavar="NAME", help="Such as msrvtt-1ka. A wrong name lists them all.")],
+    media: Annotated[str, Option(metavar="DIR", help="Your copy of its videos or images.")],
+    annotations: Annotated[Path, Option(metavar="PATH", help="Its published files, or their folder.")],
+    out: _Out,
+    encoding: _Encoding = None,
+) -> None:
+    """Build a published benchmark from its own annotation files, with the media where it lies.
+
+    Example: metaloom data protocol ucf101 --media UCF-101 --annotations ucfTrainTestlist --out data/ucf101.yaml
+    """
+    from metaloom.tools.data.protocols.command import build_protocol
+
+    build_protocol(name, media, annotations, out, encoding)
+
+
+@app.command(cls=_Command)
 def lint(
     data: Annotated[list[Path], Argument(metavar="DATA.yaml ...", help="Dataset yamls.")],
     quick: Annotated[bool, Option("--quick", help="Decode a sample of rows instead of all.")] = False,

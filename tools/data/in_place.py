@@ -46,7 +46,7 @@ def describe_in_place(description: DatasetYaml, captions: Sequence[File], worker
             datasets.append((part, open_selection(part)))
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-        index_folder = _keep_indexes(out, [selection for _, selection in datasets])
+        index_folder = keep_indexes(out, [selection for _, selection in datasets])
         for each, _ in reversed(datasets):
             write_yaml(each.path, _keys(each, captions) | {"index_folder": index_folder})
     _tell(datasets)
@@ -83,7 +83,7 @@ def _of_split(description: DatasetYaml, whole: Selection, split: str) -> Dataset
     return replace(description, files=list(chosen), split=split if is_mixed else None)
 
 
-def _keep_indexes(out: Path, selections: list[Selection]) -> str | None:
+def keep_indexes(out: Path, selections: list[Selection]) -> str | None:
     """Beside the yaml, they serve every machine that reads it, and outlast the cache."""
     visuals = [shard.visual for selection in selections for shard in selection.shards]
     indexes = {

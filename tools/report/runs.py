@@ -13,9 +13,11 @@ from typing import Any
 
 from metaloom.datasets.files.yaml import read_yaml
 from metaloom.engine.checkpoint.exports import exported_step
+from metaloom.engine.checkpoint.format import checkpoints_in, read_manifest
 from metaloom.engine.checkpoint.train_state import flattened
 from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError
+from metaloom.models.tasks.registry import task_class
 from metaloom.tools.report.curve import Curve
 
 Record = dict[str, Any]
@@ -55,8 +57,14 @@ class Run:
         if not (is_begun or folder.metrics.path.is_file()):
             raise InputError(f"{path} is not a run folder. Give the folder that a config's `output` names.")
         config = read_yaml(folder.config).data
+        self._config = config
         self.settings = dict(flattened(config)) if isinstance(config, dict) else {}
         self.evaluations = Tail(folder.evaluations, 1)
+        self.best_step = best_step(folder)
+        self.best_score: float | None = None
+        self.best_evaluation = next(
+            (each for each in folder.evaluations if each["step"] == self.best_step), None
+        )
         self.skipped_steps = Tail(folder.skipped_steps, MOST_FAULTS)
         self.bad_samples = Tail(folder.bad_samples, MOST_FAULTS)
 
@@ -78,6 +86,8 @@ class Run:
             if key.startswith("planned/"):  # A line has every dataset's plan, but only the steps taken.
                 name = key.removeprefix("planned/")
                 self.mix[name].add(step, value, record.get(f"mix/{name}", 0))
+        if step == self.best_step:
+            self.best_score = record.get("val/score", self.best_score)
         if "resumed_from" in record:
             self.restarts.append(int(record["resumed_from"]))
         if "time/step_s" in record:
@@ -91,10 +101,27 @@ class Run:
             return "finished"
         return f"{self.curves['time/steps_left'].last:,.0f} steps to go" if self.timed_steps else "starting"
 
+    def chosen_settings(self) -> set[str]:
+        """The names of those that are not at their defaults, but for where its own files go."""
+        try:
+            config = task_class(self._config["task"], "").config_class.model_validate(self._config)
+            chosen = dict(flattened(config.model_dump(mode="json", exclude_defaults=True)))
+        except (ValueError, LookupError, TypeError):  # A task that is not installed here.
+            chosen = self.settings
+        return chosen.keys() - {"output", "cache_dir", "mirror"}
+
     def examples(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError):
             return dict(json.loads(self.folder.examples.read_bytes()))
         return {}
+
+
+def best_step(folder: RunFolder) -> int | None:
+    """As the newest whole checkpoint has it."""
+    for checkpoint in reversed(checkpoints_in(folder.checkpoints).values()):
+        with contextlib.suppress(InputError):
+            return read_manifest(checkpoint).progress.best_step
+    return None
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:

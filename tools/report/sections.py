@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from metaloom.tools.report.charts import COLOURS, Chart, Line
-from metaloom.tools.report.runs import MOST_FAULTS, PHASES, Run
+from metaloom.tools.report.runs import MOST_FAULTS, PHASES, Record, Run
 
 _UPDATES = {"train/lr": "learning rate", "train/grad_norm": "gradient norm"}
 _SPEED = {
@@ -36,11 +37,13 @@ def colour_of(number: int) -> str:
 
 
 def overview(runs: Sequence[Run]) -> Table:
-    header = ["run", "task", "step", "state", "last score", "restarts", "skipped steps", "bad samples"]
+    header = ["run", "task", "step", "state", "last score", "best score", "best step"]
+    header += ["restarts", "skipped steps", "bad samples"]
     rows = [
         [
             *(run.name, run.settings.get("task"), f"{run.step:,}", run.state),
             _number(run.curves["val/score"].last) if "val/score" in run.curves else "",
+            *(("", "") if run.best_score is None else (_number(run.best_score), f"{run.best_step:,}")),
             len(run.restarts),
             run.curves["train/skipped"].total if "train/skipped" in run.curves else 0,
             run.bad_samples.count,
@@ -59,7 +62,7 @@ def sections(runs: Sequence[Run]) -> Iterator[Section]:
     # Counts, such as the gallery's size, are whole numbers and are left to the table.
     measured = {key for run in runs for key, curve in run.curves.items() if isinstance(curve.total, float)}
     scores = {key: _title(key) for key in sorted(measured) if key.startswith("val/") and key.count("/") == 2}
-    yield Section("Validation", _charts(runs, {"val/score": "score"} | scores), [_last_evaluation(runs)])
+    yield Section("Validation", _charts(runs, {"val/score": "score"} | scores), [_evaluations(runs)])
     yield _mix(runs)
     yield Section("Updates", _charts(runs, _UPDATES))
     yield Section("Speed", _charts(runs, _SPEED), [_step_time(runs)])
@@ -87,32 +90,44 @@ def _charts(runs: Sequence[Run], titles: dict[str, str]) -> list[Chart]:
 
 
 def _by_run(runs: Sequence[Run], first: str, columns: Iterable[dict[str, Any]], title: str = "") -> Table:
-    columns = list(columns)
-    keys = dict.fromkeys(key for column in columns for key in column)
-    rows = [[key, *(column.get(key, "") for column in columns)] for key in keys]
-    return Table([first, *(run.name for run in runs)], rows, title)
+    return _by_column(first, dict(zip((run.name for run in runs), columns, strict=True)), title)
+
+
+def _by_column(first: str, columns: dict[str, dict[str, Any]], title: str) -> Table:
+    keys = dict.fromkeys(key for column in columns.values() for key in column)
+    rows = [[key, *(column.get(key, "") for column in columns.values())] for key in keys]
+    return Table([first, *columns], rows, title)
 
 
 def _differences(runs: Sequence[Run]) -> Table:
-    table = _by_run(runs, "setting", (run.settings for run in runs))
+    """Without the places of files, and without what is at its default in every run that has it."""
+    chosen = {key for run in runs for key in run.chosen_settings()}
+    columns = (
+        {key: _without_folders(run.settings[key]) for key in run.settings if key in chosen} for run in runs
+    )
+    table = _by_run(runs, "setting", columns)
     return Table(table.header, [row for row in table.rows if any(cell != row[1] for cell in row[2:])])
 
 
-def _last_evaluation(runs: Sequence[Run]) -> Table:
-    def column(run: Run) -> Iterator[tuple[str, str]]:
-        for record in run.evaluations.records:
-            yield "step", f"{record['step']:,}"
-            for name, result in record.items():
-                if name == "step":
-                    continue
-                for key, value in result.items():
-                    if key not in ("intervals", "protocol"):
-                        ends = " to ".join(map(_number, result["intervals"].get(key, ())))
-                        yield _title(f"{name}/{key}"), _number(value) + (ends and f"  ({ends})")
+def _without_folders(value: Any) -> Any:
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
-    return _by_run(
-        runs, "metric", (dict(column(run)) for run in runs), "The last evaluation, with 95% intervals"
-    )
+
+def _evaluations(runs: Sequence[Run]) -> Table:
+    def cells(record: Record) -> Iterator[tuple[str, str]]:
+        for name, result in record.items():
+            for key, value in result.items() if name != "step" else ():
+                if key not in ("intervals", "protocol"):
+                    ends = " to ".join(map(_number, result["intervals"].get(key, ())))
+                    yield _title(f"{name}/{key}"), _number(value) + (ends and f"  ({ends})")
+
+    columns = {}
+    for run in runs:
+        for record in filter(None, [run.best_evaluation, *run.evaluations.records]):
+            kinds = {"best": [run.best_evaluation], "last": run.evaluations.records}
+            which = " and ".join(kind for kind, records in kinds.items() if record in records)
+            columns[f"{run.name}, step {record['step']:,} ({which})"] = dict(cells(record))
+    return _by_column("metric", columns, "The best and the last evaluation, with 95% intervals")
 
 
 def _mix(runs: Sequence[Run]) -> Section:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from metaloom.datasets.files.cache import cached, file_stamp
 from metaloom.datasets.storage.dataset_yaml import DatasetYaml
 from metaloom.datasets.storage.samples import order
 from metaloom.datasets.storage.samples.linelist import read_linelist
+from metaloom.datasets.storage.samples.similarities import Similarities
 from metaloom.datasets.storage.samples.table import Groups, SampleTable, write_table
 from metaloom.datasets.storage.samples.where import Fields, Where
 from metaloom.datasets.storage.shards import Shard, collected, open_shards
@@ -39,6 +40,10 @@ def open_selection(description: DatasetYaml, keep_meta: bool = False) -> Selecti
         selection = _concatenated(description, keep_meta)
     else:
         selection = _listed(description, open_shards(description, keep_meta))
+    if description.similarity:
+        similarities = Similarities(description.similarity)
+        shards = [replace(shard, similarities=similarities) for shard in selection.shards]
+        selection = replace(selection, shards=shards)
     visual = selection.shards[0].visual
     if description.split and visual.has_captions and not (description.caption or visual.reads_caption_files):
         selection = _of_split(description, selection, description.split)
@@ -180,7 +185,8 @@ def _filtered(source: Selection, condition: str, place: str) -> Selection:
             raise InputError(f"{place}: none of the {before['samples']:,} samples is left.", *warnings)
         return before | after | {"warnings": before["warnings"] + warnings}
 
-    return _table(source.shards, (source.table.folder.name, condition), write)
+    stamps = [shard.similarities.stamp for shard in source.shards if shard.similarities]
+    return _table(source.shards, (source.table.folder.name, condition, *stamps), write)
 
 
 def _fields(shard: Shard, row: int) -> list[Fields]:

@@ -37,13 +37,13 @@ def has_only_class_names(dataset: MediaDataset) -> bool:
 
 def check_annotations(source: VideoTextSource, usage: Usage) -> None:
     """Without its kind of text an objective has no targets, and would train on nothing in silence."""
-    dataset, tokenizer, captions = source.dataset, source.tokenizer, some_captions(source.dataset)
+    dataset, captions = source.dataset, some_captions(source.dataset)
     caption_field = "label" if source.labels_as_text else "text"
     for objective in objectives_named(usage.objectives):
         field = caption_field if objective.needs.text == "caption" else objective.needs.text
         if field and (problems := lacking(dataset, captions, field, objective.name)):
             raise InputError(*problems)
-        objective.check_captions(captions, tokenizer, dataset.path)
+        objective.check_captions(captions, source)
 
 
 def warn_of_overlap(train: Iterable[MediaDataset], val: Iterable[MediaDataset]) -> None:
@@ -69,7 +69,9 @@ def _idle_masks(masks: MaskConfig, objectives: Sequence[Objective]) -> dict[str,
     idle = {}
     hides_words = any(each.needs.masked_words and each.needs.text == "caption" for each in objectives)
     if not hides_words:
-        idle["word_rate"] = "no objective hides words of captions"
+        idle["word_rate"] = idle["end_token"] = "no objective hides words of captions"
+    if not any(each.needs.text == "answer" for each in objectives):
+        idle["answer_tokens"] = "no objective has open answers"
     if not any(each.needs.masked_patches for each in objectives):
         keys = ["patch_rate"] if hides_words and "attended" in masks.kinds else ["patch_rate", "kinds"]
         idle |= dict.fromkeys(keys, "no objective hides patches")
@@ -129,6 +131,13 @@ def check_model(
             "masks",
             "kinds",
         )
+
+    is_causal = any(
+        each.needs.causal for usage in usages.values() for each in objectives_named(usage.objectives)
+    )
+    if is_causal and builder.text and builder.text.encoder_layers:
+        trap = "they show each word the later ones, so the model cannot learn to write captions. Set 0."
+        problems.warn([trap], "model", "text", "encoder_layers")
 
     contrasted = [
         usage for usage in usages.values() if "pool" in {n.negatives for n in needs_of(usage.objectives)}

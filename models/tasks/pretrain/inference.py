@@ -1,37 +1,53 @@
-"""A trained model, ready to embed, score and fill in blanks."""
+"""A trained model, ready to embed, score, fill in blanks and write captions."""
 
+import itertools
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metaloom.datasets.loader.workers import Workers
 from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, read_media
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
-from metaloom.datasets.video_text.tokenizer import Tokens
+from metaloom.engine.config.reading import from_keywords
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.task import Prediction, Trained
 from metaloom.errors import BadSampleError, InputError
-from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.embedding import Embedder, Embeddings, EmbeddingSource
+from metaloom.models.tasks.pretrain.evaluation.captioning import CaptionWriter, caption_problems
+from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, InputSettings
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
-from metaloom.models.tasks.pretrain.model.architecture import check_length
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.loading import load_weights, read_model_config
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.saved import Usage
 from metaloom.models.tasks.pretrain.objectives.registry import load_teachers, objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.encoder import check_size
+from metaloom.torch_internals import map_tensors
 
 Media = MediaSource | str | os.PathLike[str]
-"""An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3]."""
+"""An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3].
 
-_TEXTS_AT_ONCE = 64
+A list of pictures is the frames of one clip. A list that holds a path or a clip is several media.
+"""
+
+_TEXTS_AT_ONCE, _FRAMES_AT_ONCE = 64, 32
+
+
+class _Videos(NamedTuple):
+    tokens: Tensor
+    """[B, T, 1 + h*w, D]"""
+    prompt: str
+    """The one that goes with this kind of media."""
 
 
 class TrainedModel(Trained):
@@ -41,7 +57,7 @@ class TrainedModel(Trained):
 
     def __init__(self, folder: Path) -> None:
         self._folder, saved = read_model_config(folder)
-        self._saved = saved
+        self._saved, self._device = saved, torch.device("cpu")
         self._architecture, self._preprocessing = saved.architecture, saved.preprocessing
         self._tokenizer = saved.tokenizer
 
@@ -50,12 +66,14 @@ class TrainedModel(Trained):
         """Loaded at first use, so that `eval` has checked its datasets by then."""
         return load_weights(self._folder, self._saved)
 
+    def move_to(self, device: torch.device) -> None:
+        self.module.to(device)
+        self._device = device
+
     def validation(self, data: Path, settings: EvaluationSettings) -> ValidationSet:
-        architecture, preprocessing = self._architecture, self._preprocessing
-        check_length(
-            settings.max_tokens or preprocessing.max_tokens, architecture.text, architecture.text_tower
-        )
-        dataset, heads = MediaDataset(data, settings.captions), architecture.heads.names()
+        settings, preprocessing = settings.for_dataset(data), self._preprocessing
+        self._saved.check_length(settings.max_tokens)
+        dataset, heads = MediaDataset(data, settings.captions), self._architecture.heads.names()
         targets: dict[str, VisualTarget] = {}
         validation = ValidationSet(
             str(data), dataset, settings, preprocessing, self._tokenizer, heads, targets
@@ -73,38 +91,60 @@ class TrainedModel(Trained):
         raise InputError("A video-language model scores texts against media. Use `metaloom score`.")
 
     @torch.no_grad()
-    def embed_media(self, media: Media, *, frames: int | None = None, size: int | None = None) -> np.ndarray:
-        """A unit vector [E] for one image or video. Its dot product with a text's is their similarity."""
-        self._require("contrast", "vtc")
-        return self.module.embed_video(self._video(media, frames, size)[0])[0].numpy()
+    def embed_media(
+        self, media: Media | Sequence[Media], *, frames: int | None = None, size: int | None = None
+    ) -> np.ndarray:
+        """A unit vector [E] for one image or video, or [M, E] for several.
+
+        Its dot product with a text's is their similarity.
+        """
+        self._saved.require("contrast", "vtc")
+        found = [self.module.embed_video(each.tokens) for each in self._videos(media, frames, size)]
+        return _joined(found)[slice(None) if _are_several(media) else 0]
 
     @torch.no_grad()
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
-        self._require("contrast", "vtc")
+        self._saved.require("contrast", "vtc")
         batches = self._captions(text, self._preprocessing.usage_for(is_image=False).prompt)
-        embeddings = [self.module.embed_text(batch) for batch in batches]
-        return _one_or_many(embeddings, text)
+        return _joined(list(map(self.module.embed_text, batches)))[
+            0 if isinstance(text, str) else slice(None)
+        ]
+
+    def embed_dataset(self, data: str | os.PathLike[str], *, workers: int = 1, **settings: Any) -> Embeddings:
+        """All of a dataset, in memory. `settings` are those of `metaloom embed`, such as `frames`."""
+        given = from_keywords(InputSettings, settings)
+        source = EmbeddingSource.of(self._saved, Path(data), given)
+        embedder = Embedder(self.module, source, given.batch, Workers(workers), self._take)
+        return Embeddings.joined(list(embedder.batches(range(0, len(source), given.batch))))
 
     @torch.no_grad()
     def score(
-        self, media: Media, text: str | Sequence[str], *, frames: int | None = None, size: int | None = None
+        self,
+        media: Media | Sequence[Media],
+        text: str | Sequence[str],
+        *,
+        frames: int | None = None,
+        size: int | None = None,
     ) -> np.ndarray:
-        """For each text, the matching head's raw output; without that head, the embeddings' cosine.
+        """[M, N] for several media and texts: the matching head's raw output, or without it the cosine.
 
         Higher is better, and only differences mean anything.
         """
-        model = self.module
-        self._require("contrast" if "contrast" in model.heads else "match", "vtm")
-        video, prompt = self._video(media, frames, size)
-        scores = []
-        for texts in self._captions(text, prompt):
+        model, rows = self.module, []
+        self._saved.require("contrast" if "contrast" in model.heads else "match", "vtm")
+        embedded: dict[str, Tensor] = {}
+        for video, prompt in self._videos(media, frames, size):
             if "match" in model.heads:
-                rows = torch.arange(len(texts.ids))
-                scores.append(model.match(video, texts, rows * 0, rows))
-            else:
-                scores.append(model.embed_text(texts) @ model.embed_video(video)[0])
-        return _one_or_many(scores, text)
+                batches = self._captions(text, prompt)
+                rows += [torch.cat([self._match(one, texts) for texts in batches])[None] for one in video]
+                continue
+            if prompt not in embedded:
+                embedded[prompt] = torch.cat(list(map(model.embed_text, self._captions(text, prompt))))
+            rows.append(model.embed_video(video) @ embedded[prompt].T)
+        return _joined(rows)[
+            slice(None) if _are_several(media) else 0, 0 if isinstance(text, str) else slice(None)
+        ]
 
     @torch.no_grad()
     def fill(
@@ -114,65 +154,104 @@ class TrainedModel(Trained):
 
         A text without a blank is a question, and gets one at its end.
         """
-        self._require("words", "mlm")
         if top < 1:
             raise InputError(f"top must be 1 or more, not {top}.")
-        answers = any("answer" in usage.objectives for usage in self._preprocessing.usages)
-        video, prompt = self._video(media, frames, size, "answer" if answers else "caption")
-        tokens = self._tokenizer.encode_blanks(text, self._preprocessing.max_tokens, prompt)
-        if tokens.is_cut:
-            excess = f"The text goes on past the model's {self._preprocessing.max_tokens} tokens."
-            if self._tokenizer.mask_id in self._tokenizer.encode_blanks(text, sys.maxsize).ids[:-2]:
-                raise InputError(f"{excess} Shorten it.")
-            logging.getLogger("metaloom").warning("%s The question's start is left out.", excess)
-        texts = self._batch([tokens])
-        places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
-        inputs = self.module.fusion_inputs(video, self.module.text(texts), texts.present)
-        fused = self.module.fusion(inputs, Pairing(read=video.shape[1] * video.shape[2] + places))
-        probabilities = self.module.heads["words"](fused[0]).softmax(-1)
+        probabilities = self._blanks(media, text, frames, size, width=1)
         best = probabilities.topk(min(top, probabilities.shape[1]))
         return [
             list(zip(map(self._tokenizer.word, ids), values, strict=True))
             for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 
-    def _video(
-        self, media: Media, frames: int | None, size: int | None, form: str = "caption"
-    ) -> tuple[Tensor, str]:
-        """Video tokens [1, T, 1 + h*w, D], and the prompt that goes with this kind of media."""
+    @torch.no_grad()
+    def answer(
+        self, media: Media, question: str, *, frames: int | None = None, size: int | None = None
+    ) -> str:
+        """The likeliest open answer, of as many tokens as the model has learned to give."""
+        width = self._preprocessing.masks.answer_tokens
+        return self._tokenizer.decode(
+            self._blanks(media, question, frames, size, width)[:width].argmax(1).tolist()
+        )
+
+    @torch.no_grad()
+    def caption(
+        self, media: Media | Sequence[Media], *, frames: int | None = None, size: int | None = None
+    ) -> str | list[str]:
+        """A caption for one image or video, or a list for several."""
+        if problems := list(caption_problems(self._preprocessing)):
+            raise InputError(*problems)
+        captions = []
+        for video, prompt in self._videos(media, frames, size):
+            captions += CaptionWriter(self.module, self._tokenizer, self._preprocessing.max_tokens, prompt)(
+                video
+            )
+        return captions if _are_several(media) else captions[0]
+
+    def _match(self, video: Tensor, texts: Texts) -> Tensor:
+        rows = torch.arange(len(texts.ids), device=self._device)
+        return self.module.match(video[None], texts, rows * 0, rows)
+
+    def _blanks(self, media: Media, text: str, frames: int | None, size: int | None, width: int) -> Tensor:
+        """[masks, vocabulary]: the probabilities of each."""
+        self._saved.require("words", "mlm")
+        if _are_several(media):
+            raise InputError("Give one image or video at a time.")
+        answers = any("answer" in usage.objectives for usage in self._preprocessing.usages)
+        [(video, prompt)] = self._videos(media, frames, size, "answer" if answers else "caption")
+        tokens = self._tokenizer.encode_blanks(text, self._preprocessing.max_tokens, prompt, width)
+        if tokens.is_cut:
+            excess = f"The text goes on past the model's {self._preprocessing.max_tokens} tokens."
+            if self._tokenizer.mask_id in self._tokenizer.encode_blanks(text, sys.maxsize).ids[:-2]:
+                raise InputError(f"{excess} Shorten it.")
+            logging.getLogger("metaloom").warning("%s The question's start is left out.", excess)
+        texts = self._take(pad_texts([tokens], self._tokenizer.pad_id))
+        places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
+        inputs = self.module.fusion_inputs(video, self.module.text(texts), texts.present)
+        fused = self.module.fusion(inputs, Pairing(read=video.shape[1] * video.shape[2] + places))
+        return self.module.heads["words"](fused[0]).softmax(-1)  # type: ignore[no-any-return]
+
+    def _videos(
+        self, media: Any, frames: int | None, size: int | None, form: str = "caption"
+    ) -> Iterator[_Videos]:
+        """In the order given, with neighbours of one kind in one batch."""
         if size is not None:
             check_size(size, self._preprocessing.patch)
-        source = Path(media) if isinstance(media, str | os.PathLike) else media
+        clips = (self._clip(each, frames, size, form) for each in (media if _are_several(media) else [media]))
+        for usage, alike in itertools.groupby(clips, key=lambda clip: clip[0]):
+            at_once = max(1, _FRAMES_AT_ONCE // (frames or usage.frames))
+            while batch := [pixels for _, pixels in itertools.islice(alike, at_once)]:
+                yield _Videos(self.module.encode_video(self._take(torch.stack(batch))), usage.prompt)
+
+    def _clip(self, media: Media, frames: int | None, size: int | None, form: str) -> tuple[Usage, Tensor]:
+        source, preprocessing = (
+            Path(media) if isinstance(media, str | os.PathLike) else media,
+            self._preprocessing,
+        )
         try:
-            usage = self._preprocessing.usage_for(is_image(source), form)
-            sampling = ClipSampling(
-                usage.frames if frames is None else frames,
-                size or self._preprocessing.size,
-                usage.crop,
-                self._preprocessing.resample,
-            )
-            clip = read_media(source, sampling)
+            usage = preprocessing.usage_for(is_image(source), form)
+            count = usage.frames if frames is None else frames
+            sampling = ClipSampling(count, size or preprocessing.size, usage.crop, preprocessing.resample)
+            return usage, torch.tensor(read_media(source, sampling).frames)
         except BadSampleError as error:
             raise InputError(str(error)) from None
-        return self.module.encode_video(torch.tensor(clip.frames)[None]), usage.prompt
 
     def _captions(self, text: str | Sequence[str], prompt: str) -> list[Texts]:
         texts = [text] if isinstance(text, str) else list(text)
         if not texts:
             raise InputError("Give at least one text.")
         tokens = [self._tokenizer.encode(text, self._preprocessing.max_tokens, prompt) for text in texts]
-        return [self._batch(tokens[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(tokens), _TEXTS_AT_ONCE)]
+        batches = (tokens[at : at + _TEXTS_AT_ONCE] for at in range(0, len(tokens), _TEXTS_AT_ONCE))
+        return [self._take(pad_texts(batch, self._tokenizer.pad_id)) for batch in batches]
 
-    def _batch(self, tokens: list[Tokens]) -> Texts:
-        return pad_texts(tokens, self._tokenizer.pad_id)
-
-    def _require(self, head: str, objective: str) -> None:
-        if head not in self.module.heads:
-            raise InputError(
-                f"This model was not trained with `{objective}`. Fine-tune it with that objective first."
-            )
+    def _take(self, data: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.to(self._device), data)
 
 
-def _one_or_many(batches: list[Tensor], text: str | Sequence[str]) -> np.ndarray:
-    values = torch.cat(batches).numpy()
-    return values[0] if isinstance(text, str) else values
+def _are_several(media: object) -> bool:
+    return isinstance(media, list | tuple) and any(
+        isinstance(each, str | os.PathLike | list | tuple) or getattr(each, "ndim", 0) == 4 for each in media
+    )
+
+
+def _joined(batches: list[Tensor]) -> Any:
+    return torch.cat(batches).cpu().numpy()

@@ -62,7 +62,7 @@ class PretrainTask(Task[VideoLanguageModel]):
     config: PretrainConfig
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
-        self.config = config
+        self.config = config = _with_protocols(config, problems)
         config = config.model_copy(update={"targets": _targets(config, problems)})
         self._builder = builder = ModelBuilder(config, problems)
         self.starts_from_weights = builder.has_starting_weights
@@ -292,6 +292,14 @@ class PretrainTask(Task[VideoLanguageModel]):
 
     def describe(self, folder: Path) -> None:
         self._saved_config.write(folder)
+
+
+def _with_protocols(config: PretrainConfig, problems: Problems) -> PretrainConfig:
+    sets = dict(config.val)
+    for name, entry in config.val.items():
+        with problems.at("val", name, "data"):
+            sets[name] = entry.for_dataset(entry.data)
+    return config.model_copy(update={"val": sets})
 
 
 def _targets(config: PretrainConfig, problems: Problems) -> TargetsConfig:

@@ -1,9 +1,12 @@
 """The settings of a validation set, which are also those of `metaloom eval`."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
+from metaloom.datasets.storage.dataset_yaml import read_dataset_yaml
+from metaloom.datasets.storage.published import PublishedProtocol
 from metaloom.engine.config.settings import (
     MAX_COUNT,
     AnyCase,
@@ -13,20 +16,19 @@ from metaloom.engine.config.settings import (
     CountOrZero,
     Settings,
 )
+from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.objectives.registry import ObjectiveNames
 from metaloom.models.vision.encoder import FrameSize
 
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
 TokenCount = Annotated[int, Field(ge=4, le=2**16)]
 _OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Kind = Literal["objectives", "retrieval", "classification", "choice", "answer"]
+Kind = Literal["objectives", "retrieval", "classification", "choice", "answer", "captioning"]
 
 
-class EvaluationSettings(Settings):
-    evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), CommaList] | None = None
-    """Any of `objectives`, `retrieval`, `classification`, `choice`, `answer`. By default what suits."""
-    objectives: ObjectiveNames | None = None
-    """By default those that the model was trained with on this kind of media."""
+class InputSettings(Settings):
+    """How a dataset is shown to a trained model. They are also the settings of `metaloom embed`."""
+
     frames: FrameCount | None = None
     """By default 1 for images, and for videos as in training."""
     size: FrameSize | None = None
@@ -39,17 +41,27 @@ class EvaluationSettings(Settings):
     """By default as in training."""
     captions: Annotated[Literal["all", "first"], AnyCase] = "all"
     """Which of each image's or video's captions to use."""
-    limit: Count | None = None
-    """Use only the first this many images or videos."""
     batch: Annotated[int, Field(ge=2, le=MAX_COUNT)] = 32
     """Samples that a rank takes at once, in whole negative groups for `vtm`. It is also `vtc`'s pool."""
 
+
+class EvaluationSettings(InputSettings):
+    evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), CommaList] | None = None
+    """Any of `objectives`, `retrieval`, `classification`, `choice`, `answer`, `captioning`."""
+    objectives: ObjectiveNames | None = None
+    """By default those that the model was trained with on this kind of media."""
+    limit: Count | None = None
+    """Use only the first this many images or videos."""
     shortlist: CountOrZero | Annotated[Literal["all"], AnyCase] = 16
     """How many of `vtc`'s best candidates are re-ranked by fusion: 0 for none, or `all`."""
     rerank_by: Annotated[Literal["both", "vtm"], AnyCase] = "both"
     """Re-rank by the sum of the `vtm` and `vtc` logits, or by `vtm` alone."""
     clips: Annotated[int, Field(gt=0, le=256)] = 1
     """Average retrieval and classification scores over this many clips of each video."""
+    crops: Annotated[int, Field(gt=0, le=16)] = 1
+    """And over this many squares of each, spread along its longer side."""
+    dual_softmax: bool = False
+    """Multiply retrieval's similarities by their softmax over all queries. That uses the other queries."""
     paragraphs: bool = False
     """Join each video's captions into one query."""
     identical_text_matches: bool = False
@@ -59,9 +71,26 @@ class EvaluationSettings(Settings):
     templates: Annotated[tuple[str, ...], Field(min_length=1), _OrJustOne] = ("{}",)
     """Texts for classification, in which `{}` stands for the class name. Their scores are averaged."""
 
+    def for_dataset(self, data: Path) -> Self:
+        """With a published protocol's settings in place of those that were not given."""
+        if (protocol := read_dataset_yaml(data).protocol) is None:
+            return self
+        own = published_settings(protocol)
+        return self.model_copy(
+            update={key: getattr(own, key) for key in own.model_fields_set - self.model_fields_set}
+        )
+
 
 class ValEntry(EvaluationSettings):
     data: ConfigPath
     """The dataset yaml."""
     cache: bool = False
     """Keep the frozen vision encoder's output on disk."""
+
+
+def published_settings(protocol: PublishedProtocol) -> EvaluationSettings:
+    try:
+        return EvaluationSettings(**protocol.settings)
+    except ValidationError as error:
+        key, reason = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
+        raise InputError(f"{protocol.place}.settings.{key}: {reason}. Correct it, or remove it.") from None

@@ -92,7 +92,7 @@ def _add_sums(examples: list[_Example], objective: Objective, output: Output) ->
         sums = {figure: value.item() for figure, value in output.sums(rows).items()}
         examples[number][objective.name] = sums | {"count": int(rows.sum())}
         if objective.needs.text not in (None, "caption"):
-            examples[number]["prediction"] = int(prediction[rows][0].argmax())
+            examples[number]["prediction"] = prediction[rows].argmax(1).tolist()
 
 
 def _measure(examples: list[_Example], forward: ForwardPass, source: VideoTextSource) -> Scores:
@@ -103,7 +103,7 @@ def _measure(examples: list[_Example], forward: ForwardPass, source: VideoTextSo
         for figure in dict.fromkeys(figure for own in sums for figure in own if figure != "count"):
             columns[f"{objective}_{figure}"] = np.array([own.get(figure, 0.0) for own in sums]), counts
     if source.form == "answer":  # An answer that the vocabulary lacks is a wrong answer.
-        right = columns.get("answer_accuracy", [np.zeros(len(examples))])[0]
+        right = np.array([_is_right(example, source.form) for example in examples], float)
         columns["answer_accuracy"] = right, np.ones(len(examples), dtype=int)
 
     def measure(rows: np.ndarray) -> dict[str, float]:
@@ -121,10 +121,23 @@ def _prediction(example: _Example, source: VideoTextSource) -> dict[str, Any]:
         sums = {name: own for name, own in example.items() if isinstance(own, dict)}
         return {"evaluation": "objectives", **record, **sums}
     if source.form == "choice":
-        record |= {"options": list(caption.options), "answer": caption.choice, "prediction": output}
+        record |= {
+            "options": list(caption.options),
+            "answer": caption.choice,
+            "prediction": output and output[0],
+        }
     else:
         record |= {
             "answer": caption.answer,
-            "prediction": None if output is None else source.tokenizer.word(output),
+            "prediction": output and _answer(output, source),
         }
-    return {"evaluation": source.form, **record, "right": example.get(source.form, {}).get("accuracy") == 1}
+    return {"evaluation": source.form, **record, "right": _is_right(example, source.form)}
+
+
+def _answer(ids: list[int], source: VideoTextSource) -> str:
+    return source.tokenizer.word(ids[0]) if len(ids) == 1 else source.tokenizer.decode(ids)
+
+
+def _is_right(example: _Example, objective: str) -> bool:
+    """In every one of its tokens."""
+    return objective in example and example[objective]["accuracy"] == example[objective]["count"]

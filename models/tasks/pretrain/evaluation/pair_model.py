@@ -33,6 +33,13 @@ class PairModel:
         """[videos, texts]. It is affine in each, so the mean of embeddings gives the mean of logits."""
         return self.model.contrast.logits(videos, texts)
 
+    def cosines(self, logits: Tensor) -> Tensor:
+        """Undoes `logits`' scale and bias."""
+        temperature = self.model.contrast.temperature().detached()
+        return (
+            logits - (0 if temperature.bias is None else temperature.bias.item())
+        ) / temperature.scale().item()
+
     def match(self, tokens: Tensor, texts: Texts, video_rows: Tensor, text_rows: Tensor) -> Tensor:
         """The matching logits [P] of pairs of a row of `tokens` and a row of `texts`."""
         return self.model.match(tokens, texts, video_rows, text_rows) / self.match_temperature

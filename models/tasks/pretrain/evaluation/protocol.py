@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -13,12 +14,19 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.engine.config.reading import Problems
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.evaluation import zero_shot
-from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.evaluation.captioning import caption_problems
+from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, published_settings
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
 from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES, needs_of, objectives_named
 from metaloom.models.vision.encoder import check_size
 
-_FIELD_FOR = {"retrieval": "text", "classification": "label", "choice": "choice", "answer": "answer"}
+_FIELD_FOR = {
+    "retrieval": "text",
+    "captioning": "text",
+    "classification": "label",
+    "choice": "choice",
+    "answer": "answer",
+}
 _RANKED = {"retrieval", "classification"}
 _USED_BY = {
     "objectives": {"objectives"},
@@ -28,8 +36,12 @@ _USED_BY = {
     "identical_text_matches": {"retrieval"},
     "shortlist": _RANKED,
     "rerank_by": _RANKED,
+    "dual_softmax": {"retrieval"},
     "clips": _RANKED,
+    "crops": _RANKED,
 }
+_CHANGE_THE_TEST = ("limit", "captions", "paragraphs", "identical_text_matches", "dual_softmax")
+"""Settings that make a published protocol another, whether or not it names them."""
 
 
 class EvaluationProtocol:
@@ -44,20 +56,18 @@ class EvaluationProtocol:
     ) -> None:
         """Settles what the settings leave open. Raises InputError if the model or the data cannot do it."""
         self.dataset, self.settings, self.tokenizer, self._heads = dataset, settings, tokenizer, heads
-        self.preprocessing = preprocessing.model_copy(
-            update=settings.model_dump(include={"size", "max_tokens"}, exclude_none=True)
-        )
         captions = some_captions(dataset)
         self.kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
         form = next((kind for kind in ("choice", "answer") if kind in self.kinds), "caption")
-        usage = preprocessing.usage_for(dataset.is_images, form)
-        usage = usage.model_copy(
-            update=settings.model_dump(include={"frames", "crop", "prompt"}, exclude_none=True)
-        )
+        self.preprocessing, usage = preprocessing.with_settings(settings, dataset.is_images, form)
+        if settings.crops > 1 and settings.crop is None:
+            usage = usage.model_copy(update={"crop": "center"})
         fitting = [name for name in usage.objectives if OBJECTIVES[name].needs.frames <= usage.frames]
         objectives = settings.objectives or tuple(fitting) if "objectives" in self.kinds else ()
         self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
         self.classes = ClassNames.read(settings.classes) if settings.classes else None
+        if "classification" in self.kinds and not self.classes and _are_named(captions):
+            self.classes = ClassNames.of_labels((each.label for each in dataset.all_captions()), dataset.path)
         self._has_times = any(caption.span != WHOLE for caption in captions)
         if problems := list(self._problems(captions, is_cached)):
             raise InputError(*problems)
@@ -90,6 +100,24 @@ class EvaluationProtocol:
         firsts = np.sort(np.unique(media, return_index=True)[1])[: self.settings.limit]
         return np.flatnonzero(np.isin(media, media[firsts])).tolist()
 
+    def differences(self, media: int, queries: int | None) -> list[str]:
+        """How an evaluation that covered so many differs from the dataset's published protocol."""
+        published, settings = self.dataset.protocol, self.settings
+        assert published
+        theirs = published_settings(published)
+        keys = sorted((theirs.model_fields_set | set(_CHANGE_THE_TEST)) - {"evaluate"})
+        changed = [
+            f"`{key}` is changed"
+            for key in keys
+            if not _is_same(*(getattr(s, key) for s in (settings, theirs)))
+        ]
+        changed += [f"{kind} is not evaluated" for kind in theirs.evaluate or () if kind not in self.kinds]
+        if settings.limit:
+            return changed
+        return (
+            published.differences(media, queries, len(self.classes.names) if self.classes else None) + changed
+        )
+
     def _problems(self, captions: list[Caption], is_cached: bool) -> Iterator[str]:
         kinds, settings, objectives, heads = self.kinds, self.settings, self.usage.objectives, self._heads
         try:
@@ -110,8 +138,14 @@ class EvaluationProtocol:
             yield "classification needs `classes`, a file of class names."
         if any("{}" not in template for template in settings.templates):
             yield "every template needs `{}` where the class name goes."
-        if is_cached and settings.clips > 1:
-            yield "`cache` holds one clip of each video; turn it off to use `clips`."
+        if is_cached and settings.clips * settings.crops > 1:
+            yield "`cache` holds one clip of each video; turn it off to use `clips` or `crops`."
+        if settings.crops > 1 and self.usage.crop != "center":
+            yield f"`crop: {self.usage.crop}` shows the whole picture at once. Remove it, or `crops`."
+        if settings.dual_softmax and "contrast" not in heads:
+            yield "`dual_softmax` needs a model trained with `vtc`."
+        if "captioning" in kinds:
+            yield from caption_problems(self.preprocessing)
         for objective in objectives_named(objectives):
             if objective.head not in heads:
                 yield f"the model has no head for `{objective.name}`. Leave it out, or train with it."
@@ -142,9 +176,11 @@ class EvaluationProtocol:
             if head not in self._heads:
                 keys = ["rerank_by"] if shortlist == only_shortlist else ["rerank_by", "shortlist"]
                 yield from ((key, f"the model was not trained with `{objective}`") for key in keys)
+        if self.settings.dual_softmax:
+            yield from ((key, "`dual_softmax` ranks by `vtc` alone") for key in ("shortlist", "rerank_by"))
         if self.dataset.is_images:
             yield "clips", f"{path} holds images"
-        if not (self.is_ranked or self.objectives_use_cache):
+        if not (self.is_ranked or self.objectives_use_cache or "captioning" in kinds):
             yield "cache", "these objectives need the frames themselves"
         # Classification of timed captions goes by whole videos with `paragraphs`.
         used_by = _USED_BY | ({"paragraphs": _RANKED} if self._has_times else {})
@@ -160,7 +196,23 @@ def _suitable_kinds(
     for kind in ("choice", "answer"):
         if has(captions, kind):
             return [kind]
+    is_only_classes = all(each.text == (each.label or "").replace("_", " ") for each in captions)
+    if is_only_classes and _are_named(captions) and {"match", "contrast"} & set(heads):
+        return ["classification"]
     kinds = ["classification"] if settings.classes else []
     if has(captions, "text") or not kinds:
         kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
     return kinds
+
+
+def _are_named(captions: list[Caption]) -> bool:
+    """Whether the labels are names of classes, and not numbers."""
+    return any(each.label and not each.label.isdecimal() for each in captions)
+
+
+def _is_same(one: object, other: object) -> bool:
+    return (
+        one.resolve() == other.resolve()
+        if isinstance(one, Path) and isinstance(other, Path)
+        else one == other
+    )

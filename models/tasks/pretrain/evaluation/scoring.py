@@ -13,7 +13,7 @@ from metaloom.datasets.video_text.gallery import GalleryItem, GallerySource
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.evaluation.spool import Spool
-from metaloom.models.metrics.ranking import Ranking, ScoreTable
+from metaloom.models.metrics.ranking import Ranking, ScoreTable, rank_by_dual_softmax
 from metaloom.models.metrics.retrieval import TOP
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.pair_model import PairModel
@@ -39,7 +39,7 @@ class GalleryScorer:
         self.model, self.tokenizer, self.evaluator, self.settings = model, tokenizer, evaluator, settings
         self.shortlist: int | None = None
         """None for exhaustive fusion."""
-        if not self.model.can_match:
+        if settings.dual_softmax or not self.model.can_match:
             self.shortlist = 0
         elif self.model.can_embed and settings.shortlist != "all":
             self.shortlist = settings.shortlist
@@ -75,6 +75,8 @@ class GalleryScorer:
         evaluator, size = self.evaluator, self.shortlist
         pairs = _PairScores(self, texts)
         table = ScoreTable((len(self.items), len(texts)), pairs.own_logits, matches)
+        if both_ways and self.settings.dual_softmax:
+            return list(map(Rankings, rank_by_dual_softmax(table, self.model.cosines, evaluator, TOP)))
         first = table.rank(evaluator, max(TOP, size or 0), both_ways) if self.model.can_embed else []
         if size == 0:
             return list(map(Rankings, first))
@@ -89,7 +91,7 @@ class GalleryScorer:
     def protocol(self) -> dict[str, object]:
         return {
             "shortlist": "all" if self.shortlist is None else self.shortlist,
-            "clips": self.settings.clips,
+            **self.settings.model_dump(include={"clips", "crops", "dual_softmax"}),
             "ranked_by": "vtc" if self.shortlist == 0 else "vtm + vtc" if self.adds_logits else "vtm",
             "fusion_passes": self._fusion_passes,
         }

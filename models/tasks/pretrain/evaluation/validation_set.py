@@ -6,9 +6,11 @@ from dataclasses import replace
 from statistics import fmean
 
 from metaloom.datasets.files.text import read_text
+from metaloom.datasets.loader.source import BadSample
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.storage.published import PublishedProtocol
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.gallery import GallerySource, gallery_items
 from metaloom.datasets.video_text.tokenizer import Tokenizer
@@ -21,7 +23,8 @@ from metaloom.engine.evaluation.evaluator import (
     nothing_to_evaluate,
 )
 from metaloom.models.metrics.retrieval import RANK_METRICS, RANKS, RECALLS, retrieval_examples
-from metaloom.models.tasks.pretrain.evaluation import zero_shot
+from metaloom.models.tasks.pretrain.evaluation import captioning, zero_shot
+from metaloom.models.tasks.pretrain.evaluation.captioning import CaptionWriter
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples
 from metaloom.models.tasks.pretrain.evaluation.objectives import evaluate_objectives
@@ -58,8 +61,8 @@ class ValidationSet(Validation):
 
     @property
     def fingerprint(self) -> str:
-        classes = self._protocol.classes
-        return self.dataset.fingerprint + (f" {keyed_seed(read_text(classes.path)):x}" if classes else "")
+        classes = self._protocol.settings.classes
+        return self.dataset.fingerprint + (f" {keyed_seed(read_text(classes)):x}" if classes else "")
 
     @property
     def lower_is_better(self) -> list[str]:
@@ -69,6 +72,7 @@ class ValidationSet(Validation):
         objectives = objectives_named(self.usage.objectives)
         names = ["score", *(f"{each.name}_{figure}" for each in objectives for figure in each.figures)]
         names += RANK_METRICS if "retrieval" in self._protocol.kinds else []
+        names += captioning.METRICS if "captioning" in self._protocol.kinds else []
         return [*names, *(zero_shot.METRICS if "classification" in self._protocol.kinds else ())]
 
     def check_files(self) -> list[str]:
@@ -94,10 +98,14 @@ class ValidationSet(Validation):
             )
         if protocol.is_ranked:
             scores.add(self._rank(model, evaluator))
+        if "captioning" in protocol.kinds:
+            scores.add(self._caption(model, evaluator))
 
         if scores.unreadable and not scores.values:
             raise nothing_to_evaluate(self.name, scores.unreadable)
         scores.leave_out(self.name, scores.unreadable)
+        if self.dataset.protocol:
+            self._name_protocol(self.dataset.protocol, scores)
         scores.values["score"] = self._headline(scores.values)
         return scores
 
@@ -111,27 +119,36 @@ class ValidationSet(Validation):
         masked = masked_examples(self.name, model, forward, source, indices, evaluator)
         return masked + evaluator.ranks.on_first(lambda: retrieval_examples(self.dataset, indices, scores))
 
+    def _name_protocol(self, published: PublishedProtocol, scores: Scores) -> None:
+        media, queries = (scores.values.get(key) for key in ("gallery", "queries"))
+        media = len(self.dataset.used_media()) if media is None else int(media)
+        differences = self._protocol.differences(media, None if queries is None else int(queries))
+        scores.protocol = {"name": published.name, "differences": differences} | scores.protocol
+        if not self._protocol.settings.limit:
+            scores.values["missing"] = published.missing(media)
+
+    def _gallery(self, paragraphs: bool = False) -> tuple[GallerySource, list[BadSample]]:
+        items, unreadable = gallery_items(self.name, self.dataset, self._protocol.indices, paragraphs)
+        sampling = self.preprocessing.sampling(self.usage)
+        by_index = {item.index: item for item in items}
+        return GallerySource(self.dataset, by_index, sampling, features=self.features), unreadable
+
+    def _caption(self, model: VideoLanguageModel, evaluator: Evaluator) -> Scores:
+        protocol, (source, unreadable) = self._protocol, self._gallery()
+        if protocol.settings.paragraphs:  # Then the cache holds whole videos.
+            source = replace(source, features=None)
+        writer = CaptionWriter(model, protocol.tokenizer, self.preprocessing.max_tokens, self.usage.prompt)
+        scores = captioning.evaluate(self.name, writer, source, protocol.settings.batch, evaluator)
+        scores.unreadable = unreadable + source.samples_of(scores.unreadable)
+        return scores
+
     def _rank(self, model: VideoLanguageModel, evaluator: Evaluator) -> Scores:
         protocol, settings = self._protocol, self._protocol.settings
-        items, unreadable = gallery_items(self.name, self.dataset, protocol.indices, settings.paragraphs)
-        source = GallerySource(
-            self.dataset,
-            {item.index: item for item in items},
-            self.preprocessing.sampling(self.usage),
-            settings.clips,
-            self.features,
-        )
+        source, unreadable = self._gallery(settings.paragraphs)
         pair_model = PairModel(model, self.preprocessing.matching.temperature)
         scorer = GalleryScorer(pair_model, protocol.tokenizer, evaluator, settings)
-        scorer.encode_gallery(self.name, source)
-        reasons = {bad.index: bad for bad in scorer.unreadable}
-        lost = [
-            replace(reasons[item.index], index=i)
-            for item in items
-            if item.index in reasons
-            for i in item.indices
-        ]
-        scores = Scores(unreadable=unreadable + lost)
+        scorer.encode_gallery(self.name, replace(source, clips=settings.clips, crops=settings.crops))
+        scores = Scores(unreadable=unreadable + source.samples_of(scorer.unreadable))
         if not scorer.items:
             return scores
         if "retrieval" in protocol.kinds:
@@ -144,10 +161,10 @@ class ValidationSet(Validation):
         return scores
 
     def _headline(self, values: Mapping[str, float]) -> float:
-        """The mean recall or the accuracy in percent; failing those, the weighted loss, negated."""
+        """The mean recall, or an accuracy or CIDEr-D in percent; or else the weighted loss, negated."""
         if RECALLS[0] in values:
             return fmean(values[key] for key in RECALLS)
-        for key in ("class_accuracy", "choice_accuracy", "answer_accuracy"):
+        for key in ("class_accuracy", "choice_accuracy", "answer_accuracy", "caption_cider"):
             if key in values:
                 return 100 * values[key]
         weights = {

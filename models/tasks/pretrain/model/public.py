@@ -23,8 +23,8 @@ _SHAPE_KEYS = (
     *("layer_norm_eps", "attention_dropout", "image_size", "patch_size"),
     *("vocab_size", "max_position_embeddings", "eos_token_id", "projection_size"),
 )
-_FILTERS: dict[int, Resample] = {2: "bilinear", 3: "bicubic"}
-_OUR_NAMES = {
+FILTERS: dict[int, Resample] = {2: "bilinear", 3: "bicubic"}
+OUR_NAMES = {
     "vision_model.": "vision.model.",
     "text_model.": "text_tower.model.",
     "visual_projection.": "heads.contrast.video.",
@@ -65,7 +65,7 @@ def public_config(name: str) -> SavedConfig:
         source=hub.pinned(name),
     )
     resample = (hub.read_processor(name) or {}).get("resample", 3)
-    if resample not in _FILTERS:
+    if resample not in FILTERS:
         raise InputError(
             f"{name} resizes with Pillow's filter {resample}. Only bilinear and bicubic are known."
         )
@@ -75,7 +75,7 @@ def public_config(name: str) -> SavedConfig:
         max_tokens=text["max_position_embeddings"],
         usages=(Usage(frames=_VIDEO_FRAMES, objectives=(), crop="squash" if is_siglip else "center"),),
         patch=vision["patch_size"],
-        resample=_FILTERS[resample],
+        resample=FILTERS[resample],
         contrastive=ContrastiveConfig(loss="sigmoid" if is_siglip else "softmax"),
     )
     return SavedConfig(architecture, preprocessing, tokenizer)
@@ -84,8 +84,8 @@ def public_config(name: str) -> SavedConfig:
 def public_weights(name: str) -> dict[str, Tensor]:
     tensors = {}
     for theirs, value in load_pretrained(name).state_dict().items():
-        prefix = next(filter(theirs.startswith, _OUR_NAMES))
-        tensors[_OUR_NAMES[prefix] + theirs.removeprefix(prefix)] = value if value.ndim else value[None]
+        prefix = next(filter(theirs.startswith, OUR_NAMES))
+        tensors[OUR_NAMES[prefix] + theirs.removeprefix(prefix)] = value if value.ndim else value[None]
     return tensors
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
@@ -17,7 +17,9 @@ from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.datasets.video_text.tower_tokenizer import TOWER_FILE, TowerTokenizer
 from metaloom.engine.checkpoint.exports import reading_description, write_description
 from metaloom.engine.config.settings import Settings
-from metaloom.models.tasks.pretrain.model.architecture import Architecture
+from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.evaluation.config import InputSettings
+from metaloom.models.tasks.pretrain.model.architecture import Architecture, check_length
 from metaloom.models.tasks.pretrain.objectives.base import ContrastiveConfig, MaskConfig, MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass
 from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named, text_form
@@ -68,6 +70,17 @@ class PreprocessingConfig(Settings):
             prompt=nearest[0].prompt if nearest else "",
         )
 
+    def with_settings(
+        self, settings: InputSettings, is_image: bool, form: str = "caption"
+    ) -> tuple[Self, Usage]:
+        """What a user's settings leave open is as in training."""
+
+        def given(*keys: str) -> dict[str, Any]:
+            return settings.model_dump(include=set(keys), exclude_none=True)
+
+        usage = self.usage_for(is_image, form).model_copy(update=given("frames", "crop", "prompt"))
+        return self.model_copy(update=given("size", "max_tokens")), usage
+
     def sampling(self, usage: Usage) -> ClipSampling:
         return ClipSampling(usage.frames, self.size, usage.crop, self.resample)
 
@@ -89,6 +102,8 @@ class PreprocessingConfig(Settings):
             form=text_form(usage.objectives),
             features=features,
             patch=self.patch,
+            masks_end=self.masks.end_token,
+            answer_tokens=self.masks.answer_tokens,
         )
 
     def forward_pass(
@@ -115,6 +130,16 @@ class SavedConfig:
     tokenizer: Tokenizer
     codebook: bytes | None = None
     """To write. It is held here, because its file may be gone by the time of a save."""
+
+    def require(self, head: str, objective: str) -> None:
+        if head not in self.architecture.heads.names():
+            raise InputError(
+                f"This model was not trained with `{objective}`. Fine-tune it with that objective first."
+            )
+
+    def check_length(self, max_tokens: int | None) -> None:
+        most = max_tokens or self.preprocessing.max_tokens
+        check_length(most, self.architecture.text, self.architecture.text_tower)
 
     def write(self, folder: Path) -> None:
         preprocessing = self.preprocessing.model_dump(mode="json")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.video_text.batch import VideoTextBatch
-from metaloom.datasets.video_text.source import MaskKind, TextForm
+from metaloom.datasets.video_text.source import MaskKind, TextForm, VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.engine.config.settings import (
     AnyCase,
@@ -44,6 +44,10 @@ class MaskConfig(Settings):
     """The share of patches that a random or attended mask hides."""
     word_rate: _Rate = 0.15
     """The share of ordinary tokens that become [MASK]."""
+    end_token: bool = False
+    """A caption's end token may be hidden too. Without that, `causal_mlm` never learns to stop."""
+    answer_tokens: Annotated[int, Field(gt=0, le=16)] = 1
+    """The most tokens of an open answer. Its blank has that many masks, and end tokens fill the rest."""
 
 
 class MatchingConfig(Settings):
@@ -112,6 +116,8 @@ class Needs:
     """From the sample's negative group, or from the contrastive pool, for which embeddings are made."""
     fusion: Fusion | None = None
     """`own pair` is each video with its caption, which is fused once for all that read it."""
+    causal: bool = False
+    """Whether it predicts each word from those before it, as writing a caption does."""
     frames: int = 1
     """How many adjacent frames one target spans."""
 
@@ -158,7 +164,7 @@ class Objective(ABC):
         """Why it cannot be used with these settings."""
         return []
 
-    def check_captions(self, captions: list[Caption], tokenizer: Tokenizer, data: object) -> None:  # noqa: B027
+    def check_captions(self, captions: list[Caption], source: VideoTextSource) -> None:  # noqa: B027
         """Given a sample of a training set, warns or raises InputError if there is little to learn."""
 
     def teacher_problems(self, config: TargetsConfig) -> list[str]:

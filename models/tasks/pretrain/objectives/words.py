@@ -6,6 +6,7 @@ from torch import Tensor
 
 from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.video_text.batch import VideoTextBatch
+from metaloom.datasets.video_text.source import VideoTextSource
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
 from metaloom.models.nn.functional import first_true
@@ -43,7 +44,7 @@ class MaskedWords(Objective):
 class CausalMaskedWords(MaskedWords):
     """Each word sees the video and the words before it, as it would when a caption is written."""
 
-    needs = Needs(masked_words=True, fusion="other pairs")
+    needs = Needs(masked_words=True, fusion="other pairs", causal=True)
     is_illustrated = False
 
     def other_pairs(self, batch: VideoTextBatch, forward: ForwardPass) -> list[int]:
@@ -56,12 +57,17 @@ class CausalMaskedWords(MaskedWords):
 class OpenAnswer(MaskedWords):
     needs = Needs(text="answer", masked_words=True, fusion="own pair")
 
-    def check_captions(self, captions: list[Caption], tokenizer: Tokenizer, data: object) -> None:
-        lost = sum(tokenizer.single_token(caption.answer or "") is None for caption in captions)
-        finding = f"{lost} of {len(captions)} sampled answers in {data} are not one token of the vocabulary"
+    def check_captions(self, captions: list[Caption], source: VideoTextSource) -> None:
+        most = source.answer_tokens
+        lost = sum(source.tokenizer.answer_ids(caption.answer or "", most) is None for caption in captions)
+        length = "one token" if most == 1 else f"up to {most} tokens"
+        finding = (
+            f"{lost} of {len(captions)} sampled answers in {source.dataset.path} are not {length} of the "
+            "vocabulary"
+        )
         if lost and lost == len(captions):
             raise InputError(
-                f"{finding}, so there is nothing to learn. Use single words, or another tokenizer."
+                f"{finding}, so there is nothing to learn. Raise masks.answer_tokens, or change the tokenizer."
             )
         if lost:
-            logger.warning("%s, and teach nothing.", finding)
+            logger.warning("%s, and teach nothing. See masks.answer_tokens.", finding)

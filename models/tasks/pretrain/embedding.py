@@ -1,0 +1,186 @@
+"""Embeds a whole dataset, a batch of its images or videos at a time, each with all its captions."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metaloom.datasets.captions.caption import Span
+from metaloom.datasets.loader.source import Job
+from metaloom.datasets.loader.workers import Workers
+from metaloom.datasets.media.clips import ClipSampling
+from metaloom.datasets.storage.dataset import MediaDataset, Sample
+from metaloom.datasets.video_text.batch import pad_texts
+from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.errors import BadSampleError
+from metaloom.models.tasks.pretrain.evaluation.config import InputSettings
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig
+from metaloom.models.vision.encoder import check_size
+
+TEXTS_PER_CLIP = 4
+"""A batch of texts is this many times a batch of clips."""
+
+
+@dataclass
+class Embeddings:
+    """Unit vectors. A caption with times of its own has a clip of its own, and an empty one has no row."""
+
+    media: np.ndarray
+    """[clips, E]"""
+    keys: list[str]
+    spans: list[Span]
+    text: np.ndarray
+    """[captions, E]"""
+    captions: list[str]
+    owners: np.ndarray
+    """[captions]: each one's row of `media`."""
+    pairs: np.ndarray
+    """[captions]: a hash of each sample, by which a dataset yaml's `similarity` finds it."""
+    unreadable: list[tuple[str, str]]
+    """The key of each clip that is left out, and why."""
+    captions_cut: int
+
+    @property
+    def similarity(self) -> np.ndarray:
+        """[captions]: each one's cosine with its own clip."""
+        return np.asarray((self.text * self.media[self.owners]).sum(1))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Embeddings"]) -> "Embeddings":
+        firsts = np.cumsum([0, *(len(part.keys) for part in parts)])
+        return cls(
+            np.concatenate([part.media for part in parts]),
+            [key for part in parts for key in part.keys],
+            [span for part in parts for span in part.spans],
+            np.concatenate([part.text for part in parts]),
+            [caption for part in parts for caption in part.captions],
+            np.concatenate([part.owners + first for part, first in zip(parts, firsts, strict=False)]),
+            np.concatenate([part.pairs for part in parts]),
+            [each for part in parts for each in part.unreadable],
+            sum(part.captions_cut for part in parts),
+        )
+
+
+class _Clip(NamedTuple):
+    key: str
+    span: Span
+    frames: Tensor | str
+    """Or why they cannot be read."""
+    captions: list[tuple[str, Tokens, int]]
+
+
+@dataclass(frozen=True)
+class EmbeddingSource:
+    """A sample is one image or video, of a dataset that was opened with `captions="first"`."""
+
+    dataset: MediaDataset
+    tokenizer: Tokenizer
+    sampling: ClipSampling
+    max_tokens: int
+    prompt: str
+    all_captions: bool
+
+    @classmethod
+    def of(cls, model: SavedConfig, data: Path, settings: InputSettings) -> "EmbeddingSource":
+        model.require("contrast", "vtc")
+        model.check_length(settings.max_tokens)
+        dataset = MediaDataset(data, "first")
+        preprocessing, usage = model.preprocessing.with_settings(settings, dataset.is_images)
+        check_size(preprocessing.size, preprocessing.patch)
+        sampling, has_all = preprocessing.sampling(usage), settings.captions == "all"
+        return cls(dataset, model.tokenizer, sampling, preprocessing.max_tokens, usage.prompt, has_all)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def key(self, index: int) -> str:
+        return self.dataset.key(index)
+
+    def prefetch(self, indices: Sequence[int]) -> None:
+        self.dataset.prefetch(indices)
+
+    def example(self, index: int, rng: np.random.Generator) -> list[_Clip]:
+        by_span: dict[Span, list[Sample]] = {}
+        for sample in self.dataset.samples_with(index)[: None if self.all_captions else 1]:
+            by_span.setdefault(sample.caption.span, []).append(sample)
+        return list(map(self._clip, by_span.values()))
+
+    def collate(self, examples: list[list[_Clip]]) -> list[_Clip]:
+        return [clip for clips in examples for clip in clips]
+
+    def _clip(self, samples: list[Sample]) -> _Clip:
+        first, (shard, row) = samples[0], self.dataset.locate(samples[0].media)
+        try:
+            frames = torch.from_numpy(self.dataset.read_clip(first, self.sampling).frames)
+        except BadSampleError as error:
+            return _Clip(first.key, first.caption.span, str(error), [])
+        captions = [
+            (
+                each.text,
+                self.tokenizer.encode(each.text, self.max_tokens, self.prompt),
+                shard.pair_id(row, each),
+            )
+            for each in (sample.caption for sample in samples)
+            if each.text
+        ]
+        return _Clip(first.key, first.caption.span, frames, captions)
+
+
+@dataclass(frozen=True)
+class Embedder:
+    model: VideoLanguageModel
+    source: EmbeddingSource
+    batch: int
+    workers: Workers
+    take: Callable[[Any], Any]
+    """Moves tensors to the model's device."""
+
+    def batches(self, starts: Iterable[int]) -> Generator[Embeddings, None, None]:
+        """For each start, those of a batch of the source's samples from there."""
+        source, name = self.source, str(self.source.dataset.path)
+        ranges = (range(start, min(start + self.batch, len(source))) for start in starts)
+        jobs = (Job(name, each, each, ("evaluation",), replace_bad=False) for each in ranges)
+        with contextlib.closing(self.workers.read({name: source}, jobs)) as loaded_batches:
+            for loaded in loaded_batches:
+                yield self._embed(loaded.data or [], [(bad.key, bad.reason) for bad in loaded.bad])
+
+    @torch.no_grad()
+    def _embed(self, clips: list[_Clip], unreadable: list[tuple[str, str]]) -> Embeddings:
+        model, pad_id = self.model, self.source.tokenizer.pad_id
+        unreadable += [(clip.key, clip.frames) for clip in clips if isinstance(clip.frames, str)]
+        clips = [clip for clip in clips if not isinstance(clip.frames, str)]
+        captions = [caption for clip in clips for caption in clip.captions]
+        return Embeddings(
+            self._in_batches(
+                [clip.frames for clip in clips],
+                self.batch,
+                lambda frames: model.embed_video(model.encode_video(self.take(torch.stack(frames)))),
+            ),
+            [clip.key for clip in clips],
+            [clip.span for clip in clips],
+            self._in_batches(
+                [tokens for _, tokens, _ in captions],
+                self.batch * TEXTS_PER_CLIP,
+                lambda tokens: model.embed_text(self.take(pad_texts(tokens, pad_id))),
+            ),
+            [text for text, _, _ in captions],
+            np.array([row for row, clip in enumerate(clips) for _ in clip.captions], np.int64),
+            np.array([pair for _, _, pair in captions], np.uint64),
+            unreadable,
+            sum(tokens.is_cut for _, tokens, _ in captions),
+        )
+
+    def _in_batches(self, items: list[Any], size: int, embed: Callable[[list[Any]], Tensor]) -> np.ndarray:
+        none = torch.empty(0, self.model.architecture.heads.contrast or 0)
+        found = (embed(items[start : start + size]).cpu() for start in range(0, len(items), size))
+        return torch.cat([none, *found]).numpy()

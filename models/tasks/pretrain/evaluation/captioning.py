@@ -1,0 +1,96 @@
+"""Writes captions with a model that has learned causal masked language modelling, and scores them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.video_text.batch import Texts
+from metaloom.datasets.video_text.gallery import GallerySource
+from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.engine.evaluation.evaluator import Evaluator, Scores
+from metaloom.models.metrics.bootstrap import bootstrapped
+from metaloom.models.metrics.text_overlap import CiderD, bleu, bleu_counts, rouge_l, words_of
+from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
+from metaloom.models.tasks.pretrain.objectives.registry import needs_of
+
+METRICS = ["caption_cider", "caption_bleu4", "caption_rouge_l"]
+
+
+def caption_problems(preprocessing: PreprocessingConfig) -> Iterator[str]:
+    if not any(needs.causal for usage in preprocessing.usages for needs in needs_of(usage.objectives)):
+        yield "Captions need a model that was last trained with `causal_mlm` and `masks.end_token: true`."
+    elif not preprocessing.masks.end_token:
+        yield "This model has not learned where a caption ends. Train it on with `masks.end_token: true`."
+
+
+@dataclass(frozen=True)
+class CaptionWriter:
+    """Appends a mask, takes its likeliest token, and goes on until that is the end token."""
+
+    model: VideoLanguageModel
+    tokenizer: Tokenizer
+    max_tokens: int
+    prompt: str
+
+    def __call__(self, video: Tensor) -> list[str]:
+        """For each of `encode_video`'s [B, T, S, D]."""
+        tokenizer = self.tokenizer
+        start = tokenizer.encode("", self.max_tokens, self.prompt).ids[:-1]
+        ids = torch.tensor(start, device=video.device).expand(len(video), -1)
+        while ids.shape[1] < self.max_tokens - 1 and not (ids == tokenizer.sep_id).any(1).all():
+            logits = self._next_logits(video, F.pad(ids, (0, 1), value=tokenizer.mask_id))
+            logits[
+                :, [tokenizer.pad_id, tokenizer.unknown_id, tokenizer.cls_id, tokenizer.mask_id]
+            ] = -torch.inf
+            ids = torch.cat([ids, logits[:, : len(tokenizer)].argmax(1, keepdim=True)], dim=1)
+        return [tokenizer.decode(row) for row in ids[:, len(start) :].tolist()]
+
+    def _next_logits(self, video: Tensor, ids: Tensor) -> Tensor:
+        model = self.model
+        texts = Texts(
+            ids, torch.ones_like(ids, dtype=torch.bool), torch.arange(ids.numel(), device=ids.device)
+        )
+        last = torch.full_like(ids[:, :1], video.shape[1] * video.shape[2] + ids.shape[1] - 1)
+        inputs = model.fusion_inputs(video, model.text(texts), texts.present)
+        return model.heads["words"](model.fusion(inputs, Pairing(read=last, causal=True))[:, 0])  # type: ignore[no-any-return]
+
+
+def evaluate(
+    name: str, writer: CaptionWriter, source: GallerySource, batch: int, evaluator: Evaluator
+) -> Scores:
+    """Each clip's captions are its references."""
+
+    def write(loaded: Loaded) -> list[tuple[int, str]]:
+        return list(
+            zip(loaded.indices, writer(writer.model.encode_video(loaded.data.visual[:, 0])), strict=True)
+        )
+
+    batches, unreadable = evaluator.map_source(name, source, sorted(source.items), batch, write)
+    written = [(source.items[index], text) for found in batches for index, text in found]
+    if not written:
+        return Scores(unreadable=unreadable)
+    words = [words_of(text) for _, text in written]
+    references = [[words_of(caption.text) for caption in item.captions] for item, _ in written]
+    cider = CiderD(references)
+    ciders = np.array([cider.scores(own)[number] for number, own in enumerate(words)])
+    counts = np.array(list(map(bleu_counts, words, references)))
+    rouges = np.array(list(map(rouge_l, words, references)))
+
+    def measure(rows: np.ndarray) -> dict[str, float]:
+        figures = ciders[rows].mean(), bleu(counts[rows].sum(0), 4), rouges[rows].mean()
+        return dict(zip(METRICS, map(float, figures), strict=True))
+
+    scores = bootstrapped(measure, [item.sample.media for item, _ in written])
+    scores.values["gallery"], scores.unreadable = len(written), unreadable
+    scores.predictions = [
+        {"evaluation": "captioning", "key": item.sample.key, "prediction": text, "cider": float(score)}
+        for (item, text), score in zip(written, ciders, strict=True)
+    ]
+    return scores

@@ -1,0 +1,186 @@
+"""The folder that `metaloom embed` writes: parts while it works, and then files that other tools read."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import nn
+
+from metaloom.datasets.files import atomic
+from metaloom.datasets.files.arrays import open_array
+from metaloom.datasets.storage.samples.similarities import write_similarities
+from metaloom.engine.checkpoint.names import stored_names
+from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.embedding import Embeddings
+from metaloom.tools.data.dataset_writer import name_from, write_yaml
+
+FORMAT_VERSION = 1
+DESCRIPTION, UNREADABLE, SIMILARITY, SCORED = (
+    "embeddings.json",
+    "unreadable.jsonl",
+    "similarity.npy",
+    "scored.yaml",
+)
+_SCHEMAS = {
+    "media": pa.schema({"key": pa.string(), "start": pa.float64(), "end": pa.float64()}),
+    "text": pa.schema(
+        {"key": pa.string(), "caption": pa.string(), "media_row": pa.int64(), "similarity": pa.float32()}
+    ),
+}
+_MAY_MOVE = ("model", "dataset")
+
+
+class EmbeddingFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._parts = path, path / ".parts"
+
+    def description(self) -> dict[str, Any]:
+        if not (self.path / DESCRIPTION).is_file():
+            state = "is not finished. Run the same" if self._parts.is_dir() else "holds no embeddings. Run"
+            raise InputError(f"{self.path} {state} `metaloom embed`.")
+        return _read(self.path / DESCRIPTION)
+
+    def begin(self, job: dict[str, Any]) -> bool:
+        """Refuses a folder that holds anything but this job's work. False if that is already done."""
+        found = next(filter(Path.is_file, [self.path / DESCRIPTION, self._parts / DESCRIPTION]), None)
+        if found:
+            earlier = _read(found)
+            if changed := [key for key in job if key not in _MAY_MOVE and earlier.get(key) != job[key]]:
+                raise InputError(
+                    f"--out: {self.path} holds embeddings with other {', '.join(changed)}. Choose another "
+                    "folder, or remove it."
+                )
+            if found.parent == self.path:
+                atomic.discard(self._parts)
+            return found.parent != self.path
+        if self.path.is_file() or any(each != self._parts for each in self.path.glob("*")):
+            raise InputError(f"--out: {self.path} is not empty. Choose a new or empty folder.")
+        with atomic.writing(self.path):
+            self._parts.mkdir(parents=True, exist_ok=True)
+        _write(self._parts / DESCRIPTION, job)
+        return True
+
+    def has_part(self, number: int) -> bool:
+        return self._part(number).is_file()
+
+    def write_part(self, number: int, found: Embeddings) -> None:
+        rows = {
+            name: getattr(found, name) for name in ("keys", "spans", "captions", "unreadable", "captions_cut")
+        }
+        arrays = {name: getattr(found, name) for name in ("media", "text", "owners", "pairs", "similarity")}
+        with atomic.writing(self._part(number)), atomic.open_atomic(self._part(number)) as file:
+            np.savez(file, rows=np.frombuffer(json.dumps(rows).encode(), np.uint8), **arrays)
+
+    def finish(self, job: dict[str, Any], parts: int, dataset: Path) -> dict[str, Any]:
+        """Joins the parts, one at a time. The description comes last, and marks the folder as whole."""
+        counts = dict.fromkeys(("media", "captions", "unreadable", "captions_cut"), 0)
+        for rows, _ in self._each_part(parts):
+            found = len(rows["keys"]), len(rows["captions"]), len(rows["unreadable"]), rows["captions_cut"]
+            counts = {name: counts[name] + more for name, more in zip(counts, found, strict=True)}
+        with atomic.writing(self.path):
+            for kind, count in (("media", counts["media"]), ("text", counts["captions"])):
+                self._join_vectors(kind, (count, job["width"]), parts)
+                self._join_rows(kind, parts)
+            with atomic.open_atomic(self.path / UNREADABLE) as file:
+                for key, reason in (
+                    each for rows, _ in self._each_part(parts) for each in rows["unreadable"]
+                ):
+                    file.write(json.dumps({"key": key, "reason": reason}).encode() + b"\n")
+            if counts["captions"]:
+                with atomic.drafting(self.path / SIMILARITY) as draft:
+                    chunks = ((arrays["pairs"], arrays["similarity"]) for _, arrays in self._each_part(parts))
+                    write_similarities(draft, counts["captions"], chunks)
+                scored = self.path / SCORED
+                write_yaml(scored, {"concat": [name_from(scored, dataset)], "similarity": SIMILARITY})
+        _write(self.path / DESCRIPTION, job | {"counts": counts})
+        for left_over in [self._parts, *self.path.glob(".*.partial")]:
+            atomic.discard(left_over)
+        return counts
+
+    def vectors(self, kind: str) -> np.ndarray:
+        return open_array(self.path / f"{kind}.npy")
+
+    def rows(self, kind: str, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """Reads only the row groups that hold them."""
+        path = self.path / f"{kind}.parquet"
+        try:
+            with pq.ParquetFile(path) as file:
+                starts = np.cumsum(
+                    [0, *(file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))]
+                )
+                if starts[-1] != len(self.vectors(kind)):
+                    raise ValueError(f"it has {starts[-1]:,} rows, unlike {kind}.npy")
+                groups = starts.searchsorted(numbers, "right") - 1
+                return [
+                    file.read_row_group(group).slice(number - starts[group], 1).to_pylist()[0]
+                    for number, group in zip(numbers, groups.tolist(), strict=True)
+                ]
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise InputError(f"{path} cannot be used ({error}). Copy it again, or embed anew.") from None
+
+    def _part(self, number: int) -> Path:
+        return self._parts / f"{number:06}.npz"
+
+    def _each_part(self, parts: int) -> Iterator[tuple[dict[str, Any], Any]]:
+        for path in map(self._part, range(parts)):
+            with np.load(path) as arrays:
+                yield json.loads(arrays["rows"].tobytes()), arrays
+
+    def _join_vectors(self, kind: str, shape: tuple[int, int], parts: int) -> None:
+        with atomic.open_atomic(self.path / f"{kind}.npy") as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            for _, arrays in self._each_part(parts):
+                file.write(arrays[kind].astype("<f4").tobytes())
+
+    def _join_rows(self, kind: str, parts: int) -> None:
+        schema, first = _SCHEMAS[kind], 0
+        with (
+            atomic.open_atomic(self.path / f"{kind}.parquet") as file,
+            pq.ParquetWriter(file, schema) as writer,
+        ):
+            for rows, arrays in self._each_part(parts):
+                keys = [key.encode(errors="backslashreplace").decode() for key in rows["keys"]]
+                if kind == "media":
+                    columns = [keys, *([span[end] for span in rows["spans"]] for end in (0, 1))]
+                else:
+                    owners = arrays["owners"]
+                    columns = [
+                        [keys[row] for row in owners],
+                        rows["captions"],
+                        owners + first,
+                        arrays["similarity"],
+                    ]
+                if columns[0]:
+                    writer.write_table(pa.table(columns, schema=schema))
+                first += len(keys)
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Of a thousand values from each tensor, which tells checkpoints apart wherever they are kept."""
+    digest, stored = hashlib.sha256(), stored_names(model)
+    tensors = {stored(name): value for name, value in model.state_dict().items()}
+    for name in sorted(tensors):
+        values = tensors[name].flatten()
+        digest.update(values[:: len(values) // 1000 + 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _write(path: Path, values: dict[str, Any]) -> None:
+    atomic.replace_text(path, json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(path.read_bytes()))
+        if values["format_version"] <= FORMAT_VERSION and {"model", "weights", "settings"} <= values.keys():
+            return values
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise InputError(f"{path} is damaged, or is from a later metaloom. Copy it again, or upgrade.")

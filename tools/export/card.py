@@ -1,0 +1,125 @@
+"""The model card of an export: how to load it, what it learned from, its scores and its preprocessing."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from metaloom.engine.checkpoint.exports import reading_description, step_of
+from metaloom.engine.evaluation.outputs import markdown_table, markdown_text
+from metaloom.engine.run_folder import RunFolder
+from metaloom.models.pretrained.hub import is_model_name
+from metaloom.models.tasks.pretrain.model.loading import read_model_config
+from metaloom.models.tasks.pretrain.model.saved import SavedConfig
+from metaloom.tools.commands.score_table import protocol_note
+from metaloom.tools.report.runs import Run
+
+FILE = "README.md"
+_HISTORY, _INPUTS = "## Training", "## Preprocessing"
+_CROPS = {
+    "center": "the short side resized, then the middle square",
+    "pad": "the long side resized, then padded with black",
+    "squash": "squashed to the square",
+}
+
+
+class Usage(NamedTuple):
+    """What only an export's format knows."""
+
+    library: str
+    example: str
+    notes: Sequence[str] = ()
+
+
+METALOOM = Usage("metaloom", "import metaloom\n\nmodel = metaloom.load(folder)")
+
+
+def model_card(source: Path, name: str, usage: Usage) -> str:
+    """It names datasets by their files' names, and holds no path."""
+    lines = ["---", f"library_name: {usage.library}", "---", "", f"# {markdown_text(name)}", ""]
+    lines += ["```python", usage.example, "```", ""]
+    lines += [line for note in usage.notes for line in (note, "")]
+    lines += _history(source)
+    if is_model_name(source) or _task_of(source) == "pretrain":
+        lines += [_INPUTS, "", *_preprocessing(read_model_config(source)[1]), ""]
+    return "\n".join(lines)
+
+
+def _task_of(model: Path) -> str:
+    with reading_description(model) as values:
+        return str(values["task"])
+
+
+def _history(source: Path) -> list[str]:
+    if is_model_name(source):
+        return [_HISTORY, "", "metaloom has not trained it. See the card of the model that it came from.", ""]
+    for folder in map(RunFolder, source.parents[:3]):
+        if folder.config.is_file() and (
+            source.is_relative_to(folder.model) or source.is_relative_to(folder.checkpoints)
+        ):
+            run, step = Run(folder.path, ""), step_of(source)
+            return [_HISTORY, "", *_training(run, step), "", "## Scores", "", *_scores(run, step), ""]
+    earlier = (source / FILE).read_text(encoding="utf-8") if (source / FILE).is_file() else ""
+    kept = earlier.partition(_HISTORY)[2].partition(_INPUTS)[0].strip()
+    return [_HISTORY, "", kept or "Its run folder was not at hand, so its data and scores are not known.", ""]
+
+
+def _training(run: Run, step: int) -> Iterator[str]:
+    steps = dict.fromkeys(run.mix, 0)
+    for record in (record for record in run.folder.metrics if record["step"] <= step):
+        steps = {name: taken + record.get(f"mix/{name}", 0) for name, taken in steps.items()}
+    settings = run.settings
+    starts = [
+        value
+        for key, value in settings.items()
+        if key.endswith(("pretrained", "init", "weights")) and isinstance(value, str)
+    ]
+    names = ", ".join(Path(each).name if Path(each).is_absolute() else each for each in starts)
+    yield markdown_text(
+        f"Step {step:,} of a `{settings.get('task')}` run, from {names or 'random weights'}.".replace("`", "")
+    )
+    yield ""
+    rows = []
+    for name, taken in steps.items():
+        objectives = {
+            key.split("/")[2].removesuffix("_loss")
+            for key in run.curves
+            if key.startswith(f"train/{name}/") and key.endswith("_loss")
+        }
+        data, batch = (settings.get(f"train.{name}.{key}", "") for key in ("data", "batch"))
+        rows.append([name, Path(data).name, f"{taken:,}", batch, ", ".join(sorted(objectives))])
+    yield from markdown_table(["entry", "data", "steps", "batch", "objectives"], rows)
+
+
+def _scores(run: Run, step: int) -> list[str]:
+    def rows(name: str, result: dict[str, Any]) -> Iterator[list[str]]:
+        data = Path(run.settings.get(f"{name.replace('/', '.')}.data", name)).name
+        data = ": ".join(filter(None, [data, protocol_note(result["protocol"])]))
+        for key, ends in result["intervals"].items():
+            if None not in (result[key], *ends):
+                yield [data, key, f"{result[key]:.4g}", "{:.4g} to {:.4g}".format(*ends)]
+
+    record = next((each for each in run.folder.evaluations if each["step"] == step), {})
+    found = [row for name, result in record.items() if name != "step" for row in rows(name, result)]
+    if not found:
+        return ["This step was not evaluated."]
+    return [*markdown_table(["validation set", "metric", "value", "95% interval"], found)]
+
+
+def _preprocessing(saved: SavedConfig) -> list[str]:
+    preprocessing = saved.preprocessing
+    rows = (
+        [["Source", saved.architecture.source]]
+        if saved.architecture.source and not Path(saved.architecture.source).is_absolute()
+        else []
+    )
+    for kind, usage in (
+        ("Images", preprocessing.usage_for(True)),
+        ("Videos", preprocessing.usage_for(False)),
+    ):
+        frames = "" if kind == "Images" else f"The middle frame of each of {usage.frames} equal parts; "
+        rows.append(
+            [kind, f"{frames}RGB at {preprocessing.size} px, {_CROPS[usage.crop]}, {preprocessing.resample}"]
+        )
+        rows += [[f"Prompt for {kind.lower()}", usage.prompt]] if usage.prompt else []
+    rows.append(["Text", f"At most {preprocessing.max_tokens} tokens"])
+    return markdown_table(["input", "as in training"], rows)

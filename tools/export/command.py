@@ -1,0 +1,78 @@
+"""`metaloom export`: chooses the weights, and writes a folder whole or not at all."""
+
+import shutil
+from pathlib import Path
+
+from metaloom.datasets.files import atomic
+from metaloom.engine.checkpoint.exports import (
+    WEIGHTS,
+    find_model,
+    read_weights,
+    step_of,
+    stored_tensors,
+    write_weights,
+)
+from metaloom.engine.checkpoint.format import FROZEN, MANIFEST, checkpoint_name
+from metaloom.engine.evaluation import run_sets
+from metaloom.engine.run_folder import RunFolder
+from metaloom.errors import InputError, require_extra
+from metaloom.models.pretrained.hub import is_model_name
+from metaloom.models.tasks.pretrain.model.loading import load_weights, read_model_config
+from metaloom.tools.export import card, for_onnx, for_transformers
+from metaloom.tools.report.runs import best_step
+
+
+def export_as(model: Path, form: str, out: Path, best: bool, towers_only: bool, frames: int | None) -> None:
+    if out.is_file() or any(out.glob("*")):
+        raise InputError(f"--out: {out} exists and would be overwritten. Choose a new or empty folder.")
+    for flag, is_given, needs in (
+        ("--towers-only", towers_only, "transformers"),
+        ("--frames", frames, "onnx"),
+    ):
+        if is_given and form != needs:
+            raise InputError(f"{flag} has no use without --format {needs}. Remove it.")
+    if form == "onnx":
+        for module in ("onnx", "onnxruntime", "onnxscript"):
+            require_extra("onnx", module)
+    source = _best(model) if best else model if is_model_name(model) else find_model(model).resolve()
+    with atomic.writing(out):
+        out.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with atomic.drafting(out.resolve()) as draft:
+            draft.mkdir()
+            usage = _write(source, form, draft, towers_only, frames)
+            (draft / card.FILE).write_text(
+                card.model_card(source, out.resolve().name, usage), encoding="utf-8"
+            )
+
+
+def _best(run: Path) -> Path:
+    folder = RunFolder(run)
+    if (step := best_step(folder)) is None or not (
+        best := folder.checkpoints / checkpoint_name(step)
+    ).is_dir():
+        raise InputError(f"--best: {run} has no best checkpoint. Name the folder of a run with `val` sets.")
+    return best.resolve()
+
+
+def _write(source: Path, form: str, folder: Path, towers_only: bool, frames: int | None) -> card.Usage:
+    if form == "metaloom" and not is_model_name(source):
+        _copy(source, folder)
+        return card.METALOOM
+    _, saved = read_model_config(source)
+    if form == "transformers":
+        left_out = for_transformers.left_out(saved, towers_only)
+        return for_transformers.write(load_weights(source, saved), saved, folder, left_out)
+    if form == "onnx":
+        saved.require("contrast", "vtc")
+        return for_onnx.write(load_weights(source, saved), saved, folder, frames)
+    saved.write(folder)
+    write_weights(stored_tensors(load_weights(source, saved)), folder, step=0)
+    return card.METALOOM
+
+
+def _copy(source: Path, folder: Path) -> None:
+    """A model of any task, without what only training needs, and without the paths of the run's data."""
+    tensors = read_weights(source)
+    left_out = shutil.ignore_patterns(WEIGHTS, MANIFEST, FROZEN, "*.distcp", ".*", run_sets.FILE, card.FILE)
+    shutil.copytree(source, folder, ignore=left_out, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    write_weights(tensors, folder, step_of(source))
