@@ -1,6 +1,7 @@
 """The `metaloom` command with the test tasks registered. `jobs.Job` runs it, and supplies `launch`."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from metaloom.tools.cli import main
 
 arguments, environment, console = globals()["launch"]
 os.setsid()
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
 os.environ.clear()
 os.environ.update(environment)
 descriptor = os.open(console, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)

@@ -91,7 +91,7 @@ def test_the_config_opens_as_a_task(convert, tiny_data, tmp_path):
     [
         ({"size_batch": "many"}, 'give "size_batch" as a number'),
         ({"pretrain_tasks": ["mtn"]}, "pretrain_tasks has 'mtn'"),
-        ({"size_img": 100}, "model.size: .*multiple of 32"),
+        ({"size_img": 100}, '"size_img" as a multiple of 32'),
     ],
 )
 def test_wrong_arguments_are_named_and_nothing_is_written(convert, tmp_path, changes, message):

@@ -16,6 +16,7 @@ from metaloom.engine.config.source import ConfigSource
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
+from metaloom.models.vision.swin import PATCH
 
 _IMAGE_SETS = {"coco", "sbu", "vg", "cc3m", "cc12m"}
 _TASKS = {"mtm": "mlm", "mlm": "mlm", "smtm": "causal_mlm", "vtm": "vtm", "mvm": "mvm"}
@@ -78,6 +79,8 @@ class _Conversion:
         self._data = data or stated
         self._length()
         self._datasets(gpus, self._objectives())
+        if isinstance(size := self.left.get("size_img"), int) and size % PATCH:
+            raise InputError(f'{path}: give "size_img" as a multiple of {PATCH}, not {size}.')
         for key, dotted in _RENAMED.items():
             if key in self.left:
                 self._set(dotted, self.left.pop(key))

@@ -24,7 +24,9 @@ def test_a_run_that_loses_its_disk_goes_on_from_the_bucket_with_its_best_and_its
     store.proxy.refusals = store.proxy.cuts = 2
     assert_identical(run.train(ranks=2), toy(*settings).train(ranks=2))
     assert (list(run.series("resumed_from")), run.best_step(), whole_steps(store)) == ([5], 2, [2, 7, 8])
-    assert not store.server.files.find(f"{store.url}/checkpoints/step-00000005")
+    # Asked for by name, an emptied folder is an object of its own to SeaweedFS for a while.
+    left = store.server.files.find(f"{store.url}/checkpoints")
+    assert {int(path.partition("/step-")[2][:8]) for path in left} == {2, 7, 8}
 
     written = [*contents(run.folder).values(), *store.server.files.cat(store.url, recursive=True).values()]
     assert not any(key.encode() in content for key in KEYS.values() for content in written)

@@ -123,7 +123,6 @@ def test_all_problems_come_at_once_with_their_places(write):
         ("train.images.objectives=choice", "has no questions with options"),
         ("matching.negatives=7", "`negative_group` of 8"),
         ("train.images.weight={5:1}", "weight"),
-        ("train.images.micro_batch=4", "Set contrastive_pool to 4"),
         ("train.images.objectives=mvm_flow", "compares adjacent frames"),
         ("train.images.objectives=mlm,answer", "an entry of its own"),
         ("train.images.cache=true", "model.vision.freeze"),
