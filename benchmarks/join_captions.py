@@ -1,14 +1,18 @@
 """Peak memory and CPU time of joining a caption file of WebVid's shape to media by key.
 
-    python benchmarks/join_captions.py 100000 1000000 [--form csv|jsonl|json|parquet]
+    python benchmarks/join_captions.py 100000 1000000 [--form csv|jsonl|json|parquet] [--folder]
 
 Each row count is joined in a process of its own. The media are in another order than the captions, and one
 caption in twenty has none. The files go under TMPDIR, and take about 1 GB for each million rows.
+
+The media are only keys, as a TSV or a tar gives them. With --folder they are empty files, and the figures are
+those of listing, joining and indexing that folder, which `data yaml --from` and `data pack` both begin with.
 """
 
 import argparse
 import csv
 import json
+import os
 import resource
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +23,9 @@ from pathlib import Path
 from metaloom.datasets.captions.join import CaptionJoin
 from metaloom.datasets.captions.reader import read_caption_files
 from metaloom.datasets.captions.records import CaptionOptions
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.tsv.joined_captions import write_caption_tsv
+from metaloom.tools.data.dataset_writer import write_yaml
 
 _PRIME = 1_000_000_007
 
@@ -60,23 +66,52 @@ def write(path: Path, rows: int) -> None:
             file.write("]")
 
 
+def media_names(rows: int) -> Iterator[str]:
+    return (f"{key_of(number)}.mp4" for number in reversed(range(rows)) if number % 20)
+
+
+def write_folder(folder: Path, rows: int) -> None:
+    """Hard links, 5,000 to a subfolder."""
+    for number, name in enumerate(media_names(rows)):
+        if number % 5000 == 0:
+            first = folder / f"{number // 100 + 1:06}_{number // 100 + 50:06}" / name
+            first.parent.mkdir(parents=True)
+            first.touch()
+        else:
+            os.link(first, first.with_name(name))
+
+
+def cost() -> tuple[float, float]:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
+
+
+def index_folder(path: Path, rows: int) -> tuple[int, float, float]:
+    os.environ["METALOOM_CACHE"] = str(path.with_name("cache"))
+    write_yaml(description := path.with_name("data.yaml"), {"media_folder": "media", "caption": path.name})
+    dataset = MediaDataset(description)
+    for sample in map(dataset.sample, range(0, len(dataset), 1000)):
+        assert sample.caption.text.endswith(f"take {sample.key.partition('/')[2]}")
+    return len(dataset), *cost()
+
+
 def join(path: Path, rows: int) -> tuple[int, float, float]:
     """The captions joined, peak megabytes and CPU seconds."""
-    media = (f"{key_of(number)}.mp4" for number in reversed(range(rows)) if number % 20)
-    with CaptionJoin(read_caption_files([path], CaptionOptions()), media, "the media") as joined:
+    captions = read_caption_files([path], CaptionOptions())
+    with CaptionJoin(captions, media_names(rows), "the media") as joined:
         cells = ([entry.caption for entry in entries] for entries in joined.rows())
         write_caption_tsv(path.with_name("joined.tsv"), zip(joined.media(), cells, strict=True))
         joined.report()
     with path.with_name("joined.tsv").open() as file:
         right = sum(f'take {line.partition(".")[0]}"' in line for line in file)
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return right, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
+    return right, *cost()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=int, nargs="+")
     parser.add_argument("--form", choices=["csv", "jsonl", "json", "parquet"], default="csv")
+    parser.add_argument("--folder", action="store_true")
     arguments = parser.parse_args()
     print("| rows | file, MB | joined | peak memory, MB | CPU, s |\n|---|---|---|---|---|")
     for rows in arguments.rows:
@@ -86,7 +121,11 @@ def main() -> None:
         ):
             path = Path(folder) / f"captions.{arguments.form}"
             pool.submit(write, path, rows).result()
-            right, memory, seconds = pool.submit(join, path, rows).result()
+            if arguments.folder:
+                write_folder(path.with_name("media"), rows)
+            right, memory, seconds = pool.submit(
+                index_folder if arguments.folder else join, path, rows
+            ).result()
             size = path.stat().st_size / 2**20
             print(f"| {rows:,} | {size:,.0f} | {right:,} | {memory:,.0f} | {seconds:.0f} |")
 

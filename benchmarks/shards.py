@@ -124,7 +124,8 @@ def opening_table(folder: Path, sizes: list[int], shard_samples: int, reads: int
             f"| {statistics.median(run['seconds'] for run in later):.2f} s "
             f"| {max(run['peak_mb'] for run in later):.0f} MB "
             f"| {last['early_mb']:.0f}, {last['late_mb']:.0f} MB | {last['early_files']}, "
-            f"{last['late_files']} | {seconds_to_report_missing(here, 10 * shards):.2f} s for {10 * shards:,} |",
+            f"{last['late_files']} "
+            f"| {seconds_to_report_missing(here, 10 * shards):.2f} s for {10 * shards:,} |",
             flush=True,
         )
         shutil.rmtree(here)

@@ -28,9 +28,9 @@ class ClassNames:
     _places: dict[str, int]
 
     @classmethod
-    def read(cls, path: Path) -> "ClassNames":
+    def read(cls, path: Path, encoding: str | None = None) -> "ClassNames":
         """Names without numbers are numbered from 0."""
-        text = read_text(path)
+        text = read_text(path, encoding=encoding)
         lines = [Row(n, [line.strip()]) for n, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;|")]
         tables = [
             list(read_rows(lambda: io.StringIO(text), mark, str(path))) for mark in "\t;|," if mark in text

@@ -5,12 +5,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from metaloom.datasets.captions.caption import CaptionError, is_json_cell
+from metaloom.datasets.captions.class_names import ClassNames
 from metaloom.datasets.captions.fields import Fields, plain_name
 from metaloom.datasets.captions.keys import is_file_name
-from metaloom.datasets.captions.plain_lines import plain_line_entries
 from metaloom.datasets.captions.records import Entry, RecordReader
 from metaloom.datasets.captions.times import as_list
 from metaloom.datasets.files.rows import HEADER_SEARCH_ROWS, Row, first_rows, read_rows
@@ -21,6 +22,10 @@ _SAMPLE_ROWS = 200
 _CAPTION_NUMBER = re.compile(r"#\d+$")  # Flickr's name.jpg#0
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
 _DECIMAL_COMMA = re.compile(r"-?(0,[0-9]+|[1-9][0-9]*,(?![0-9]{3}$)[0-9]+)")  # 1,500 could be either
+_CHARADES = re.compile(r"(?P<key>\S+)\s+(?P<start>\S+)\s+(?P<end>[^\s#]+)\s*##(?P<caption>.*)")
+_NUMBERED = re.compile(r"(?P<key>.+?)(\s+(?P<number>[0-9]+))?")
+_HMDB_LIST = re.compile(r"(?P<label>.+)_test_split[123]")
+_HMDB_SPLITS = {"0": "unused", "1": "train", "2": "test"}
 
 
 def table_entries(file: TextFile, reader: RecordReader) -> Iterator[Entry]:
@@ -28,7 +33,7 @@ def table_entries(file: TextFile, reader: RecordReader) -> Iterator[Entry]:
     separator, header = _layout(samples, reader)
     is_chosen = reader.options.key_column or reader.options.caption_column
     if not (header or is_chosen) and _is_parted_by_spaces(samples, separator):
-        return plain_line_entries(file, reader)
+        return _spaced_entries(file, reader)
     rows = read_rows(file.lines, separator, reader.name)
     if header:
         return _without_caption_numbers(_NamedRows(reader, header, separator).read(rows))
@@ -160,6 +165,44 @@ def _bare_entries(
         return reader.entries_under(key, _captions_cell(cell) if is_json_cell(cell) else cell)
 
     return reader.each(((f"line {row.line}", row) for row in itertools.chain(top, rest)), read)
+
+
+def _spaced_entries(file: TextFile, reader: RecordReader) -> Iterator[Entry]:
+    """The files whose lines are parted by spaces: MSVD, Charades-STA, UCF101 and HMDB51."""
+    has_times = any(map(_CHARADES.match, file.head.split("\n", 20)[:20]))
+    hmdb = _HMDB_LIST.fullmatch(file.path.stem)
+
+    @cache
+    def classes() -> ClassNames | None:
+        path = file.path.with_name("classInd.txt")
+        return ClassNames.read(path, reader.options.encoding) if path.is_file() else None
+
+    def labelled(key: str, number: str | None) -> dict[str, str]:
+        if hmdb and number in _HMDB_SPLITS:
+            label = hmdb["label"]
+            return {"caption": label.replace("_", " "), "label": label, "split": _HMDB_SPLITS[number]}
+        # UCF101's test lists have no numbers, and leave the class to the folder.
+        label = number or key.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+        if not label:
+            raise CaptionError(f"'{key}' has no caption. Put a space and one after the key")
+        if names := classes():
+            label = names.names[names.place_of(label, key)]
+        return {"label": label} if label.isdigit() else {"caption": label.replace("_", " "), "label": label}
+
+    def read(line: str) -> list[Entry]:
+        if has_times:
+            if not (timed := _CHARADES.fullmatch(line)):
+                raise CaptionError("expected 'VIDEO START END##sentence', as on other lines")
+            return reader.entries(timed.groupdict())
+        if (numbered := _NUMBERED.fullmatch(line)) and is_file_name(key := numbered["key"]):
+            return reader.entries({"key": key} | labelled(key, numbered["number"]))
+        key, *caption = line.split(maxsplit=1)
+        if not caption:
+            raise CaptionError(f"'{key[:60]}' has no caption. Put a space and one after the key")
+        return reader.entries_under(key, caption)
+
+    lines = ((f"line {number}", line.strip()) for number, line in enumerate(file.lines(), 1))
+    return reader.each(((place, line) for place, line in lines if line and line[0] != "#"), read)
 
 
 def _captions_cell(cell: str) -> Any:

@@ -85,7 +85,7 @@ def _wording(caption: Caption) -> str:
     options = (
         f"[{'x' if n == caption.choice else ' '}] {option}" for n, option in enumerate(caption.options)
     )
-    extras = (caption.answer and f"answer: {caption.answer}", caption.label and f"label: {caption.label}")
+    extras = (caption.answer and f"(answer: {caption.answer})", caption.label and f"(label: {caption.label})")
     return "   ".join(filter(None, (caption.text or "(no caption)", *options, *extras)))
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from metaloom.datasets.captions.caption import WHOLE, Caption, Span
 from metaloom.datasets.captions.join import CaptionJoin
 from metaloom.datasets.captions.keys import VIDEO_EXTENSIONS, KeyParts, same_key
@@ -124,30 +126,32 @@ class _Scan:
         """A folder is one clip if a caption names it. Media without captions come last."""
         listing, are_clips = self._listing, self._description.frame_folders
         if are_clips is None:
-            names = in_number_order([*listing.files, *listing.image_folders])
+            names = in_number_order(listing.names())
         else:
             names = listing.media(listing.image_folders if are_clips else ())
-        matched, done = set[str](), set[str]()
+        named_folders, collections, uncaptioned = set[str](), set[str](), list[str]()
         with CaptionJoin(file, names, str(self._root)) as join:
             shared = _shared_stems(names)
             if shared:  # only media with captions compete for a key
-                shared = _shared_stems(name for name, row in zip(names, join.rows(), strict=True) if row)
+                shared = _shared_stems([name for name, row in zip(names, join.rows(), strict=True) if row])
             for name, entries in zip(names, join.rows(), strict=True):
                 own_split = None if self._description.caption else split_of(name)[0]
                 wanted = [entry for entry in entries if self._is_wanted(entry.split or own_split)]
                 said = [
                     each for each in wanted if each.caption.text or each.caption.label or each.caption.options
                 ]
-                if entries:
-                    matched.add(name)
+                if entries and name in listing.image_folders:
+                    named_folders.add(name)
+                elif entries:
+                    collections.add(listing.image_folder_of(name))
                 if said and len(said) < len(wanted):
                     self._findings.left_out["empty captions"].append(name)
-                if said or (entries and not wanted):
-                    done.add(name)
+                if not said and (wanted or not entries):
+                    uncaptioned.append(name)
                 if said:
                     self._check_times(name, said)
                     yield (name, said), _key(name, shared)
-            if not done:
+            if len(uncaptioned) == len(names):
                 raise InputError(f"Every caption in {file.name} is empty. Try --caption-column.")
             left_out = self._findings.left_out
             left_out["captions without media"] += join.unmatched(self._split)
@@ -157,13 +161,10 @@ class _Scan:
         if self._untimed:
             what = f"caption times are not used for images or folders of frames: {some_of(self._untimed)}."
             self._findings.warnings[what] = None
-        clips = {
-            folder
-            for folder in listing.numbered_folders()
-            if matched.isdisjoint(listing.image_folders[folder])
-        }
-        for name in listing.media(clips | matched) if are_clips is None else names:
-            if name not in done and (self._description.caption or self._is_wanted(split_of(name)[0])):
+        clips = named_folders | (set(listing.numbered_folders()) - collections)
+        for name in uncaptioned:
+            is_media = are_clips is not None or listing.is_separate(name, clips)
+            if is_media and (self._description.caption or self._is_wanted(split_of(name)[0])):
                 yield (name, []), name
 
     def _caption_file(self) -> CaptionFile | None:
@@ -176,7 +177,7 @@ class _Scan:
             return read_sidecars(paths[0], sidecars, options)
         named = options.key_column or options.caption_column
         if listing.sidecars and not (named and listing.tables):
-            file = read_sidecars(root, listing.sidecars, options, [*listing.files, *listing.image_folders])
+            file = read_sidecars(root, listing.sidecars, options, listing.names())
             if any(True for _ in file.entries):
                 return self._instead_of_tables(file)
         if not listing.tables:
@@ -232,8 +233,12 @@ def _in_split(caption: Caption, split: str | None) -> Caption:
     return replace(caption, meta={**caption.meta, "split": split}) if split else caption
 
 
-def _shared_stems(names: Iterable[str]) -> set[str]:
-    return {stem for stem, uses in Counter(KeyParts.of(name).stem for name in names).items() if uses > 1}
+def _shared_stems(names: list[str]) -> set[str]:
+    """Counts only those whose hashes recur, which spares a second copy of every name."""
+    hashes = np.fromiter((hash(KeyParts.of(name).stem) for name in names), np.int64)
+    _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    stems = Counter(KeyParts.of(name).stem for name in itertools.compress(names, counts[places] > 1))
+    return {stem for stem, uses in stems.items() if uses > 1}
 
 
 def _key(name: str, shared: set[str]) -> str:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,8 +51,18 @@ class Listing:
 
     def media(self, clips: Container[str]) -> list[str]:
         """The separate media, if these folders are clips."""
-        stills = (name for name in self.files if not (is_image_name(name) and _parent(name) in clips))
-        return in_number_order([*(folder for folder in self.image_folders if folder in clips), *stills])
+        return in_number_order(name for name in self.names() if self.is_separate(name, clips))
+
+    def names(self) -> Iterator[str]:
+        """All that could be media."""
+        return itertools.chain(self.image_folders, self.files)
+
+    def is_separate(self, name: str, clips: Container[str]) -> bool:
+        return name in clips if name in self.image_folders else self.image_folder_of(name) not in clips
+
+    def image_folder_of(self, name: str) -> str:
+        """Empty for a video or a folder."""
+        return _parent(name) if is_image_name(name) and name not in self.image_folders else ""
 
     def are_classes(self, folders: list[str]) -> bool:
         """Whether folders of numbered images are more likely classes of photos than clips."""
