@@ -6,9 +6,11 @@ import signal
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from metaloom.datasets.files import atomic
 from metaloom.datasets.loader.advice import mix_warnings
@@ -25,7 +27,7 @@ from metaloom.engine.distributed.ranks import Ranks, joined_ranks
 from metaloom.engine.evaluation.best import direction_warnings
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator
 from metaloom.engine.evaluation.run_sets import describe_with_sets
-from metaloom.engine.machine import Machine
+from metaloom.engine.machine import Machine, explaining_out_of_memory
 from metaloom.engine.monitoring.console import ConsoleReporter
 from metaloom.engine.monitoring.logs import FILE_ONLY, log_to_file, set_level
 from metaloom.engine.monitoring.reporters import TensorBoardReporter, WandbReporter
@@ -93,13 +95,7 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     if state.started_ns:
         loader.watch_files(state.started_ns)
 
-    torch.manual_seed(keyed_seed(config.seed, "weights"))
-    model = task.build_model(checkpoint).to(machine.device)
-    if checkpoint:
-        load_model(model, checkpoint, task.new_parts)
-    state.new_parts = sorted({*state.new_parts, *(task.new_parts or ())})
-    freeze_named(model, config.freeze)
-    task.prepare(model.eval(), evaluator)
+    model = prepared_model(task, checkpoint, state, evaluator)
     parallel = ParallelModel(task, model, ranks, machine.device)
     trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)
     if checkpoint:
@@ -122,6 +118,20 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
     else:
         logger.info("Saved step %d.", state.step)
     return finished
+
+
+def prepared_model(
+    task: Task[Any], checkpoint: Path | None, state: TrainState, evaluator: Evaluator
+) -> nn.Module:
+    torch.manual_seed(keyed_seed(task.config.seed, "weights"))
+    with explaining_out_of_memory("model: it does not fit in memory. Make it smaller."):
+        model: nn.Module = task.build_model(checkpoint).to(evaluator.machine.device)
+    if checkpoint:
+        load_model(model, checkpoint, task.new_parts)
+    state.new_parts = sorted({*state.new_parts, *(task.new_parts or ())})
+    freeze_named(model, task.config.freeze)
+    task.prepare(model.eval(), evaluator)
+    return model
 
 
 @contextlib.contextmanager

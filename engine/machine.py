@@ -1,9 +1,12 @@
 """How a job uses the machine: its device, precision, threads and loader workers."""
 
+import contextlib
 import logging
 import os
 import resource
 import sys
+import traceback
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import torch
@@ -12,7 +15,7 @@ from pydantic import Field
 from metaloom.datasets.loader.processes import cores_per_rank, keep_freed_memory
 from metaloom.datasets.loader.workers import Workers
 from metaloom.engine.config.settings import AnyCase, Settings
-from metaloom.errors import InputError
+from metaloom.errors import InputError, RunError
 from metaloom.torch_internals import map_tensors
 
 logger = logging.getLogger("metaloom")
@@ -21,6 +24,10 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_DEFAULT_WORKERS, _MOST_CORES = 12, 4096
 
 _Seconds = Annotated[float, Field(gt=0, le=10**9)]
+
+
+class OutOfMemoryError(RunError):
+    pass
 
 
 class MachineConfig(Settings):
@@ -91,6 +98,18 @@ def peak_memory_gb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**30
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(message: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # The CPU's allocator raises a plain RuntimeError.
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "CPUAllocator" not in str(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold activations, and saving needs the room.
+        raise OutOfMemoryError(message) from None
 
 
 def device_named(name: str | torch.device) -> torch.device:

@@ -5,15 +5,14 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from metaloom.datasets.loader.metaloader import MetaLoader, MicroBatch, Step
-from metaloom.datasets.sampling import keyed_seed
+from metaloom.datasets.loader.metaloader import MetaLoader, Step
 from metaloom.engine.checkpoint.checkpoints import Checkpoints
 from metaloom.engine.checkpoint.exports import export_model
 from metaloom.engine.checkpoint.format import model_tensors, unchanging
@@ -27,13 +26,12 @@ from metaloom.engine.evaluation.periodic import validate
 from metaloom.engine.evaluation.run_sets import describe_with_sets
 from metaloom.engine.machine import peak_memory_gb
 from metaloom.engine.monitoring.faults import Faults
-from metaloom.engine.monitoring.meter import Meter, StepRecord, Stopwatch
+from metaloom.engine.monitoring.meter import Meter, StepRecord
 from metaloom.engine.monitoring.profiling import LoaderWatch, Tracer, matrix_product_rate
 from metaloom.engine.monitoring.reporters import Reporter
-from metaloom.engine.optim.averaging import Averages
-from metaloom.engine.optim.optimizer import Optimizer
+from metaloom.engine.optim.step import OptimizerStep
 from metaloom.engine.run_folder import RunFolder
-from metaloom.engine.task import Sums, Task
+from metaloom.engine.task import Task
 from metaloom.errors import InputError, RunError
 
 logger = logging.getLogger("metaloom")
@@ -68,13 +66,11 @@ class Trainer:
         self.config, self.machine, self.ranks = task.config, evaluator.machine, evaluator.ranks
         self.reporters: list[Reporter] = []
         self.total = self.config.total_steps(loader.plan)
-        self.optimizer = Optimizer(
-            model.model, self.config.optimizer, self.machine.device, fp16=self.machine.dtype == torch.float16
-        )
-        self.averages = Averages(model.model, state, self.machine.device)
+        self._step = OptimizerStep(task, model, state, self.machine, self.ranks.size)
+        self.optimizer, self.averages = self._step.optimizer, self._step.averages
         self._folder = RunFolder(self.config.output)
         limit = matrix_product_rate(self.machine.device, self.machine.dtype) if "flops" in task.tallies else 0
-        self._stopwatch = Stopwatch(self.machine.device)
+        self._stopwatch = self._step.stopwatch
         self._meter = Meter(task.loss_weights, self.ranks, self._stopwatch, limit)
         self._faults = Faults(self.config, self._folder, loader, state, self.ranks)
         self._log, self._evaluation, self._saving, self._time_limit = (
@@ -165,62 +161,15 @@ class Trainer:
             for planned in step.batches:
                 keys = " ".join(self.loader.keys(planned))
                 logger.debug("step %d: %s: %s", step.number + 1, planned.dataset, keys)
-        totals: dict[tuple[str, str, str], Tensor] = {}
-        by_entry = itertools.groupby(step.micro_batches, key=lambda batch: batch.dataset)
-        micro_batches = [batch for _, batches in by_entry for batch in self._with_cached_pool(list(batches))]
-        for batch in micro_batches:
-            with self.model.accumulating(more_to_come=batch is not micro_batches[-1]):
-                for key, value in self._add_gradients(batch, counts).items():
-                    totals[key] = totals.get(key, 0) + value
-
+        totals = self._step.add_gradients(step.micro_batches, counts)
         rate = self.config.optimizer.rate(step.number, self.total)
         self._state_is_whole = False
-        with self._stopwatch.on_device("update"):
-            norm, scale_can_shrink = self.optimizer.step(rate)
-            self.model.batch_norms.keep_if(norm.isfinite())
-            self.averages.update(norm.isfinite())
+        norm, scale_can_shrink = self._step.update(rate)
         self._meter.add(StepRecord(step.batches, counts, totals, rate, norm, scale_can_shrink))
         self.state.step += 1
         self._state_is_whole = True
         if self._meter.is_full:
             self._faults.note_updates(self._meter.read_back())
-
-    def _with_cached_pool(self, batches: list[MicroBatch]) -> list[MicroBatch]:
-        """Gradient caching: a pool that is more than the ranks hold at once is embedded beforehand."""
-        if not self.task.entries[batches[0].dataset].split.needs_caching(self.ranks.size):
-            return batches
-        with torch.no_grad():
-            found = [self._forward(batch, first_pass=True) for batch in batches]
-        pool = self.task.cached_pool(batches, found)
-        return [replace(batch, pool=pool) for batch in batches]
-
-    def _forward(self, batch: MicroBatch, first_pass: bool = False) -> Any:
-        slot = batch.rank_slice.slots.start
-        torch.manual_seed(keyed_seed(self.config.seed, "dropout", batch.dataset, batch.step, slot))
-        with self._stopwatch.on_device("forward"), self.machine.autocast():
-            return self.model(replace(batch, data=self.machine.take(batch.data)), first_pass)
-
-    def _add_gradients(
-        self, batch: MicroBatch, counts: dict[tuple[str, str], float]
-    ) -> dict[tuple[str, str, str], Tensor]:
-        """Returns the batch's sums, by dataset, objective and figure."""
-        name, weight = batch.dataset, 0.0 if batch.is_filler else 1.0
-        sums: Sums = self._forward(batch)
-        # Both wrappers average gradients over ranks, and the losses here are to be summed.
-        scale = weight * self.ranks.size
-        terms = [
-            figures["loss"] * (scale * self.task.loss_weights[objective] / max(counts[name, objective], 1))
-            for objective, figures in sums.items()
-        ]
-        if not any(term.requires_grad for term in terms):
-            raise shared(InputError(f"freeze: train.{name} has nothing left to train. Change one of them."))
-        with self._stopwatch.on_device("backward"):
-            self.optimizer.backward(torch.stack(terms).sum())
-        return {
-            (name, objective, figure): value.detach().float() * weight
-            for objective, figures in sums.items()
-            for figure, value in figures.items()
-        }
 
     def _report_training(self) -> None:
         self._log.restart()

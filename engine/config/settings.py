@@ -154,6 +154,12 @@ class Cadence:
     def restart(self, since: float | None = None) -> None:
         self._since = time.monotonic() if since is None else since
 
+    def times_due(self, steps: range, seconds: float) -> int:
+        """In a run that takes these steps, and this long over them."""
+        if self.steps:
+            return steps.stop // self.steps - steps.start // self.steps
+        return int(seconds // self._seconds) if self._seconds else 0
+
     def is_due(self, step: int) -> bool:
         """Clocks differ between ranks, so they must agree on the answer before acting on it."""
         if self.steps:

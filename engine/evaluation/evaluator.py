@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -96,6 +97,15 @@ class Evaluator:
     machine: Machine
     ranks: Ranks
     stop: StopRequest = field(default_factory=StopRequest)
+
+    @property
+    def world_size(self) -> int:
+        """The job's ranks. `metaloom check` stands in for them with one."""
+        return self.ranks.size
+
+    def cache_place(self, folder: Path) -> Path:
+        """Where to keep what a pass computes for later runs. `metaloom check` runs only a part of a pass."""
+        return folder
 
     def map_source(
         self, name: str, source: Source, indices: Sequence[int], batch: int, work: Callable[[Loaded], Result]

@@ -14,11 +14,19 @@ from metaloom.engine.distributed.ranks import is_shared
 from metaloom.engine.evaluation.best import run_score
 from metaloom.engine.evaluation.evaluator import EvaluationStoppedError, Evaluator, Scores
 from metaloom.engine.evaluation.outputs import write_files
+from metaloom.engine.machine import explaining_out_of_memory
 from metaloom.engine.run_folder import RunFolder
 from metaloom.engine.task import Task
 from metaloom.errors import InputError, RunError
 
 logger = logging.getLogger("metaloom")
+
+
+def evaluate_set(task: Task[Any], name: str, model: nn.Module, evaluator: Evaluator) -> Scores:
+    batch = getattr(task.config.val[name], "batch", None)
+    fix = f"Set val.{name}.batch below {batch}" if batch else "Give it smaller samples, or leave it out"
+    with explaining_out_of_memory(f"val.{name} ran out of memory. {fix}."):
+        return task.validations[name].evaluate(model, evaluator)
 
 
 def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int) -> dict[str, float]:
@@ -28,7 +36,7 @@ def validate(task: Task[Any], model: nn.Module, evaluator: Evaluator, step: int)
     examples = {}
 
     def evaluate(name: str) -> Scores:
-        scores = task.validations[name].evaluate(model, evaluator)
+        scores = evaluate_set(task, name, model, evaluator)
         examples[name] = list(map(asdict, task.validations[name].examples(model, evaluator, scores)))
         ranks.on_first(lambda: write_files(folder.evaluation_files(step, name), scores.files))
         return scores

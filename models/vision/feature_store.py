@@ -66,7 +66,7 @@ class FeatureStore:
         )
         for value in (value for part in self._vision.cached_parts() for value in part.state_dict().values()):
             digest.update(value.cpu().contiguous().numpy().data)
-        return self._root / digest.hexdigest()[:24]
+        return self._evaluator.cache_place(self._root / digest.hexdigest()[:24])
 
     def _fill(self, folder: Path, name: str, source: GallerySource, clip_ids: np.ndarray) -> None:
         sampling, ranks = source.sampling, self._evaluator.ranks

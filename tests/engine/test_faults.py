@@ -202,3 +202,19 @@ def test_only_non_finite_steps_in_a_row_stop_the_run(toy):
     assert "3 steps in a row had a non-finite loss" in run.output
     assert run.saved_steps()[-1] == 4
     assert not (run.folder / "model").exists()
+
+
+@pytest.mark.parametrize(
+    ("during", "message"),
+    [
+        (
+            "training",
+            "with 3 sample(s) at once on a rank. Set train.a.micro_batch below 3; or",
+        ),
+        ("evaluation", "val.held ran out of memory"),
+    ],
+)
+def test_running_out_of_memory_names_the_entry_and_the_setting(toy, during, message):
+    run = toy("train.b=null", "train.a.weight=null", "train.a.micro_batch=3", "eval_every=1")
+    assert message in run.train(fault("exhaust_memory", 3, during=during), status=1).output
+    assert run.saved_steps()[-1] == (2 if during == "training" else 3)

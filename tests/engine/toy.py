@@ -225,6 +225,8 @@ class ToyTask(Watching, Task):
                 return loss + (loss * 0).sqrt()
             case "raise":
                 raise ZeroDivisionError("a bug in the task")
+            case "exhaust_memory":
+                torch.empty(2**60, dtype=torch.uint8)
             case "refuse":
                 raise RunError("The task gives up.")
             case "limit_files":

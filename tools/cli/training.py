@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from metaloom.errors import RunError
 from metaloom.tools import api
 from metaloom.tools.cli.arguments import (
     Config,
@@ -72,6 +73,33 @@ def plan(
             json.dumps(row) if as_json else f"{row['step']}  {row['dataset']}  {' '.join(row['keys'])}"
             for row in rows
         )
+
+
+@app.command()
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    ranks: Annotated[int, Option(min=1, max=2**20, help="The job's ranks. One stands in for them here.")] = 1,
+    memory: Annotated[
+        float | None, Option(min=0, metavar="GB", help="What a rank may use.", show_default="this device's")
+    ] = None,
+    tflops: Annotated[
+        float | None, Option(min=1e-6, help="Estimate times for a device that multiplies matrices this fast.")
+    ] = None,
+    seconds: Annotated[float, Option(min=0, help="How long to time each entry, for a step at least.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Try a step of every entry and a batch of every validation set, and say what the run will cost.
+
+    Example: metaloom check demo/config.yaml steps=5000 --ranks 4 --memory 16
+    """
+    from metaloom.tools.check.report import report_lines
+    from metaloom.tools.check.run import Hardware, check_config
+
+    report = check_config(config, overrides or (), Hardware(ranks, memory, tflops), seconds)
+    print_lines([json.dumps(report)] if as_json else report_lines(report))
+    if report["problems"]:
+        raise RunError("\n".join(report["problems"]))
 
 
 @app.command()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from metaloom.datasets.loader.advice import mix_warnings
@@ -23,26 +24,26 @@ logger = logging.getLogger("metaloom")
 _COLUMNS = {"samples": ",", "batch": ",", "share": ".2%", "steps": ",", "passes": ".2f"}
 
 
-def planned_loader(task: Task[Any]) -> MetaLoader:
+def planned_loader(task: Task[Any], ranks: int | None = None) -> MetaLoader:
     """As training would make it, or refuse to. A mix that changed on resuming starts where it changed."""
     if problems := task.check_files():
         raise InputError(*problems)
     folder = RunFolder(task.config.output)
     folder.check_usable()
-    stored = _newest_state(folder)
+    _, stored = newest_checkpoint(folder)
     origin = stored.continued_by(task).origin if stored else Origin()
     loader = task.loader(origin, world_size=max(entry.batch for entry in task.entries.values()))
     folder.check_continuable(stored.step if stored else None, task.config.total_steps(loader.plan))
-    for warning in [*mix_warnings(loader, ranks=None), *direction_warnings(task)]:
+    for warning in [*mix_warnings(loader, ranks), *direction_warnings(task)]:
         logger.warning("%s", warning)
     return loader
 
 
-def _newest_state(folder: RunFolder) -> TrainState | None:
+def newest_checkpoint(folder: RunFolder) -> tuple[Path, TrainState] | tuple[None, None]:
     for checkpoint in reversed(checkpoints_in(folder.checkpoints).values()):
         with contextlib.suppress(DamagedCheckpointError):
-            return read_manifest(checkpoint).progress
-    return None
+            return checkpoint, read_manifest(checkpoint).progress
+    return None, None
 
 
 def steps_of(loader: MetaLoader, text: str, total: int) -> Iterator[dict[str, Any]]:

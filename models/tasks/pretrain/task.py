@@ -196,7 +196,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         return model
 
     def prepare(self, model: VideoLanguageModel, evaluator: Evaluator) -> None:
-        self._refuse_batch_norm_with_caching(model, evaluator.ranks.size)
+        self._refuse_batch_norm_with_caching(model, evaluator.world_size)
         evaluator.ranks.on_first(
             lambda: checks.warn_of_overlap(self._train_sets.values(), self._val_sets.values())
         )

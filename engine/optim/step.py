@@ -1,0 +1,119 @@
+"""One optimiser step: the gradients of its micro-batches, then the update."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaloom.datasets.loader.metaloader import MicroBatch
+from metaloom.datasets.sampling import keyed_seed
+from metaloom.engine.checkpoint.train_state import TrainState
+from metaloom.engine.distributed.parallel import ParallelModel
+from metaloom.engine.distributed.ranks import shared
+from metaloom.engine.machine import Machine, explaining_out_of_memory
+from metaloom.engine.monitoring.meter import Stopwatch
+from metaloom.engine.optim.averaging import Averages
+from metaloom.engine.optim.optimizer import Optimizer
+from metaloom.engine.task import Sums, Task
+from metaloom.errors import InputError
+
+Counts = Mapping[tuple[str, str], float]
+"""Targets and tallies over all ranks, by dataset and name."""
+Totals = dict[tuple[str, str, str], Tensor]
+"""This rank's sums, by dataset, objective and figure."""
+
+
+class OptimizerStep:
+    def __init__(
+        self, task: Task[Any], model: ParallelModel, state: TrainState, machine: Machine, world_size: int
+    ) -> None:
+        self._task, self._model, self._machine, self._world_size = task, model, machine, world_size
+        with explaining_out_of_memory(_NO_ROOM_FOR_STATE):
+            self.optimizer = Optimizer(
+                model.model, task.config.optimizer, machine.device, fp16=machine.dtype == torch.float16
+            )
+            self.averages = Averages(model.model, state, machine.device)
+        self.stopwatch = Stopwatch(machine.device)
+        self._advice = {name: self._ways_to_save_memory(name) for name in task.entries}
+
+    def add_gradients(self, micro_batches: list[MicroBatch], counts: Counts) -> Totals:
+        by_entry = itertools.groupby(micro_batches, key=lambda batch: batch.dataset)
+        ready = [batch for _, batches in by_entry for batch in self._with_cached_pool(list(batches))]
+        totals: Totals = {}
+        for batch in ready:
+            with self._model.accumulating(more_to_come=batch is not ready[-1]):
+                for key, value in self.add_micro_batch(batch, counts).items():
+                    totals[key] = totals.get(key, 0) + value
+        return totals
+
+    def update(self, rate: float) -> tuple[Tensor, Tensor]:
+        """Returns what `Optimizer.step` does."""
+        with self.stopwatch.on_device("update"), explaining_out_of_memory(_NO_ROOM_FOR_STATE):
+            norm, scale_can_shrink = self.optimizer.step(rate)
+            self._model.batch_norms.keep_if(norm.isfinite())
+            self.averages.update(norm.isfinite())
+        return norm, scale_can_shrink
+
+    def add_micro_batch(self, batch: MicroBatch, counts: Counts) -> Totals:
+        name, weight = batch.dataset, 0.0 if batch.is_filler else 1.0
+        sums: Sums = self._forward(batch)
+        # Both wrappers average gradients over ranks, and the losses here are to be summed.
+        scale, loss_weights = weight * self._world_size, self._task.loss_weights
+        terms = [
+            figures["loss"] * (scale * loss_weights[objective] / max(counts[name, objective], 1))
+            for objective, figures in sums.items()
+        ]
+        if not any(term.requires_grad for term in terms):
+            raise shared(InputError(f"freeze: train.{name} has nothing left to train. Change one of them."))
+        with self.stopwatch.on_device("backward"), explaining_out_of_memory(self._advice[name]):
+            self.optimizer.backward(torch.stack(terms).sum())
+        return {
+            (name, objective, figure): value.detach().float() * weight
+            for objective, figures in sums.items()
+            for figure, value in figures.items()
+        }
+
+    def _with_cached_pool(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Gradient caching: a pool that is more than the ranks hold at once is embedded beforehand."""
+        name = batches[0].dataset
+        if not self._task.entries[name].split.needs_caching(self._world_size):
+            return batches
+        with torch.no_grad():
+            found = [self._forward(batch, first_pass=True) for batch in batches]
+        with explaining_out_of_memory(self._advice[name]):
+            pool = self._task.cached_pool(batches, found)
+        return [replace(batch, pool=pool) for batch in batches]
+
+    def _forward(self, batch: MicroBatch, first_pass: bool = False) -> Any:
+        slot = batch.rank_slice.slots.start
+        torch.manual_seed(keyed_seed(self._task.config.seed, "dropout", batch.dataset, batch.step, slot))
+        with (
+            self.stopwatch.on_device("forward"),
+            self._machine.autocast(),
+            explaining_out_of_memory(self._advice[batch.dataset]),
+        ):
+            return self._model(replace(batch, data=self._machine.take(batch.data)), first_pass)
+
+    def _ways_to_save_memory(self, name: str) -> str:
+        entry, config = self._task.entries[name], self._task.config
+        size = len(entry.split.rank_slices(0, self._world_size)[0].slots)
+        if size > entry.group:
+            fix = f"Set train.{name}.micro_batch below {size}"
+            if not entry.caches_gradients and (entry.pool or 1) > (size - entry.group) * self._world_size:
+                fix += f", and train.{name}.contrastive_pool to what all ranks then hold"
+        elif size > 1:
+            fix = f"Lower negative_group, and train.{name}.micro_batch with it"
+        else:
+            fix = "Make the model or its inputs smaller"
+        if not config.activation_checkpointing and self._task.blocks(self._model.model):
+            fix += "; or set activation_checkpointing=true"
+        return f"train.{name} ran out of memory with {size} sample(s) at once on a rank. {fix}."
+
+
+_NO_ROOM_FOR_STATE = (
+    "The optimiser's state does not fit in memory. Train fewer parameters with `freeze`, or shard them over "
+    "several ranks with parallel=fsdp."
+)
