@@ -3,7 +3,8 @@
     python benchmarks/shards.py --samples 100000 10000000 --shard-samples 10000 --delay-ms 50
 
 The tars of the first table are hard links to one file, so they take little disk. One is scanned, which gives
-the indexing rate, and its index is copied for the others: opening and reading cannot tell. The second table
+the indexing rate, and its index is copied for the others: opening and reading cannot tell. Its times are CPU
+seconds. The second table
 needs SeaweedFS (`weed` on PATH, or METALOOM_TEST_WEED), which runs on this machine and shares its cores.
 """
 
@@ -91,10 +92,10 @@ def status_mb(name: str) -> float:
 
 def open_here(path: Path, reads: int) -> dict[str, float]:
     """Opens the dataset, and then reads from it as a worker does."""
-    start = time.perf_counter()
+    start = time.process_time()
     dataset = MediaDataset(path)
     assert dataset.fingerprint and dataset.sample(len(dataset) - 1).caption.text
-    result = {"seconds": time.perf_counter() - start, "peak_mb": status_mb("VmHWM")}
+    result = {"seconds": time.process_time() - start, "peak_mb": status_mb("VmHWM")}
     for when, count in (("early", reads // 10), ("late", reads - reads // 10)):
         for index in np.random.default_rng(count).integers(len(dataset), size=count):
             next(dataset.reader(dataset.sample(index).media).take([0])).pixels()
@@ -163,8 +164,7 @@ def store_table(folder: Path, delay_ms: float, workers: int, seconds: float, rou
         stack.callback(server.stop)
         store = Store(server)
         os.environ.update(client_environment(store.proxy.port))
-        store.proxy.delay = delay_ms / 1000
-        print(f"\n| work, {workers} worker(s) | disk | store, {delay_ms:g} ms added | share of the disk's |")
+        print(f"\n| work, {workers} worker(s) | disk | store | store, {delay_ms:g} ms added |")
         print("|---" * 4 + "|")
         for work, ending, media, frames, batch in (
             ("640x480 JPEGs", "jpg", [jpeg(seed, 640, 480) for seed in range(16)] * 64, 1, 64),
@@ -173,14 +173,17 @@ def store_table(folder: Path, delay_ms: float, workers: int, seconds: float, rou
             write_tar(tar := folder / f"{ending}.tar", ending, media)
             write_yaml(local := folder / "local.yaml", {"webdataset": tar.name})
             write_yaml(remote := folder / "remote.yaml", {"webdataset": store.put(tar)})
-            rates = [
-                [samples_per_second(path, frames, batch, workers, seconds) for path in (local, remote)]
-                for _ in range(rounds)
-            ]
-            disk, slow = map(statistics.median, zip(*rates, strict=True))
-            print(
-                f"| {work}, batch {batch} | {disk:,.0f}/s | {slow:,.0f}/s | {slow / disk:.0%} |", flush=True
-            )
+            rates = []
+            for _ in range(rounds):
+                for path, store.proxy.delay in ((local, 0), (remote, 0), (remote, delay_ms / 1000)):
+                    rates.append(samples_per_second(path, frames, batch, workers, seconds))
+            disk, *stores = np.reshape(rates, (rounds, 3)).T
+            cells = [f"{np.median(disk):,.0f}/s", *(spread(each / disk) for each in stores)]
+            print(f"| {work}, batch {batch} | {' | '.join(cells)} |", flush=True)
+
+
+def spread(shares: np.ndarray) -> str:
+    return f"{np.median(shares):.0%} ({100 * shares.min():.0f} to {100 * shares.max():.0f})"
 
 
 def main() -> None:
