@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +43,7 @@ class ClassNames:
             raise InputError(f"{path} names fewer than two classes. Write one class name per line.")
         places: dict[str, int] = {}
         for place, (line, name, label) in enumerate(classes):
-            for key in (name.casefold(), label):
+            for key in (_folded(name), label):
                 if places.setdefault(key, place) != place:
                     raise InputError(f"{path}, line {line}: '{key}' stands for two classes. Change one.")
         return cls(path, [name for _, name, _ in classes], places)
@@ -50,17 +51,22 @@ class ClassNames:
     @classmethod
     def of_labels(cls, labels: Iterable[str | None], dataset: Path) -> "ClassNames":
         """A dataset's own, with underscores read as spaces."""
-        names = {label.casefold(): label.replace("_", " ") for label in sorted(set(filter(None, labels)))}
+        names = {_folded(label): label.replace("_", " ") for label in sorted(set(filter(None, labels)))}
         if len(names) < 2:
             raise InputError(f"{dataset} has fewer than two classes. Name all of them in a `classes` file.")
         return cls(dataset, list(names.values()), {label: place for place, label in enumerate(names)})
 
     def place_of(self, label: str, key: str) -> int:
         """Where the class with this name or number is in `names`. `key` is the media that has it."""
-        if label.casefold() not in self._places:
+        if _folded(label) not in self._places:
             hint = did_you_mean(label, self.names) or " Add it."
             raise InputError(f"{self.path} has no class '{label}', the label of {key}.{hint}")
-        return self._places[label.casefold()]
+        return self._places[_folded(label)]
+
+
+def _folded(name: str) -> str:
+    """macOS decomposes the accents in a class folder's name, and pasted text has no-break spaces."""
+    return unicodedata.normalize("NFC", name.casefold().replace("\xa0", " "))
 
 
 def _is_number(cell: str) -> bool:

@@ -160,6 +160,13 @@ class RemoteFile:
         except OSError:
             self.check_unchanged()
             raise
+        except ValueError as error:
+            if "range requests" not in str(error):  # fsspec has no type for it
+                raise
+            raise RunError(
+                f"The server of {self.url} cannot send a part of a file. Download the file, or serve it from "
+                "one that takes range requests."
+            ) from error
         if len(data) != end - start:
             raise ConnectionError(f"it sent {len(data):,} bytes instead of {end - start:,}")
         return data

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -82,13 +83,14 @@ class Where:
         return _negated(test) if sign in ("not", "!=") else test
 
     def _one_of(self, name: str, wanted: list[Any]) -> _Test:
-        values, texts = set(wanted), {str(value).lower() for value in wanted if not isinstance(value, str)}
+        values = {_composed(value) if isinstance(value, str) else value for value in wanted}
+        texts = {str(value).lower() for value in wanted if not isinstance(value, str)}
 
         def test(value: Any) -> bool | None:
             if isinstance(value, list):
                 return any(map(test, value))
             if isinstance(value, str):  # a label or a key is text even where it looks like a number
-                return value in values or value.lower() in texts
+                return _composed(value) in values or value.lower() in texts
             return None if isinstance(value, dict) else value in values or str(value) in values
 
         return self._on(name, test, True if None in values else None)
@@ -135,6 +137,11 @@ class Where:
         return InputError(
             f"{self._place}: expected {what} {spot}. Write it like 'score >= 0.3 and language in [en, de]'."
         )
+
+
+def _composed(text: str) -> str:
+    """macOS decomposes the accents in file names, and so in keys and labels."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _negated(test: _Test) -> _Test:

@@ -60,3 +60,8 @@ def test_half_a_class_is_warned_of(text, warning, tmp_path, monkeypatch):
     monkeypatch.setattr(class_names.logger, "warning", lambda form, *values: warnings.append(form % values))
     read(tmp_path, text)
     assert len(warnings) == 1 and warning in warnings[0]
+
+
+def test_a_label_finds_a_name_that_only_looks_the_same(tmp_path):
+    classes = read(tmp_path, "caf\xe9\nbrush\xa0hair")
+    assert [classes.place_of(label, "key") for label in ("Cafe\u0301", "brush hair")] == [0, 1]

@@ -21,6 +21,7 @@ FIELDS = {
     "tags": ["a", "b"],
     "exif": {"iso": 100},
     "two words": 1,
+    "folder": "cafe\u0301",
 }
 
 
@@ -34,6 +35,7 @@ def keys_of(dataset):
         ("lang in [en, zh-CN] AND n>=3", True),
         ("id == 007 and label == 7 and label > 6.5", True),
         ("id == 7", False),
+        ("folder == caf\xe9 and folder == cafe\u0301", True),
         ("ok and tags == b and tags not in [c]", True),
         ("exif.iso < 1e3 and 'two words' = 1", True),
         ("gone == null and n != null", True),
