@@ -183,6 +183,7 @@ def test_columns_can_be_named(read):
             {"val": [{"video": "v", "question": "?", "option_0": "a", "answer": 4}]},
             r"val\[0\]: the answer '4'",
         ),
+        pytest.param({"a": "x", "b": "y" * 2**21}, "b.*: a caption is over the limit", id="long json"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )

@@ -281,12 +281,17 @@ def test_a_stale_index_is_noticed(tmp_path, change, message):
         TsvDataset(path)
 
 
-def test_a_damaged_caption_row_spoils_only_itself(tmp_path):
+@pytest.mark.parametrize(
+    ("damaged", "reason"),
+    [('[{"capt', "not valid JSON"), ("y" * 2**21, "over the limit")],
+    ids=["cut", "long"],
+)
+def test_a_damaged_caption_row_spoils_only_itself(tmp_path, damaged, reason):
     path = write_shard(tmp_path, rows=3)
-    write_rows(tmp_path / "a.caption.tsv", [("k0", cell("a")), ("k1", '[{"capt'), ("k2", cell("c"))])
+    write_rows(tmp_path / "a.caption.tsv", [("k0", cell("a")), ("k1", damaged), ("k2", cell("c"))])
     dataset = TsvDataset(path)
     assert (len(dataset), dataset.key(1), dataset.sample(2).caption.text) == (3, "k1", "c")
-    with pytest.raises(BadSampleError, match=r"a\.caption\.tsv, row 1: .*not valid JSON"):
+    with pytest.raises(BadSampleError, match=rf"a\.caption\.tsv, row 1: .*{reason}"):
         dataset.sample(1)
 
 
