@@ -18,7 +18,13 @@ from metaloom.engine.task import Task
 from metaloom.errors import did_you_mean, require_extra
 from metaloom.torch_internals import BatchNorm
 
-_DECAYS_AND_SCALES = ("weight_decay", "bias_weight_decay", "norm_weight_decay", "bias_lr_scale")
+_DECAYS_AND_SCALES = (
+    "weight_decay",
+    "bias_weight_decay",
+    "norm_weight_decay",
+    "bias_lr_scale",
+    "layer_decay",
+)
 
 
 def checked_task(task_class: type[Task[Any]], source: ConfigSource, ranks: int | None) -> Task[Any]:

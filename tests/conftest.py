@@ -62,6 +62,45 @@ def tiny_data(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def towers(tmp_path_factory):
+    from tests.tiny_towers import save_towers
+
+    return {family: save_towers(tmp_path_factory.mktemp(family), family) for family in ("CLIP", "Siglip")}
+
+
+@pytest.fixture
+def tower_run(towers, tiny_data, tmp_path):
+    """A run of the tiny config's data on a family's towers. Fusion's words are those of the tiny config."""
+    from tests.engine.jobs import Run
+
+    def make(name, family, *settings):
+        sizes = [f"model.{key}=null" for key in ("vision", "size", "max_tokens", "embedding_width")]
+        start = (*sizes, f"model.pretrained={towers[family]}", f"cache_dir={tmp_path / 'cache'}")
+        return Run(tiny_data / "config.yaml", tmp_path / name, *start, *settings)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def train_tiny(tiny_data, tmp_path_factory):
+    """Trains the tiny config with overrides, in this process, and returns the run folder."""
+
+    import metaloom
+
+    def train(*overrides):
+        run = tmp_path_factory.mktemp("run")
+        metaloom.train(tiny_data / "config.yaml", [f"output={run}", f"cache_dir={run / 'cache'}", *overrides])
+        return run
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def tiny_run(train_tiny):
+    return train_tiny("steps=10")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Keeps derived indexes and features out of the user's own cache."""

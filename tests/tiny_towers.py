@@ -2,11 +2,9 @@
 
 import json
 
-import pytest
 import tokenizers
 import torch
 import transformers as hf
-from tests.engine.jobs import Run
 
 from metaloom.tools.demo.pretrain import WORDS
 
@@ -42,23 +40,7 @@ def save_towers(folder, family, **vision):
     return folder
 
 
-@pytest.fixture(scope="session")
-def towers(tmp_path_factory):
-    return {family: save_towers(tmp_path_factory.mktemp(family), family) for family in ("CLIP", "Siglip")}
-
-
-@pytest.fixture
-def tower_run(towers, tiny_data, tmp_path):
-    """A run of the tiny config's data on a family's towers. Fusion's words are those of the tiny config."""
-
-    def make(name, family, *settings):
-        sizes = (
-            "model.vision=null",
-            "model.size=null",
-            "model.max_tokens=null",
-            "model.embedding_width=null",
-        )
-        start = (*sizes, f"model.pretrained={towers[family]}", f"cache_dir={tmp_path / 'cache'}")
-        return Run(tiny_data / "config.yaml", tmp_path / name, *start, *settings)
-
-    return make
+def their_ids(folder, family, texts):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding(pad_id=0, length=12 if family == "Siglip" else None)
+    return torch.tensor([each.ids for each in tokenizer.encode_batch([text.lower() for text in texts])])

@@ -3,6 +3,7 @@ import os
 import shutil
 
 import pytest
+import yaml
 from selenium import webdriver
 from tests.engine.jobs import Job, Run
 
@@ -45,6 +46,25 @@ def test_the_sections_hold_the_runs_own_numbers(runs):
     assert mix.tables[0].rows[0][:4] == ["first", "images", "2.7", str(taken)]
 
 
+def test_the_best_step_stands_beside_the_last_and_paths_and_defaults_are_no_difference(tiny_data, tmp_path):
+    settings = "val.images=null", "val.videos.limit=4", "eval_every=1", "best_metric=mlm_loss", "steps=3"
+    # The rate climbs to a ruinous one, so the last step is not the best.
+    ruin = "optimizer.lr=3", "optimizer.warmup=3"
+    first = Run(tiny_data / "config.yaml", tmp_path / "first", *settings, *ruin).train_here()
+    second = shutil.copytree(first.folder, tmp_path / "second")
+    config = yaml.safe_load((second / "config.yaml").read_text().replace(str(tiny_data), "/elsewhere"))
+    config["train"]["more"] = config["train"]["images"]
+    (second / "config.yaml").write_text(yaml.safe_dump(config | {"output": "/other"}))
+
+    runs, scores = read_runs([first.folder, second]), first.series("val/score")
+    best = max(scores, key=scores.get)
+    assert best < 3 and overview(runs).rows[0][4:7] == [f"{scores[3]:.4g}", f"{scores[best]:.4g}", str(best)]
+    differences, _, validation, *_ = sections(runs)
+    assert validation.tables[0].header[1:3] == [f"first, step {best} (best)", "first, step 3 (last)"]
+    named = {row[0] for row in differences.tables[0].rows}
+    assert named == {f"train.more.{key}" for key in ("data", "frames", "batch", "weight", "objectives")}
+
+
 def test_a_long_log_is_summed_exactly_and_drawn_in_few_points(tmp_path):
     folder, steps = RunFolder(tmp_path), range(2, 4002, 2)
     folder.config.write_text("task: pretrain")
@@ -56,7 +76,7 @@ def test_a_long_log_is_summed_exactly_and_drawn_in_few_points(tmp_path):
         folder.bad_samples.report(step, {"dataset": "rare", "key": "a", "reason": "torn"})
 
     runs = read_runs([tmp_path])
-    assert overview(runs).rows[0][2:] == ["4,000", "1,000 steps to go", "", 0, 2000, 2000]
+    assert overview(runs).rows[0][2:] == ["4,000", "1,000 steps to go", "", "", "", 0, 2000, 2000]
     training, _, mix, _, speed, faults = sections(runs)
     places, losses = training.charts[0].lines[0].curve.points()
     assert places == list(range(9, 4000, 16)) and losses == [3 * place for place in places]
@@ -98,5 +118,6 @@ def test_in_a_browser_every_picture_loads_and_text_stays_text(runs, browser, tmp
     assert text.count(MARKUP.replace("\x1b", "\\x1b")) == 2
     assert "is at rank" in text and "it guessed" in text
     assert "key,a table" in text and "not text" not in text
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     assert browser.title == "first, <b>second · metaloom"
     assert browser.get_log("browser") == []

@@ -197,7 +197,7 @@ def protocol(
 ) -> None:
     """Build a published benchmark from its own annotation files, with the media where it lies.
 
-    Example: metaloom data protocol ucf101 --media UCF-101 --annotations ucfTrainTestlist --out data/ucf101.yaml
+    Example: metaloom data protocol ucf101 --media UCF-101 --annotations ucfTrainTestlist --out ucf101.yaml
     """
     from metaloom.tools.data.protocols.command import build_protocol
 

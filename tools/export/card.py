@@ -80,11 +80,9 @@ def _training(run: Run, step: int) -> Iterator[str]:
     yield ""
     rows = []
     for name, taken in steps.items():
-        objectives = {
-            key.split("/")[2].removesuffix("_loss")
-            for key in run.curves
-            if key.startswith(f"train/{name}/") and key.endswith("_loss")
-        }
+        logged = [key.rpartition("/")[2] for key in run.curves if key.startswith(f"train/{name}/")]
+        losses = [each for each in logged if not any(each.startswith(f"{other}_") for other in logged)]
+        objectives = settings.get(f"train.{name}.objectives", losses)
         data, batch = (settings.get(f"train.{name}.{key}", "") for key in ("data", "batch"))
         rows.append([name, Path(data).name, f"{taken:,}", batch, ", ".join(sorted(objectives))])
     yield from markdown_table(["entry", "data", "steps", "batch", "objectives"], rows)

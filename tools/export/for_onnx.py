@@ -61,7 +61,7 @@ def write(model: VideoLanguageModel, saved: SavedConfig, folder: Path, frames: i
     tokenizer.save(str(folder / "tokenizer.json"))
     inputs = ", ".join(f'"{name}": np.array([each.{name} for each in texts])' for name in names)
     note = (
-        f"`frames` is uint8 RGB `[batch, {frames}, {size}, {size}, 3]`, and the batch may have any size. Both "
+        f"`frames` is uint8 RGB `[batch, {frames}, {size}, {size}, 3]`, with any batch size. Both "
         "graphs give unit vectors, whose dot product is the similarity. They leave out fusion."
     )
     return Usage("onnx", _EXAMPLE.format(inputs=inputs), [note])

@@ -88,6 +88,10 @@ def _check_negatives(config: PretrainConfig, objectives: Sequence[Objective], pr
         problems.add(["hard negatives come from `vtc`. Add it to the objectives."], "matching", "hard")
     elif config.matching.hard and not any({"pool", "group"} <= kinds for kinds in by_entry.values()):
         problems.unused({"hard": "no entry has both `vtm` and `vtc`"}, "matching")
+    elif config.matching.hard and config.matching.negatives == config.matching.negative_group - 1:
+        problems.unused(
+            {"hard": "every other sample of a group is a negative anyway; raise `negative_group`"}, "matching"
+        )
     if not any(each.needs.negatives == "group" for each in objectives):
         keys = ["negatives", "negative_group", "both_ways"]
         problems.unused(dict.fromkeys(keys, "no entry has `vtm`"), "matching")
@@ -120,6 +124,8 @@ def check_model(
         idle["model.text.fusion_layers"] = "no objective needs fusion"
     if not builder.has_starting_weights:
         idle["model.allow_mismatch"] = "the model starts from no weights"
+    elif config.model.pretrained and not config.model.text.pretrained:
+        idle["model.allow_mismatch"] = "the towers take their shape from their weights"
     if config.model.init and not config.model.allow_mismatch:
         idle["model.vision.weights"] = "`model.init` has all the weights"
     if not any(entry.cache for entries in (config.train, config.val) for entry in entries.values()):

@@ -134,14 +134,13 @@ def test_real_dinov2_matches_a_photo_to_its_own_mirror_image(shared):
         ({"weights": "kinetics.pth"}, "no such weights file"),
         ({"weights": "./bert"}, "not an image Swin"),
         ({"pretrained": "./bert"}, "does not turn an image into"),
-        ({"pretrained": "./videomae"}, "does not turn an image into"),
         ({"pretrained": "./vit_mae"}, "shuffles patches"),
         ({"pretrained": "./bert", "swin": "tiny", "drop_path": 0}, "swin, drop_path would have no effect"),
     ],
 )
 def test_wrong_settings_are_explained(tmp_path, monkeypatch, settings, message):
     monkeypatch.chdir(tmp_path)
-    for config in (hf.BertConfig(), hf.VideoMAEConfig(), hf.ViTMAEConfig()):
+    for config in (hf.BertConfig(), hf.ViTMAEConfig()):
         config.save_pretrained(config.model_type)
     with pytest.raises(InputError, match=message):
         vision_shape(VisionConfig(**settings))

@@ -1,8 +1,9 @@
 """`metaloom data protocol`: a published benchmark as a dataset of the user's own copy of its media."""
 
 import contextlib
+import itertools
 import json
-import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,9 +33,8 @@ _Samples = list[tuple[str, Caption]]
 
 def build_protocol(name: str, media: str, annotations: Path, out: Path, encoding: str | None) -> None:
     if (protocol := PROTOCOLS.get(name := name.lower())) is None:
-        raise InputError(
-            f"There is no protocol '{name}'.{did_you_mean(name, PROTOCOLS)} Choose from {', '.join(PROTOCOLS)}."
-        )
+        hint = did_you_mean(name, PROTOCOLS)
+        raise InputError(f"There is no protocol '{name}'.{hint} Choose from {', '.join(PROTOCOLS)}.")
     refuse_to_replace(out)
     samples = _read(name, Annotations(annotations, encoding))
     classes = sorted({caption.label for _, caption in samples if caption.label})
@@ -44,20 +44,13 @@ def build_protocol(name: str, media: str, annotations: Path, out: Path, encoding
     }
     counts = listed if listed in protocol.other_counts else protocol.counts
     if listed != counts:
-        say(
-            f"warning: {annotations} has {_counted(listed)}, where the published files have {_counted(counts)}."
-        )
+        say(f"warning: {annotations} has {_counted(listed)}, and the published files {_counted(counts)}.")
     if classes and Path(media).is_dir() and _are_cut(Path(media), samples):
         samples = [(key, replace(caption, start=None, end=None)) for key, caption in samples]
 
-    # Tried first, so that a wrong --media leaves an earlier dataset of this name as it was.
-    with tempfile.TemporaryDirectory() as folder:
-        trial = _write_captions(Path(folder, f"{name}.jsonl"), samples)
-        open_selection(describe_sources(out, [media], [str(trial)], None, CaptionOptions(), None, None)[0])
-    with atomic.writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        captions = _write_captions(out.with_name(f"{out.stem}.captions.jsonl"), samples)
+    with atomic.writing(out), _captions_beside(out, samples) as captions:
         description = describe_sources(out, [media], [str(captions)], None, CaptionOptions(), None, None)[0]
+        selection = open_selection(description)
         settings = dict(protocol.settings)
         if classes:
             settings["classes"] = f"{out.stem}.classes.txt"
@@ -68,7 +61,7 @@ def build_protocol(name: str, media: str, annotations: Path, out: Path, encoding
         keys = {
             description.storage: [name_from(out, file) for file in description.files],
             "caption": captions.name,
-            "index_folder": keep_indexes(out, [open_selection(description)]),
+            "index_folder": keep_indexes(out, [selection]),
             "protocol": {"name": name, "published": counts, "settings": settings},
         }
         write_yaml(out, keys)
@@ -106,16 +99,25 @@ def _are_cut(folder: Path, samples: _Samples) -> bool:
     return bool(files) and max(seconds, default=0) <= _LONGEST_CUT_SECONDS
 
 
-def _write_captions(path: Path, samples: _Samples) -> Path:
-    records = (
-        {"key": key, "caption": each.text, "label": each.label, "start": each.start, "end": each.end}
-        for key, each in samples
-    )
-    lines = (
-        json.dumps({name: value for name, value in record.items() if value is not None}) for record in records
-    )
-    atomic.replace_text(path, "".join(line + "\n" for line in lines))
-    return path
+@contextlib.contextmanager
+def _captions_beside(out: Path, samples: _Samples) -> Iterator[Path]:
+    """After a failure, such as a wrong --media, an earlier dataset of this name is as it was."""
+
+    def line(key: str, caption: Caption) -> str:
+        given = {
+            name: value for name in ("label", "start", "end") if (value := getattr(caption, name)) is not None
+        }
+        return json.dumps({"key": key, "caption": caption.text} | given) + "\n"
+
+    path = out.with_name(f"{out.stem}.captions.jsonl")
+    earlier = path.read_text(encoding="utf-8") if path.is_file() else None
+    out.parent.mkdir(parents=True, exist_ok=True)
+    atomic.replace_text(path, "".join(itertools.starmap(line, samples)))
+    try:
+        yield path
+    except BaseException:
+        path.unlink() if earlier is None else atomic.replace_text(path, earlier)
+        raise
 
 
 def _tell(out: Path) -> None:
@@ -126,9 +128,7 @@ def _tell(out: Path) -> None:
     if differences := dataset.protocol.differences(found["media"]):
         for warning in shard_warnings(dataset.shards):
             say(f"warning: {warning}")
-        say(
-            f"warning: {differences[0]}, so scores will be marked as not the published {dataset.protocol.name}."
-        )
+        say(f"warning: {differences[0]}, so scores are not those of the published {dataset.protocol.name}.")
 
 
 def _counted(counts: dict[str, int]) -> str:

@@ -1,7 +1,6 @@
 """The published evaluation protocols: their counts, their settings, and how their files are read."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,13 +41,12 @@ def _msrvtt_1ka(files: Annotations) -> Samples:
 
 
 def _didemo(files: Annotations) -> Samples:
-    """With `test_list.txt`, only the videos that most papers could still download."""
-    sentences = defaultdict(list)
+    """The makers' file has 33 videos under two extensions each, and `test_list.txt` names one of the two."""
+    sentences: dict[str, list[str]] = {}
     for record in files.json("test_data.json"):
-        sentences[record["video"]].append(record["description"].strip())
-    listed = files.optional_keys("test_list.txt")
-    paragraphs = [(key, Caption(" ".join(own), 0, _DIDEMO_SECONDS)) for key, own in sentences.items()]
-    return _only(listed, paragraphs) if listed else paragraphs
+        sentences.setdefault(record["video"], []).append(record["description"].strip())
+    keys = files.optional_keys("test_list.txt") or sentences
+    return [(key, Caption(" ".join(sentences[key]), 0, _DIDEMO_SECONDS)) for key in keys]
 
 
 def _activitynet(files: Annotations) -> Samples:

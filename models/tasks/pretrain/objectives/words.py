@@ -67,7 +67,7 @@ class OpenAnswer(MaskedWords):
         )
         if lost and lost == len(captions):
             raise InputError(
-                f"{finding}, so there is nothing to learn. Raise masks.answer_tokens, or change the tokenizer."
+                f"{finding}, so there is nothing to learn. Raise masks.answer_tokens, or change tokenizer."
             )
         if lost:
             logger.warning("%s, and teach nothing. See masks.answer_tokens.", finding)

@@ -7,7 +7,7 @@ ACTS = {
     "engine": """
         with nothing:
             seed=1 ema_decay=0.5 steps=2 epochs=0.2 output=other temperature=0.1 train.a.batch=5
-            train.a.weight=1 train.a.partitions=2 eval_every=1 eval_first=true best_metric=toy_loss
+            train.a.weight=1 train.a.partitions=2 eval_every=1 eval_first=true best_metric=toy_mse
             log_every=2 log_level=debug tensorboard=true save_every=1 stop_after=1 freeze=body precision=bf16
             workers=1 threads=2 deterministic=false profile.after=1 optimizer.kind=sgd optimizer.lr=1
             optimizer.betas=[0,0] optimizer.eps=1 optimizer.weight_decay=1 optimizer.bias_weight_decay=1
@@ -46,13 +46,17 @@ ACTS = {
         with train.a.objectives=[vtm,vtc,mvm_pixel] train.a.batch=8 train.a.data=captions.yaml
         train.a.frames=1 val=null:
             train.a.captions=first train.a.contrastive_pool=4 model.embedding_width=8 masks.kinds=block
-            masks.patch_rate=0.9 matching.negative_group=8 matching.hard=true
+            masks.patch_rate=0.9 matching.negative_group=8
+        with train.a.objectives=vtm,vtc train.a.batch=48 matching.negatives=9 matching.negative_group=48:
+            matching.hard=true
+        with train.a.objectives=answer train.a.data=questions.yaml train.a.frames=1 val=null:
+            masks.answer_tokens=2
         with val.a.data=captions.yaml val.a.limit=null val.a.evaluate=retrieval train.a.objectives=vtm,vtc:
             val.a.data=data/images.val.yaml val.a.evaluate=objectives val.a.size=32 val.a.max_tokens=4
             val.a.crop=pad val.a.prompt=a val.a.captions=first val.a.limit=2 val.a.batch=2 val.a.shortlist=0
-            val.a.rerank_by=vtm val.a.paragraphs=true val.a.identical_text_matches=true
-        with val.a.evaluate=objectives,retrieval val.a.limit=2:
-            val.a.objectives=mlm val.a.frames=3 val.a.clips=2
+            val.a.rerank_by=vtm val.a.paragraphs=true val.a.identical_text_matches=true val.a.crops=3
+        with val.a.evaluate=objectives,retrieval val.a.limit=8 train.a.objectives=mlm,vtc masks.word_rate=1:
+            val.a.objectives=mlm val.a.frames=3 val.a.clips=2 val.a.dual_softmax=true masks.end_token=true
         with val.a.data=captions.yaml val.a.evaluate=classification val.a.classes=classes.txt:
             val.a.classes=more-classes.txt val.a.templates=a{}
         with model.vision.freeze=true train.a.crop=center:
@@ -107,13 +111,15 @@ ACTS = {
     """,
     "motion": """
         with nothing:
-            train.a.data=motion/val.pkl train.a.labels=random val.a.data=motion/train.pkl val.a.beams=1
+            train.a.data=motion/val.pkl train.a.labels=random val.a.data=motion/train.pkl
             val.a.repetition_penalty=0.1 val.a.batch=1 model.t5=t5 model.trunk=2 model.branch=2
             model.encoder_dropout=0 model.bridge_dropout=0 model.experts=motion/experts.pkl model.frame_step=2
             model.prefix=Your model.max_tokens=4 activation_checkpointing=true
         with model.t5=t5 train.a.data=clips.pkl val.a.data=clips.pkl:
             model.t5_weights=true model.segment=gt train.a.augmented=false val.a.augmented=false
             val.a.segment=gt val.a.length_penalty=-30
+        with val.a.length_penalty=-30 model.t5=t5:
+            val.a.beams=1
         with model=null model.init=motion-run model.lora.rank=2:
             model.init=other-run model.lora.rank=1 model.lora.alpha=1 model.lora.dropout=0.9
     """,
@@ -144,6 +150,7 @@ ACTS = {
 IDLE = {
     "engine": """
         with nothing:
+            optimizer.layer_decay=0.5
             source_blend=0.5 parallel=fsdp sync_batch_norm=true sample_timeout=9 device=cuda task=motion
             mirror=copy optimizer.momentum optimizer.gamma optimizer.warmup_from optimizer.norm_weight_decay
             optimizer.drop_every optimizer.milestones profile.steps
@@ -176,7 +183,9 @@ IDLE = {
             model.vision.weights=swin.pt
         with val.a.evaluate=objectives:
             val.a.shortlist val.a.rerank_by val.a.clips val.a.paragraphs val.a.identical_text_matches
-            val.a.classes val.a.templates
+            val.a.classes val.a.templates val.a.crops val.a.dual_softmax
+        with val=null train.a.objectives=vtm,vtc:
+            matching.hard=true
         with val.a.evaluate=retrieval val.a.data=data/images.val.yaml:
             val.a.objectives val.a.shortlist val.a.rerank_by val.a.clips val.a.classes val.a.templates
     """,

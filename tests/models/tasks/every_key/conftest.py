@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from tests.models.tasks.conftest import QUICK
-from tests.models.tasks.pretrain.towers.conftest import save_towers
+from tests.tiny_towers import save_towers
 
 import metaloom
 from metaloom.models.tasks.pretrain.objectives.targets.codebook import fit_codebook
@@ -73,10 +73,14 @@ def write_data(folder):
     photos = zip(sorted(folder.glob("colorization/train/*")), ["red", "blue", "red", "green"], strict=False)
     with (folder / "images.tsv").open("w") as images, (folder / "captions.tsv").open("w") as captions:
         for photo, colour in photos:
-            own = [{"caption": text, "label": colour} for text in (f"a {colour} circle", "a square")]
+            more = {"label": colour, "answer": colour}
+            own = [{"caption": text, **more} for text in (f"a {colour} circle", "a square")]
             print(photo.stem, base64.b64encode(photo.read_bytes()).decode(), sep="\t", file=images)
             print(photo.stem, json.dumps(own), sep="\t", file=captions)
     (folder / "captions.yaml").write_text("img: images.tsv\ncaption: captions.tsv\n")
+    (folder / "questions.tsv").write_text((folder / "captions.tsv").read_text())
+    (folder / "captions.tsv").write_text((folder / "captions.tsv").read_text().replace('"answer"', '"note"'))
+    (folder / "questions.yaml").write_text("img: images.tsv\ncaption: questions.tsv\n")
     (folder / "classes.txt").write_text("red\nblue\ngreen\n")
     (folder / "more-classes.txt").write_text("red\nblue\ngreen\nyellow\n")
     np.save(folder / "features.npy", rng.normal(size=(3, 2, 32)))

@@ -66,7 +66,7 @@ def test_eval_predict_and_load_give_the_texts_of_training_in_any_batch(folder, t
         load_file(tmp_path / "attention.safetensors")["val0003/gate"], one.gate, atol=1e-4
     )
 
-    with pytest.raises(InputError, match=r"needs a `motion_type`.*Punch, Kick"):
+    with pytest.raises(metaloom.RunError, match=r"needs a `motion_type`.*Punch, Kick"):
         list(predict_with(trained.folder, [folder / "data/left-arm-too-low.npy"], [], tmp_path))
     (untyped := tmp_path / "untyped.pkl").write_bytes(pickle.dumps([{**records[3], "motion_type": None}]))
     [row] = predict_with(trained.folder, [untyped], [f"motion_type={records[3]['motion_type']}"], tmp_path)

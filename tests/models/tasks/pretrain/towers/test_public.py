@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 from PIL import Image
+from tests.tiny_towers import their_ids
 from torch.nn import functional as F
 
 import metaloom
@@ -24,12 +24,6 @@ def their_outputs(model, pixels, ids):
         return model(pixel_values=pixels, input_ids=ids, return_loss=len(pixels) == len(ids))
 
 
-def their_ids(folder, family):
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.enable_padding(pad_id=0, length=12 if family == "Siglip" else None)
-    return torch.tensor([each.ids for each in tokenizer.encode_batch([text.lower() for text in TEXTS])])
-
-
 @pytest.fixture(params=["CLIP", "Siglip"])
 def family(request):
     return request.param
@@ -39,7 +33,7 @@ def test_embeddings_logits_and_the_sigmoid_loss_are_transformers(towers, family)
     folder, frames = towers[family], np.random.default_rng(0).integers(0, 256, (3, 48, 48, 3), np.uint8)
     processor = getattr(hf, f"{family}ImageProcessorPil").from_pretrained(folder)
     pixels = processor(list(frames), return_tensors="pt").pixel_values
-    expected = their_outputs(hf.AutoModel.from_pretrained(folder), pixels, their_ids(folder, family))
+    expected = their_outputs(hf.AutoModel.from_pretrained(folder), pixels, their_ids(folder, family, TEXTS))
 
     model = metaloom.load(folder)
     images = torch.tensor(np.stack([model.embed_media(frame) for frame in frames]))
@@ -60,7 +54,7 @@ def test_a_file_is_prepared_as_its_processor_does_it(towers, family, tiny_data, 
     processor = getattr(hf, f"{family}ImageProcessorPil").from_pretrained(towers[family])
     pixels = processor(Image.open(photo), return_tensors="pt").pixel_values
     model = hf.AutoModel.from_pretrained(towers[family])
-    expected = their_outputs(model, pixels, their_ids(towers[family], family)).image_embeds[0].numpy()
+    expected = their_outputs(model, pixels, their_ids(towers[family], family, TEXTS)).image_embeds[0].numpy()
     assert metaloom.load(towers[family]).embed_media(photo) @ expected > 0.9999
 
 

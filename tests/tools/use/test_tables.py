@@ -1,0 +1,116 @@
+"""`metaloom eval` against brute force on plain transformers' embeddings, and its table of several models."""
+
+import csv
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import softmax
+from tests.datasets.sample_files import write_yaml
+from tests.engine.jobs import Job
+
+import metaloom
+
+OWNERS = np.arange(80) // 2
+QUICK = "workers=0", "batch=16"
+
+
+def ranks_of(t2v, v2t):
+    """Both are [photos, captions]."""
+    by_text = [1 + list(np.argsort(-t2v[:, text])).index(owner) for text, owner in enumerate(OWNERS)]
+    return by_text, [1 + list(OWNERS[np.argsort(-row)]).index(photo) for photo, row in enumerate(v2t)]
+
+
+def assert_recalls(result, ranks):
+    for way, own in zip(("t2v", "v2t"), map(np.array, ranks), strict=True):
+        expected = {f"{way}_r{k}": 100 * (own <= k).mean() for k in (1, 5, 10)} | {
+            f"{way}_mean_rank": own.mean()
+        }
+        assert {key: result[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_recalls_are_those_of_brute_force(towers, photos, plain_transformers, family):
+    data, files, captions = photos
+    theirs = plain_transformers(towers[family], family, map(Image.open, files), captions)
+    cosines, logits = (theirs.image_embeds @ theirs.text_embeds.T).numpy(), theirs.logits_per_image.numpy()
+    [plain] = metaloom.evaluate(towers[family], data, QUICK)
+    assert_recalls(plain, ranks_of(cosines, cosines))
+    [dual] = metaloom.evaluate(towers[family], data, [*QUICK, "dual_softmax=true"])
+    assert_recalls(dual, ranks_of(cosines * softmax(logits, axis=1), cosines * softmax(logits, axis=0)))
+    assert dual["protocol"]["dual_softmax"] and dual["t2v_mean_rank"] != plain["t2v_mean_rank"]
+
+
+def test_crops_lie_along_the_longer_side(towers, photos, plain_transformers):
+    data, files, captions = photos
+    squares = (Image.open(file).crop((left, 0, left + 48, 48)) for file in files for left in (0, 24, 48))
+    logits = plain_transformers(towers["Siglip"], "Siglip", squares, captions).logits_per_image
+    mean = logits.view(40, 3, 80).mean(1).numpy()
+    assert_recalls(metaloom.evaluate(towers["Siglip"], data, [*QUICK, "crops=3"])[0], ranks_of(mean, mean))
+    with pytest.raises(metaloom.InputError, match="shows the whole picture"):
+        metaloom.evaluate(towers["Siglip"], data, ["crops=3", "crop=squash"])
+
+
+def test_class_folders_are_classified_by_their_own_names(towers, photos, plain_transformers, tmp_path):
+    names, files = ["blue_ring", "red_circle", "sand"], photos[1]
+    for number, file in enumerate(files):
+        (tmp_path / "media" / names[number % 3]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, tmp_path / "media" / names[number % 3])
+    [result] = metaloom.evaluate(towers["Siglip"], write_yaml(tmp_path, media_folder="media"), QUICK)
+    texts = [name.replace("_", " ") for name in names]
+    logits = plain_transformers(towers["Siglip"], "Siglip", map(Image.open, files), texts).logits_per_image
+    assert result["class_accuracy"] == (logits.argmax(1).numpy() == np.arange(40) % 3).mean()
+    assert result["protocol"]["classes"] == texts and "t2v_r1" not in result
+
+
+def test_several_models_make_one_table_with_paired_differences(towers, photos, command, tmp_path):
+    odd = shutil.copytree(towers["CLIP"], tmp_path / "a_b&c|d")
+    tables = [f"--table={tmp_path}/table.{suffix}" for suffix in ("md", "csv", "tex")]
+    models = towers["CLIP"], photos[0], "--model", towers["Siglip"], "--model", odd
+    more = "--metric=t2v_mean_rank", "--json", f"--predictions={tmp_path}/each.jsonl"
+    first, second, copy = map(json.loads, command("eval", *models, *tables, *more, *QUICK).splitlines())
+
+    lines = map(json.loads, (tmp_path / "each.jsonl").read_text().splitlines())
+    ranks = np.reshape([line["rank"] for line in lines if line["evaluation"] == "t2v"], (3, 40, 2)).mean(2)
+    gaps = ranks[1] - ranks[0]
+    resampled = np.random.default_rng(0).choice(gaps, (4000, 40)).mean(1)
+    difference = second["differences"]["t2v_mean_rank"]
+    assert difference["value"] == pytest.approx(gaps.mean())
+    assert difference["interval"] == pytest.approx(
+        np.percentile(resampled, [2.5, 97.5]), abs=0.3 * resampled.std()
+    )
+    assert copy["differences"]["t2v_mean_rank"] == {"value": 0, "interval": [0, 0]}
+
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "table.csv").read_text("utf-8-sig"))))
+    assert [float(row["value"]) for row in rows] == [each["t2v_mean_rank"] for each in (first, second, copy)]
+    assert float(rows[1]["difference_low"]) == difference["interval"][0]
+    cell = "{:.1f} ({:.1f} to {:.1f})".format(first["t2v_mean_rank"], *first["intervals"]["t2v_mean_rank"])
+    assert rf"a_b\&c\|d | {cell} |" in (tmp_path / "table.md").read_text()
+    assert rf"a\_b\&c\textbar{{}}d & {cell} \\" in (tmp_path / "table.tex").read_text()
+
+
+def test_two_ranks_give_one_ranks_table_and_a_failed_dataset_loses_no_other(towers, photos, tmp_path):
+    for name in "ab":
+        (tmp_path / "media").mkdir(exist_ok=True)
+        (tmp_path / f"media/{name}.png").write_bytes(photos[1][0].read_bytes()[:60])
+        (tmp_path / f"media/{name}.txt").write_text("a red circle")
+    # Its first photo passes the check at the start, and `limit` then leaves only a broken one.
+    shutil.copy(photos[1][0], tmp_path / "media/b.png")
+    broken, settings = write_yaml(tmp_path, media_folder="media"), [*QUICK, "dual_softmax=true"]
+    with Job(["eval", towers["Siglip"], broken, photos[0], "--json", *settings, "limit=1"]) as job:
+        output = job.finish(1)
+    assert "nothing to evaluate" in output and f'{{"dataset": "{photos[0]}"' in output
+    with Job(["eval", towers["Siglip"], photos[0], "--json", *settings], ranks=2) as job:
+        [line] = [line for line in job.finish().splitlines() if line.startswith("{")]
+    assert [json.loads(line)] == metaloom.evaluate(towers["Siglip"], photos[0], settings)
+
+
+def test_datasets_are_checked_before_any_weights_load(towers, photos, command, tmp_path):
+    folder = shutil.copytree(towers["CLIP"], tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"not weights")
+    with pytest.raises(metaloom.InputError, match=r"absent\.yaml") as raised:
+        command("eval", folder, photos[0], tmp_path / "absent.yaml", "--model", towers["Siglip"])
+    assert "cannot be loaded" not in str(raised.value)
