@@ -115,6 +115,6 @@ def whole_run(config, settings):
             run.train_here(*settings)
         files = sorted(path.parent for path in Path().rglob("*"))
         files += [trace.read_text().count("aten::addmm") for trace in Path().rglob("rank-*.json")]
-        numbers = run.figures(), (run.folder / "model").exists() and digest(run.weights())
+        numbers = run.figures(), run.seen(), (run.folder / "model").exists() and digest(run.weights())
     machine = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     yield files, numbers, machine, sorted(lines), [spy.call_count for spy in spies]
