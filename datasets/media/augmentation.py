@@ -45,9 +45,9 @@ class Augmentation:
             math.sqrt(rng.uniform(self.min_area, 1)),
             math.exp(rng.uniform(-0.5, 0.5) * _MOST_STRETCH),
         )
-        sides = (min(1, side / stretch), min(1, side * stretch)) if self.min_area < 1 else (1, 1)
+        height, width = (min(1, side / stretch), min(1, side * stretch)) if self.min_area < 1 else (1, 1)
         colours = rng.uniform(1 - self.jitter, 1 + self.jitter, 3).tolist() if self.jitter else []
-        return Change(*sides, rng.random(), rng.random(), rng.random() < self.flip, tuple(colours))
+        return Change(height, width, rng.random(), rng.random(), rng.random() < self.flip, tuple(colours))
 
 
 def jittered(pixels: Pixels, brightness: float, contrast: float, saturation: float) -> Pixels:

@@ -108,12 +108,14 @@ class Tokenizer:
         """The text up to the first end token."""
         ids = list(itertools.takewhile(lambda token: token != self.sep_id, ids))
         if self._backend.decoder is None:  # As in one made from a vocab.txt.
-            return str(tokenizers.decoders.WordPiece().decode(list(map(self._backend.id_to_token, ids))))
+            pieces = [self._backend.id_to_token(token) or "" for token in ids]
+            return str(tokenizers.decoders.WordPiece().decode(pieces))
         return str(self._backend.decode(ids, skip_special_tokens=False)).strip()
 
     def single_token(self, word: str) -> int | None:
         """The id of a word in mid-sentence, if the vocabulary has it whole."""
-        return (self.answer_ids(word, 1) or [None])[0]
+        ids = self.answer_ids(word, 1)
+        return ids[0] if ids else None
 
     def answer_ids(self, answer: str, length: int) -> list[int] | None:
         """Its tokens in mid-sentence, filled up with end tokens. None if too many, or unknown."""

@@ -17,7 +17,7 @@ from metaloom.models.vision.encoder import VisionConfig, VisionEncoder, VisionSh
 from metaloom.models.vision.frames import patch_grid
 from metaloom.models.vision.image_model import Preparation
 
-_TIMES = 8
+_TIMES, _TIME_PREFERENCE = 8, 4.0
 
 
 class VisionTowerShape(VisionShape):
@@ -130,9 +130,9 @@ def _only(kept: Tensor | None, tokens: Tensor) -> Tensor:
 
 
 class TemporalAttention(Block):
-    """Each token attends to its own place in the clip's frames (Cheng et al., VindLU, 2023).
+    """Each token attends to its own place in the clip's frames (Bertasius et al., TimeSformer, 2021).
 
-    The gate starts at zero and the times are inside the branch, so it starts as the identity.
+    The output layer starts at zero and the times are inside the branch, so it starts as the identity.
     """
 
     def __init__(self, width: int, heads: int) -> None:
@@ -140,19 +140,27 @@ class TemporalAttention(Block):
         self._heads = heads
         self.norm = nn.LayerNorm(width)
         self.times = nn.Parameter(torch.randn(_TIMES, width))
-        self.qkv = nn.Linear(width, 3 * width)
-        self.output = nn.Linear(width, width)
-        self.gate = nn.Parameter(torch.zeros(width))
+        self.query_key = nn.Linear(width, 2 * width)
+        self.value = nn.Linear(width, width, bias=False)
+        self.output = nn.Linear(width, width, bias=False)
+        nn.init.zeros_(self.output.weight)
+        # Each head starts with a liking for some times. Even attention would average the order away.
+        nn.init.normal_(self.query_key.bias[:width], std=_TIME_PREFERENCE)
 
     def forward(self, tokens: Tensor, frames: int) -> Tensor:
         """[B*T, S, C]"""
         return self.run(TemporalAttention._attend, tokens, frames)
 
     def _attend(self, tokens: Tensor, frames: int) -> Tensor:
-        timed = self.norm(tokens).unflatten(0, (-1, frames)) + resampled(self.times, frames)[:, None]
-        query, key, value = rearrange(
-            self.qkv(timed), "b t s (three head c) -> three (b s) head t c", three=3, head=self._heads
-        ).unbind()
-        mixed = F.scaled_dot_product_attention(query, key, value)
+        normed = self.norm(tokens).unflatten(0, (-1, frames))
+        # Values carry only what changes. What stays is far larger, and would drown it in their gradient.
+        values = self.value(normed - normed.mean(1, keepdim=True))
+        queries, keys = self.query_key(normed + resampled(self.times, frames)[:, None]).chunk(2, dim=-1)
+        mixed = F.scaled_dot_product_attention(
+            *(
+                rearrange(each, "b t s (head c) -> (b s) head t c", head=self._heads)
+                for each in (queries, keys, values)
+            )
+        )
         mixed = rearrange(mixed, "(b s) head t c -> (b t) s (head c)", s=tokens.shape[1])
-        return tokens + self.gate * self.output(mixed)  # type: ignore[no-any-return]
+        return tokens + self.output(mixed)  # type: ignore[no-any-return]

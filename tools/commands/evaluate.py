@@ -65,7 +65,7 @@ def evaluate_models(
     del checked
     problems.raise_if_any()
 
-    machine, results = Machine(config), []
+    machine, results = Machine(config), list[Result]()
     with joined_ranks(machine.device, config.rank_timeout) as ranks:
         if errors := ranks.on_first(
             lambda: [error for each in waiting[0].sets for error in each.check_files()]

@@ -181,7 +181,7 @@ def columns_for(scored: Sequence[tuple[str, Scores]], metrics: Sequence[str] | N
     known = {key for _, scores in scored for key in scores.values}
     for name in (name for name in metrics or () if known and name not in known):
         say(f"warning: --metric: no result has '{name}'.{did_you_mean(name, known)}")
-    columns = {}
+    columns: dict[Column, None] = {}
     for data, scores in scored:
         wanted = [name for name in metrics or () if name in known] or _MAIN_METRICS
         found = [name for name in wanted if name in scores.values]

@@ -53,6 +53,7 @@ def write(model: VideoLanguageModel, saved: SavedConfig, folder: Path, without: 
     shape, text, size = saved.architecture.vision, saved.architecture.text_tower, saved.preprocessing.size
     assert isinstance(shape, VisionTowerShape) and text
     backend = saved.tokenizer.standalone(saved.preprocessing.max_tokens)
+    assert backend.padding
     ids = {"pad_token_id": backend.padding["pad_id"], "bos_token_id": None}
     width = {"projection_dim": saved.architecture.heads.contrast} if shape.family == "CLIP" else {}
     with quietly("transformers cannot build this model"), no_init_weights():

@@ -124,8 +124,8 @@ def _evaluations(runs: Sequence[Run]) -> Table:
     columns = {}
     for run in runs:
         for record in filter(None, [run.best_evaluation, *run.evaluations.records]):
-            kinds = {"best": [run.best_evaluation], "last": run.evaluations.records}
-            which = " and ".join(kind for kind, records in kinds.items() if record in records)
+            kinds = {"best": record == run.best_evaluation, "last": record in run.evaluations.records}
+            which = " and ".join(kind for kind in kinds if kinds[kind])
             columns[f"{run.name}, step {record['step']:,} ({which})"] = dict(cells(record))
     return _by_column("metric", columns, "The best and the last evaluation, with 95% intervals")
 

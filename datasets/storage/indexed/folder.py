@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class FolderStorage(IndexedStorage):
         beside = (root / name for name in itertools.chain(listing.sidecars, listing.tables))
         media_version, self.media_stamp = _versions(root, (root / name for name in listing.files))
         version, stamp = _versions(root, itertools.chain(beside, captions))
-        choices = description.split, given(description.options), description.frame_folders, len(captions)
+        choices: Any = description.split, given(description.options), description.frame_folders, len(captions)
         super().__init__(
             root, description, (media_version, version, choices), (self.media_stamp, stamp, choices)
         )

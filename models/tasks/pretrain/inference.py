@@ -100,16 +100,14 @@ class TrainedModel(Trained):
         """
         self._saved.require("contrast", "vtc")
         found = [self.module.embed_video(each.tokens) for each in self._videos(media, frames, size)]
-        return _joined(found)[slice(None) if _are_several(media) else 0]
+        return _joined(found, _are_several(media))
 
     @torch.no_grad()
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
         self._saved.require("contrast", "vtc")
         batches = self._captions(text, self._preprocessing.usage_for(is_image=False).prompt)
-        return _joined(list(map(self.module.embed_text, batches)))[
-            0 if isinstance(text, str) else slice(None)
-        ]
+        return _joined(list(map(self.module.embed_text, batches)), not isinstance(text, str))
 
     def embed_dataset(self, data: str | os.PathLike[str], *, workers: int = 1, **settings: Any) -> Embeddings:
         """All of a dataset, in memory. `settings` are those of `metaloom embed`, such as `frames`."""
@@ -142,9 +140,7 @@ class TrainedModel(Trained):
             if prompt not in embedded:
                 embedded[prompt] = torch.cat(list(map(model.embed_text, self._captions(text, prompt))))
             rows.append(model.embed_video(video) @ embedded[prompt].T)
-        return _joined(rows)[
-            slice(None) if _are_several(media) else 0, 0 if isinstance(text, str) else slice(None)
-        ]
+        return _joined(rows, _are_several(media), not isinstance(text, str))
 
     @torch.no_grad()
     def fill(
@@ -253,5 +249,7 @@ def _are_several(media: object) -> bool:
     )
 
 
-def _joined(batches: list[Tensor]) -> Any:
-    return torch.cat(batches).cpu().numpy()
+def _joined(batches: list[Tensor], *are_several: bool) -> np.ndarray:
+    """Without the axes along which a single thing was given."""
+    values = torch.cat(batches).cpu().numpy()
+    return values[tuple(slice(None) if each else 0 for each in are_several)]

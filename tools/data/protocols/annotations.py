@@ -20,7 +20,8 @@ class Annotations:
     def __init__(self, path: Path, encoding: str | None) -> None:
         if not path.exists():
             raise InputError(f"--annotations: {missing_file(path)}")
-        self._folder, self._named = (path, None) if path.is_dir() else (path.parent, path)
+        self._named = None if path.is_dir() else path
+        self._folder = path.parent if self._named else path
         self._encoding = encoding
         self.last = path
         """The one that was read last, for messages."""
