@@ -13,8 +13,8 @@ import metaloom
 TEXTS = {
     "red": "a red circle grows on sand",
     "green": "grass",
-    "blue": "a blue zig",
-    "white": "a white square",
+    "blue": "a red zig",
+    "white": "a white ring",
 }
 
 
@@ -45,7 +45,7 @@ def test_captions_are_learned_with_their_ends_and_scored_as_coco_does(tiny_data,
     written = [json.loads(line)["caption"] for line in command("caption", run, *files, "--json").splitlines()]
     assert written == list(TEXTS.values()) and metaloom.load(run).caption(files[1]) == "grass"
 
-    references = {colour: [text.replace("sand", "stone"), "a white ring"] for colour, text in TEXTS.items()}
+    references = {colour: [text.replace("sand", "stone"), "a white circle"] for colour, text in TEXTS.items()}
     (tmp_path / "other.json").write_text(json.dumps(references))
     other = write_yaml(tmp_path, "other", media_folder="media", caption="other.json")
     [result] = metaloom.evaluate(run, other, ["evaluate=captioning", "workers=0", "batch=3"])
@@ -63,16 +63,16 @@ def test_a_model_that_cannot_stop_writes_no_captions(train_tiny, tiny_run, photo
 
 
 def test_answers_of_several_tokens_count_only_when_whole(tiny_data, tmp_path):
-    settings = "train.images.objectives=answer", "masks.answer_tokens=5", "steps=200"
+    settings = "train.images.objectives=answer", "masks.answer_tokens=5", "steps=120"
     run, data, files = trained(
         tiny_data, tmp_path, lambda colour, text: {"question": colour, "answer": text}, *settings
     )
     assert [metaloom.load(run).answer(file, file.stem) for file in files[1:]] == list(TEXTS.values())[1:]
     [result] = metaloom.evaluate(run, data, "workers=0", predictions=tmp_path / "each.jsonl")
     assert (result["answer_accuracy"], result["protocol"]["answers_outside_vocabulary"]) == (0.75, 1)
-    assert '"prediction": "a blue zig", "right": true' in (tmp_path / "each.jsonl").read_text()
+    assert '"prediction": "a red zig", "right": true' in (tmp_path / "each.jsonl").read_text()
 
     (tmp_path / "texts.jsonl").write_text(
-        (tmp_path / "texts.jsonl").read_text().replace("white square", "white")
+        (tmp_path / "texts.jsonl").read_text().replace("white ring", "white")
     )
     assert metaloom.evaluate(run, data, "workers=0")[0]["answer_accuracy"] == 0.5

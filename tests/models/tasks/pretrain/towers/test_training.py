@@ -140,7 +140,7 @@ def test_the_rate_decays_by_layer(tower_run):
         "vision.model.encoder.layers.0.mlp.fc1.weight": 1 / 4,
         "text_tower.model.encoder.layers.1.mlp.fc2.bias": 1 / 2,
         "vision.model.head.probe": 1,
-        "vision.temporal.1.gate": 1,
+        "vision.temporal.1.times": 1,
         "heads.contrast.log_scale": 1,
     }
     assert {name: rules[name].lr_scale for name in scales} == scales
