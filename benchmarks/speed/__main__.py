@@ -22,6 +22,7 @@ parser.add_argument(
 )
 parser.add_argument("--videos", type=Path, default=MSRVTT / "videos", help="a folder of short mp4 files")
 parser.add_argument("--captions", type=Path, default=MSRVTT / "videos_captions.json", help="{stem: [text]}")
+parser.add_argument("--released", type=Path, help="a checkout of commit 64a4913, to time its video reader")
 options = parser.parse_args()
 parts = options.parts or PARTS
 if not set(parts) <= set(PARTS):
@@ -44,7 +45,7 @@ with tempfile.TemporaryDirectory() as folder:
     if "videos" in parts:
         from benchmarks.speed.videos import compare_video_readers
 
-        compare_video_readers(clips, options.rounds)
+        compare_video_readers(clips, options.rounds, options.released)
     torch.set_num_threads(threads)
     if "steps" in parts:
         from benchmarks.speed.steps import compare_steps

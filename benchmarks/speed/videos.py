@@ -1,8 +1,14 @@
-"""Four frames out of a video file: metaloom against OpenCV and, if it is installed, decord."""
+"""Four frames out of a video file: metaloom against OpenCV and, where installed, decord and torchcodec."""
 
+import sys
 from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest import mock
 
 import av
 import cv2
@@ -11,13 +17,15 @@ import numpy as np
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom.datasets.captions.caption import WHOLE
+from metaloom.datasets.media.readers import Frame
 from metaloom.datasets.media.video.display import Display
 from metaloom.datasets.media.videos import VideoFileReader
 
 _FRAMES = 4
+_RELEASE = "the first release"
 
 
-def compare_video_readers(clips: Clips, rounds: int) -> None:
+def compare_video_readers(clips: Clips, rounds: int, released: Path | None) -> None:
     cv2.setNumThreads(1)
     numbers = {path: _frame_numbers(path) for path in clips.videos}
     readers: dict[str, Callable[[Path], list[np.ndarray]]] = {
@@ -27,6 +35,12 @@ def compare_video_readers(clips: Clips, rounds: int) -> None:
     }
     if find_spec("decord"):
         readers["decord"] = lambda path: _decord(path, numbers[path])
+    if find_spec("torchcodec"):
+        for mode in ("exact", "approximate"):
+            readers[f"torchcodec, {mode} seeking"] = partial(_torchcodec, numbers=numbers, mode=mode)
+    if released:
+        reel = _released_reader(released)
+        readers[_RELEASE] = lambda path: [f.pixels() for f in reel(path, _FRAMES, WHOLE).take(range(_FRAMES))]
     for path in clips.videos:
         stored, shown = _decoded_in_full(path, numbers[path])
         for name, read in readers.items():  # the others leave pixels that are not square as they are
@@ -37,10 +51,22 @@ def compare_video_readers(clips: Clips, rounds: int) -> None:
         while True:
             yield len([read(path) for path in clips.videos])
 
+    readers["metaloom, nearest key frames"] = _key_frames
     rates = take_turns({name: passes(read) for name, read in readers.items()}, rounds, 0.5)
-    fastest = list(map(max, rates["OpenCV, seeking"], rates["OpenCV, straight through"]))
-    rows = [[name, spread(r, ".1f"), spread(ratios(r, fastest), ".2f")] for name, r in rates.items()]
-    show("4 frames from a video file", ["reader", "clips per CPU-second", "ratio to OpenCV's best"], rows)
+    others = {"OpenCV's best": list(map(max, rates["OpenCV, seeking"], rates["OpenCV, straight through"]))}
+    others |= {_RELEASE: rates[_RELEASE]} if released else {}
+    rows = [
+        [name, spread(r, ".1f"), *(spread(ratios(r, other), ".2f") for other in others.values())]
+        for name, r in rates.items()
+    ]
+    header = ["reader", "clips per CPU-second", *(f"ratio to {name}" for name in others)]
+    show("4 frames from a video file", header, rows)
+    distinct = fmean(len({frame.moment for frame in _key_frames(path)}) for path in clips.videos)
+    print(f"\nOf a clip's {_FRAMES} nearest key frames, {distinct:.1f} are distinct on average.")
+
+
+def _key_frames(path: Path) -> list[Frame]:
+    return list(VideoFileReader(path, _FRAMES, WHOLE).take_key_frames(range(_FRAMES)))
 
 
 def _ours(path: Path) -> list[np.ndarray]:
@@ -68,6 +94,21 @@ def _decord(path: Path, numbers: list[int]) -> list[np.ndarray]:
     import decord
 
     return list(decord.VideoReader(str(path), num_threads=1).get_batch(numbers).asnumpy())
+
+
+def _torchcodec(path: Path, numbers: dict[Path, list[int]], mode: str) -> list[np.ndarray]:
+    from torchcodec.decoders import VideoDecoder
+
+    decoder = VideoDecoder(path, dimension_order="NHWC", num_ffmpeg_threads=1, seek_mode=mode)
+    return list(decoder.get_frames_at(numbers[path]).data.numpy())
+
+
+def _released_reader(checkout: Path) -> Any:
+    """Its modules have the names of ours, so they are put aside once imported."""
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(checkout / "src"), *sys.path]):
+        for name in [name for name in sys.modules if name.startswith("metaloom")]:
+            del sys.modules[name]
+        return import_module("metaloom.datasets.media.videos").VideoReel
 
 
 def _opencv(path: Path, numbers: list[int], seek: bool) -> list[np.ndarray]:

@@ -42,6 +42,8 @@ class ClipSampling:
     """Applied only where there is a generator, and then the frames vary with any `crop`."""
     position: float = field(default=0.5, repr=False)
     """Where along the longer side a fixed crop is taken, from 0 to 1."""
+    key_frames: bool = field(default=False, repr=False)
+    """From a video file, take the key frame nearest to each frame."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.frames <= MAX_FRAMES:
@@ -100,7 +102,8 @@ def cut_clip(
         rng = None
     # The crop is drawn first, so that it does not depend on how many frames there are.
     place = (rng.random(), rng.random()) if rng and sampling.crop == "random" else None
-    frames = reader.take(spread(len(reader), sampling.frames, rng, view))
+    take = getattr(reader, "take_key_frames", reader.take) if sampling.key_frames else reader.take
+    frames = take(spread(len(reader), sampling.frames, rng, view))
     size = sampling.size
     clip = np.empty((sampling.frames, size, size, 3), np.uint8)
     moments: set[float] = set()

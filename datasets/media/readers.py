@@ -32,6 +32,8 @@ class Frame(NamedTuple):
 
 
 class VideoReader(Protocol):
+    """That of a video file also has `take_key_frames`."""
+
     def __len__(self) -> int: ...
 
     def take(self, positions: Sequence[int]) -> Iterator[Frame]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import av
@@ -13,6 +13,7 @@ from metaloom.datasets.media.images import check_pixel_count, open_image, pillow
 from metaloom.datasets.media.readers import Frame
 from metaloom.datasets.media.streams import MediaFile, open_stream
 from metaloom.datasets.media.video.demuxer import Demuxer
+from metaloom.datasets.media.video.key_frames import nearest_key_frames
 from metaloom.datasets.media.video.player import ROUNDING_SECONDS, Player
 from metaloom.datasets.media.video.timeline import SLACK_SECONDS, Timeline, read_timeline
 from metaloom.errors import BadSampleError
@@ -30,6 +31,11 @@ class _TimedReader:
         return self.count
 
     def _times(self, timeline: Timeline, positions: Sequence[int]) -> list[float]:
+        first, last = self._edges(timeline)
+        step = (last - first) / self.count
+        return [first + (position + 0.5) * step for position in positions]
+
+    def _edges(self, timeline: Timeline) -> tuple[float, float]:
         """Seconds after the first picture. The span counts from the start of the file."""
         delay, duration = timeline.delay, timeline.duration
         start, end = self.span
@@ -42,20 +48,29 @@ class _TimedReader:
         if end is not None and end < delay - SLACK_SECONDS:
             raise BadSampleError(f"the caption ends at {end:g} s, but the pictures start at {delay:.2f} s")
         first = max(0.0, (start or 0.0) - delay)
-        last = duration if end is None else min(max(0.0, end - delay), duration)
-        step = (last - first) / self.count
-        return [first + (position + 0.5) * step for position in positions]
+        return first, duration if end is None else min(max(0.0, end - delay), duration)
 
 
 class VideoFileReader(_TimedReader):
     def take(self, positions: Sequence[int]) -> Iterator[Frame]:
+        with self._opened() as (demuxer, timeline):
+            for frame in Player(demuxer, timeline, self._times(timeline, positions)).frames():
+                demuxer.file.raise_failure()
+                yield frame
+
+    def take_key_frames(self, positions: Sequence[int]) -> Iterator[Frame]:
+        """The nearest inside the span. Where it has none, or the file no index, the exact frames."""
+        with self._opened() as (demuxer, timeline):
+            times = self._times(timeline, positions)
+            frames = nearest_key_frames(demuxer, timeline, times, self._edges(timeline))
+        return iter(frames) if frames else self.take(positions)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Demuxer, Timeline]]:
         with open_stream(self.media) as file:
             try:
                 with closing(Demuxer(file)) as demuxer:
-                    timeline = read_timeline(demuxer, self.span)
-                    for frame in Player(demuxer, timeline, self._times(timeline, positions)).frames():
-                        file.raise_failure()
-                        yield frame
+                    yield demuxer, read_timeline(demuxer, self.span)
             except (av.FFmpegError, ValueError) as error:
                 reason = getattr(error, "strerror", None) or error
                 raise BadSampleError(f"not a readable image or video ({reason})") from error

@@ -119,6 +119,15 @@ class MediaDataset:
                 frame_counts.add(len(self.reader(self.media_of(index))))
         return frame_counts == {1}
 
+    @cached_property
+    def has_video_files(self) -> bool:
+        """Judged from a few rows. Packed videos are frames."""
+        for index in at_most(self.affordable(_ROWS_TO_JUDGE), len(self)):
+            with suppress(BadSampleError):
+                if hasattr(self.reader(self.media_of(index)), "take_key_frames"):
+                    return True
+        return False
+
     @property
     def usual_frames(self) -> int:
         """How many to take when nothing says."""

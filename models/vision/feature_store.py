@@ -46,7 +46,8 @@ class FeatureStore:
         """
         dataset, ranks = MediaDataset(data), self._evaluator.ranks
         pixels = ranks.on_first(dataset.pixel_stamp)
-        folder = self._named_after(dataset.fingerprint, pixels, sampling, whole_media)
+        by_key_frames = ["key frames"] if sampling.key_frames else []  # Older caches keep their names.
+        folder = self._named_after(dataset.fingerprint, pixels, sampling, whole_media, *by_key_frames)
         if not ranks.on_first(folder.is_dir):
             items, _ = gallery_items(data.name, dataset, range(len(dataset)), whole_media)
             clip_ids = np.array(sorted(feature_cache.clip_id(item.sample) for item in items), dtype=np.int64)

@@ -31,6 +31,8 @@ def embed_dataset(model_path: Path, data: Path, overrides: Sequence[str], out: P
     with problems.at():
         weights, saved = read_model_config(model_path)
         source = EmbeddingSource.of(saved, data, config)
+        if config.key_frames and not source.dataset.has_video_files:
+            problems.unused({"key_frames": f"{data} has no video files"})
     problems.raise_if_any()
 
     machine, folder, model = Machine(config), EmbeddingFolder(out), load_weights(weights, saved)
@@ -43,7 +45,8 @@ def embed_dataset(model_path: Path, data: Path, overrides: Sequence[str], out: P
         "samples": source.fingerprint,
         "settings": {"frames": sampling.frames, "size": sampling.size, "crop": sampling.crop}
         | {"max_tokens": source.max_tokens, "prompt": source.prompt}
-        | config.model_dump(include={"captions", "batch"}),
+        | config.model_dump(include={"captions", "batch"})
+        | config.model_dump(include={"key_frames"}, exclude_defaults=True),
         "precision": str(machine.dtype).removeprefix("torch."),
     }
     starts = range(0, len(source), config.batch)

@@ -102,7 +102,13 @@ def _embed(
         for each in media:
             usual = saved.preprocessing.usage_for(is_image(each)).frames
             frames = usual if 1 in (usual, settings["frames"]) else settings["frames"]
-            sampling = ClipSampling(frames, settings["size"], settings["crop"], saved.preprocessing.resample)
+            sampling = ClipSampling(
+                frames,
+                settings["size"],
+                settings["crop"],
+                saved.preprocessing.resample,
+                key_frames=settings.get("key_frames", False),
+            )
             clip = torch.tensor(read_media(each, sampling).frames, device=target)
             found.append(model.embed_video(model.encode_video(clip[None])))
     return torch.cat(found).cpu().numpy()

@@ -81,6 +81,8 @@ class PretrainEntry(TrainEntry):
     """A sample per caption; or per image or video, with its first caption or one drawn at each visit."""
     crop: Annotated[Crop, AnyCase] | None = None
     """`random`, or with towers their own. `center`, `pad` and `squash` also fix which frames are taken."""
+    key_frames: bool = False
+    """From video files, take the nearest key frames. That is several times faster, and they may repeat."""
     augment: AugmentConfig = AugmentConfig()
     prompt: str = ""
     """Goes in front of every text, and is never masked."""

@@ -98,6 +98,8 @@ class PretrainTask(Task[VideoLanguageModel]):
             for name, dataset in train.items():
                 with problems.at("train", name):
                     self._add_entry(name, dataset, usages[name])
+                if usages[name].key_frames and not dataset.has_video_files:
+                    problems.unused({"key_frames": f"{dataset.path} has no video files"}, "train", name)
             for name, dataset in val.items():
                 with problems.at("val", name):
                     self._add_validation(name, dataset)
@@ -333,4 +335,10 @@ def _stored_codebook(folder: Path) -> Path | None:
 
 def _usage(entry: PretrainEntry, dataset: MediaDataset | None, crop: Crop) -> Usage:
     frames = entry.frames or (_FRAMES_IF_UNOPENED if dataset is None else dataset.usual_frames)
-    return Usage(frames=frames, objectives=entry.objectives, crop=entry.crop or crop, prompt=entry.prompt)
+    return Usage(
+        frames=frames,
+        objectives=entry.objectives,
+        crop=entry.crop or crop,
+        prompt=entry.prompt,
+        key_frames=entry.key_frames,
+    )

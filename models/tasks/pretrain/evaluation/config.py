@@ -37,6 +37,8 @@ class InputSettings(Settings):
     """By default the model's."""
     crop: Annotated[Literal["center", "pad", "squash"], AnyCase] | None = None
     """By default training's, or `center` if that was random."""
+    key_frames: bool = False
+    """From video files, take the nearest key frames. That is several times faster, and they may repeat."""
     prompt: str | None = None
     """By default as in training."""
     captions: Annotated[Literal["all", "first"], AnyCase] = "all"

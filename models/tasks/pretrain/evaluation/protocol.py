@@ -40,7 +40,7 @@ _USED_BY = {
     "clips": _RANKED,
     "crops": _RANKED,
 }
-_CHANGE_THE_TEST = ("limit", "captions", "paragraphs", "identical_text_matches", "dual_softmax")
+_CHANGE_THE_TEST = ("limit", "captions", "paragraphs", "identical_text_matches", "dual_softmax", "key_frames")
 """Settings that make a published protocol another, whether or not it names them."""
 
 
@@ -178,6 +178,8 @@ class EvaluationProtocol:
                 yield from ((key, f"the model was not trained with `{objective}`") for key in keys)
         if self.settings.dual_softmax:
             yield from ((key, "`dual_softmax` ranks by `vtc` alone") for key in ("shortlist", "rerank_by"))
+        if self.settings.key_frames and not self.dataset.has_video_files:
+            yield "key_frames", f"{path} has no video files"
         if self.dataset.is_images:
             yield "clips", f"{path} holds images"
         if not (self.is_ranked or self.objectives_use_cache or "captioning" in kinds):

@@ -84,6 +84,7 @@ class ValidationSet(Validation):
             protocol={"size": preprocessing.size, "max_tokens": preprocessing.max_tokens}
             | usage.model_dump(exclude={"objectives"})
             | protocol.settings.model_dump(include={"captions", "limit", "batch"})
+            | protocol.settings.model_dump(include={"key_frames"}, exclude_defaults=True)
         )
         if usage.objectives:
             features = self.features if protocol.objectives_use_cache else None

@@ -37,6 +37,8 @@ class Usage(Settings):
     objectives: tuple[str, ...]
     crop: Crop = "random"
     prompt: str = ""
+    key_frames: bool = Field(default=False, exclude=True)
+    """Not stored, so that evaluation takes exact frames unless it is told otherwise."""
 
     @property
     def fixed_crop(self) -> Crop:
@@ -78,11 +80,13 @@ class PreprocessingConfig(Settings):
         def given(*keys: str) -> dict[str, Any]:
             return settings.model_dump(include=set(keys), exclude_none=True)
 
-        usage = self.usage_for(is_image, form).model_copy(update=given("frames", "crop", "prompt"))
+        usage = self.usage_for(is_image, form).model_copy(
+            update=given("frames", "crop", "prompt", "key_frames")
+        )
         return self.model_copy(update=given("size", "max_tokens")), usage
 
     def sampling(self, usage: Usage) -> ClipSampling:
-        return ClipSampling(usage.frames, self.size, usage.crop, self.resample)
+        return ClipSampling(usage.frames, self.size, usage.crop, self.resample, key_frames=usage.key_frames)
 
     def source(
         self, dataset: MediaDataset, tokenizer: Tokenizer, usage: Usage, features: FeatureCache | None

@@ -55,6 +55,8 @@ ACTS = {
             val.a.data=data/images.val.yaml val.a.evaluate=objectives val.a.size=32 val.a.max_tokens=4
             val.a.crop=pad val.a.prompt=a val.a.captions=first val.a.limit=2 val.a.batch=2 val.a.shortlist=0
             val.a.rerank_by=vtm val.a.paragraphs=true val.a.identical_text_matches=true val.a.crops=3
+        with train.a.data=files.yaml val.a.data=files.yaml val.a.evaluate=objectives masks.word_rate=1:
+            train.a.key_frames=true val.a.key_frames=true
         with val.a.evaluate=objectives,retrieval val.a.limit=8 train.a.objectives=mlm,vtc masks.word_rate=1:
             val.a.objectives=mlm val.a.frames=3 val.a.clips=2 val.a.dual_softmax=true masks.end_token=true
         with val.a.data=captions.yaml val.a.evaluate=classification val.a.classes=classes.txt:
@@ -183,7 +185,7 @@ IDLE = {
             model.vision.weights=swin.pt
         with val.a.evaluate=objectives:
             val.a.shortlist val.a.rerank_by val.a.clips val.a.paragraphs val.a.identical_text_matches
-            val.a.classes val.a.templates val.a.crops val.a.dual_softmax
+            val.a.classes val.a.templates val.a.crops val.a.dual_softmax *.key_frames
         with val=null train.a.objectives=vtm,vtc:
             matching.hard=true
         with val.a.evaluate=retrieval val.a.data=data/images.val.yaml:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from tests.datasets.media.video_files import write_numbered
 from tests.models.tasks.conftest import QUICK
 from tests.tiny_towers import save_towers
 
@@ -81,6 +82,10 @@ def write_data(folder):
     (folder / "questions.tsv").write_text((folder / "captions.tsv").read_text())
     (folder / "captions.tsv").write_text((folder / "captions.tsv").read_text().replace('"answer"', '"note"'))
     (folder / "questions.yaml").write_text("img: images.tsv\ncaption: questions.tsv\n")
+    write_numbered(folder / "numbered.mp4", "mp4", range(30))
+    (folder / "files.tsv").write_text("a\tnumbered.mp4\nb\tnumbered_0.4_1.mp4\n")
+    (folder / "files.captions.tsv").write_text('a\t[{"caption": "a circle"}]\nb\t[{"caption": "a square"}]\n')
+    (folder / "files.yaml").write_text("img: files.tsv\ncaption: files.captions.tsv\n")
     (folder / "classes.txt").write_text("red\nblue\ngreen\n")
     (folder / "more-classes.txt").write_text("red\nblue\ngreen\nyellow\n")
     np.save(folder / "features.npy", rng.normal(size=(3, 2, 32)))
