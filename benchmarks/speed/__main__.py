@@ -1,6 +1,7 @@
 """Times metaloom against its peers and baselines: python -m benchmarks.speed [PART ...] [--device cuda]"""
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.speed.clips import Clips
 
-PARTS = ["loaders", "videos", "steps", "saves"]
+PARTS = ["loaders", "images", "videos", "steps", "saves"]
 MSRVTT = Path("../shared/data/msrvtt")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -35,6 +36,7 @@ if options.device == "cuda" and not torch.cuda.is_available():
     parser.error("this torch sees no GPU")
 
 with tempfile.TemporaryDirectory() as folder:
+    os.environ["METALOOM_CACHE"] = f"{folder}/cache"
     clips = Clips(options.videos, options.captions, Path(folder))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -42,6 +44,10 @@ with tempfile.TemporaryDirectory() as folder:
         from benchmarks.speed.loaders import compare_loaders
 
         compare_loaders(clips, 3 * options.rounds)
+    if "images" in parts:
+        from benchmarks.speed.images import compare_image_loaders
+
+        compare_image_loaders(clips, 3 * options.rounds)
     if "videos" in parts:
         from benchmarks.speed.videos import compare_video_readers
 

@@ -15,7 +15,6 @@ from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
 from metaloom import ClipSampling, Entry, MediaDataset, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
-from metaloom.datasets.loader.shared_batch import SharedBatch
 from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.readers import FrameListReader
 from metaloom.datasets.video_text.source import mask_patches, mask_words
@@ -36,13 +35,15 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
         contenders = {
             "bare decoding": _bare(rows),
             "metaloom": _ours(source),
-            "metaloom, with a worker's copy to shared memory": _ours(source, hand_over=True),
+            "metaloom, through a worker": _ours(source, workers=1),
             "webdataset, the same work": _webdataset(source, rows, with_text=True),
             "webdataset, frames alone": _webdataset(source, rows, with_text=False),
             "original": _original(data, clips, hog=False),
         }
         title = f"4 of {stored} frames of {width}x{height}, JPEG quality {quality}"
-        _show(title, take_turns(contenders, rounds, 0.5))
+        _show(title, rates := take_turns(contenders, rounds, 0.5))
+        shares = [1 - share for share in ratios(rates["metaloom, through a worker"], rates["metaloom"])]
+        print(f"\nHanding batches over costs {spread(shares, '.0%')}.")
 
     data, _ = clips.stored(398, 224, 4)
     source = VideoTextSource(MediaDataset(data), clips.tokenizer, SAMPLING)
@@ -64,12 +65,10 @@ def _bare(rows: list[list[bytes]]) -> Iterator[int]:
         yield len(rows)
 
 
-def _ours(source: VideoTextSource, hog: bool = False, hand_over: bool = False) -> Iterator[int]:
+def _ours(source: VideoTextSource, hog: bool = False, workers: int = 0) -> Iterator[int]:
     target = HogImageTarget(TargetsConfig(), PATCH)
-    for step in MetaLoader({"clips": Entry(source, BATCH)}).steps():
+    for step in MetaLoader({"clips": Entry(source, BATCH)}, workers=workers).steps():
         batch = step.micro_batches[0].data
-        if hand_over:
-            batch = SharedBatch.of(batch).open()
         if hog:
             target.targets(normalize(batch.visual), batch.patch_mask.nonzero())
         yield len(batch.visual)

@@ -1,26 +1,46 @@
 """A machine's speed drifts, so contenders take turns, and a ratio is taken within each round."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
 Series = Sequence[float]
 
+_WARM_UP = 8
+
 
 def take_turns(
     contenders: Mapping[str, Iterator[int]], rounds: int, seconds: float
 ) -> dict[str, list[float]]:
-    """Each contender yields how many samples it has just made. Returns samples per CPU-second, by round."""
+    """Each contender yields how many samples it has just made. Returns samples per CPU-second, by round.
+
+    The processes that a contender starts count too, also for what they do ahead between its turns.
+    """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for work in contenders.values():
+    helpers, counted = {}, {}
+    for name, work in contenders.items():
+        before = set(multiprocessing.active_children())
         next(work)
+        helpers[name] = [process.pid for process in set(multiprocessing.active_children()) - before]
+        for _ in range(_WARM_UP if helpers[name] else 0):
+            next(work)
+        counted[name] = _cpu_seconds(helpers[name])
     for _ in range(rounds):
         for name, work in contenders.items():
-            start, samples = time.process_time(), 0
-            while (spent := time.process_time() - start) < seconds:
+            start, samples = time.process_time() + counted[name], 0
+            spent = 0.0
+            while spent < seconds:
                 samples += next(work)
+                counted[name] = _cpu_seconds(helpers[name])
+                spent = time.process_time() + counted[name] - start
             rates[name].append(samples / spent)
     return rates
+
+
+def _cpu_seconds(pids: Sequence[int]) -> float:
+    """By Linux's clock for a process, which is what clock_getcpuclockid gives."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
 def ratios(series: Series, others: Series) -> list[float]:

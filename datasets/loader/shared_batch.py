@@ -1,64 +1,193 @@
-"""Moves a batch between processes in one block of shared memory.
+"""Moves a batch between processes in one block of shared memory, which is used again once the batch is gone.
 
-torch would give every tensor a block, a file descriptor and a handshake of its own, and a step of many
-micro-batches would run out of descriptors.
+torch would give every tensor a new block, a file descriptor and a handshake of its own. Getting and freeing
+the pages costs several times what filling them does, and many micro-batches would run out of descriptors.
 """
 
+import contextlib
 import io
 import math
+import mmap
 import os
 import pickle
 import sys
 import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from metaloom.errors import RunError
-from metaloom.torch_internals import shared_storage
 
 _ALIGNMENT = 64
+_MOST_KEPT_BLOCKS = 64
+_FREE, _IN_USE = 0, 1
+"""A block's first byte."""
 
 _Place = tuple[int, torch.dtype, tuple[int, ...]]
 
+_filling: ContextVar["_Block | None"] = ContextVar("filling", default=None)
+_received: dict[tuple[int, int], mmap.mmap] = {}
+"""The blocks that this process has been sent before, by their worker's process id and their number there."""
+
+
+def stacked(arrays: Sequence[np.ndarray]) -> Tensor:
+    """For a `collate` that keeps nothing. In a worker, the result lies in the batch's block already."""
+    block = _filling.get()
+    if block is None:
+        return torch.from_numpy(np.stack(arrays))
+    dtype = torch.from_numpy(np.empty(0, np.result_type(*{array.dtype for array in arrays}))).dtype
+    tensor = block.new(dtype, (len(arrays), *arrays[0].shape))
+    np.stack(arrays, out=tensor.numpy())
+    return tensor
+
 
 class SharedBatch(NamedTuple):
+    """A batch as it arrives."""
+
     outline: bytes
     """The pickled value, with places in `memory` instead of tensors."""
     memory: Tensor
-
-    @classmethod
-    def of(cls, value: object) -> "SharedBatch":
-        outline = io.BytesIO()
-        packer = _Packer(outline)
-        packer.dump(value)
-        try:
-            storage = _shared_block(packer.tensors, packer.size)
-        except OSError as error:
-            raise RunError(
-                f"A loader worker found no memory for a batch: {error.strerror}. "
-                "Lower `workers` or `micro_batch`, or raise the limit."
-            ) from None
-        return cls(outline.getvalue(), torch.empty(0, dtype=torch.uint8).set_(storage))
 
     def open(self) -> Any:
         return _Unpacker(self).load()
 
 
+class Sender:
+    """A worker's blocks."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []
+
+    def send(self, make: Callable[[], object]) -> object:
+        """What `make` gives, as something that is pickled once, and unpickles to a SharedBatch."""
+        block = next((block for block in self._blocks if block.is_free), None) or self._new_block()
+        block.clear()
+        token = _filling.set(block)
+        try:
+            value = make()
+        finally:
+            _filling.reset(token)
+        outline = io.BytesIO()
+        _Packer(outline, block).dump(value)
+        return block.sealed(outline.getvalue())
+
+    def _new_block(self) -> "_Block":
+        is_kept = len(self._blocks) < _MOST_KEPT_BLOCKS
+        block = _Block((os.getpid(), len(self._blocks)) if is_kept else None)
+        self._blocks += [block] * is_kept
+        return block
+
+
+def forget_blocks(worker: int | None) -> None:
+    """Those of a worker that has ended. Batches that are still held keep theirs."""
+    for name in [name for name in list(_received) if name[0] == worker]:
+        del _received[name]
+
+
+class _Block:
+    """A file without a name, which /dev/shm's limit does not bind."""
+
+    def __init__(self, name: tuple[int, int] | None) -> None:
+        self._name, self._sent_size = name, 0
+        with _explaining_failure():
+            has_memfd = sys.platform == "linux"
+            self._file = os.fdopen(os.memfd_create("batch"), "r+b") if has_memfd else tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._grow(_ALIGNMENT)
+
+    @property
+    def is_free(self) -> bool:
+        return self._mapping[0] == _FREE
+
+    def clear(self) -> None:
+        self._size = _ALIGNMENT
+        self._placed: dict[int, tuple[Tensor, _Place]] = {}
+
+    def new(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        place = self._reserve(dtype, shape)
+        tensor = _view(torch.frombuffer(self._mapping, dtype=torch.uint8), *place)
+        self._placed[id(tensor)] = tensor, place
+        return tensor
+
+    def place_of(self, tensor: Tensor) -> _Place:
+        """Copies it in, unless it was made here."""
+        if id(tensor) in self._placed:
+            return self._placed[id(tensor)][1]
+        place = self._reserve(tensor.dtype, tuple(tensor.shape))
+        self._mapping[place[0] : place[0] + tensor.nbytes] = _bytes_of(tensor)
+        return place
+
+    def sealed(self, outline: bytes) -> "_Sent":
+        self._mapping[0] = _IN_USE
+        is_known, self._sent_size = self._sent_size == len(self._mapping), len(self._mapping)
+        return _Sent(outline, self._size, self._name, None if is_known else self)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def _reserve(self, dtype: torch.dtype, shape: tuple[int, ...]) -> _Place:
+        start, size = self._size, math.prod(shape) * dtype.itemsize
+        self._size += size + -size % _ALIGNMENT
+        if self._size > len(self._mapping):
+            self._grow(self._size + self._size // 16)
+        return start, dtype, shape
+
+    def _grow(self, size: int) -> None:
+        """Tensors on the old mapping stay valid, since it is the same file."""
+        with _explaining_failure():
+            self._file.truncate(size)
+            if sys.platform == "linux":  # Otherwise a lack of memory would come later, as a signal.
+                os.posix_fallocate(self._file.fileno(), 0, size)
+            self._mapping = mmap.mmap(self._file.fileno(), size)
+
+
+@dataclass(frozen=True)
+class _Sent:
+    outline: bytes
+    size: int
+    name: tuple[int, int] | None
+    new_block: _Block | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        descriptor = self.new_block and DupFd(self.new_block.fileno())
+        return _receive, (self.outline, self.size, self.name, descriptor)
+
+
+def _receive(outline: bytes, size: int, name: tuple[int, int] | None, descriptor: Any) -> SharedBatch:
+    if descriptor:
+        with os.fdopen(descriptor.detach(), "r+b") as file:
+            mapping = mmap.mmap(file.fileno(), 0)
+        if name:
+            _received[name] = mapping
+    else:
+        assert name
+        mapping = _received[name]
+    # Every tensor of the batch, and every view or array made from one, keeps this alive.
+    memory = np.frombuffer(mapping, np.uint8, size)
+    weakref.finalize(memory, _release, mapping, os.getpid()).atexit = False
+    return SharedBatch(outline, torch.from_numpy(memory))
+
+
+def _release(mapping: mmap.mmap, receiver: int) -> None:
+    if os.getpid() == receiver:  # And not a fork of it, such as an evaluation's worker.
+        mapping[0] = _FREE
+
+
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, block: _Block) -> None:
         super().__init__(file)
-        self.tensors: list[tuple[_Place, Tensor]] = []
-        self.size = _ALIGNMENT  # A block cannot be empty.
+        self._block = block
 
     def persistent_id(self, value: Any) -> _Place | None:
-        if type(value) is not Tensor or value.layout != torch.strided:
-            return None
-        place = self.size, value.dtype, tuple(value.shape)
-        self.tensors.append((place, value))
-        self.size += value.nbytes + -value.nbytes % _ALIGNMENT
-        return place
+        is_plain = type(value) is Tensor and value.layout == torch.strided
+        return self._block.place_of(value) if is_plain else None
 
 
 class _Unpacker(pickle.Unpickler):
@@ -70,16 +199,15 @@ class _Unpacker(pickle.Unpickler):
         return _view(self._memory, *place)
 
 
-def _shared_block(tensors: list[tuple[_Place, Tensor]], size: int) -> torch.UntypedStorage:
-    """Written as a file: torch's own block is zeroed, faulted in page by page, and bound by /dev/shm."""
-    has_memfd = sys.platform == "linux"
-    with os.fdopen(os.memfd_create("batch"), "r+b") if has_memfd else tempfile.TemporaryFile() as file:
-        file.truncate(size)
-        for (start, _, _), tensor in tensors:
-            file.seek(start)
-            file.write(_bytes_of(tensor))
-        file.flush()
-        return shared_storage(file.fileno(), size)
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"A loader worker found no memory for a batch: {error.strerror}. "
+            "Lower `workers` or `micro_batch`, or raise the limit."
+        ) from None
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

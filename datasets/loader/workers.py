@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from metaloom.datasets.loader.processes import STOP_SIGNALS, exit_with_parent, keep_freed_memory
-from metaloom.datasets.loader.shared_batch import SharedBatch
+from metaloom.datasets.loader.shared_batch import Sender, SharedBatch, forget_blocks
 from metaloom.datasets.loader.source import Job, Loaded, Source
 from metaloom.errors import InputError, RunError
 from metaloom.torch_internals import pinning_thread, worker_processes
@@ -84,6 +84,7 @@ class Workers:
             for process in worker_processes(results):
                 process.kill()
                 process.join()
+                forget_blocks(process.pid)
 
     def _wait(
         self, results: Iterator[SharedBatch | Exception], reader: "_Reader"
@@ -126,16 +127,17 @@ class Workers:
                 ) from None
 
 
-class _Reader(Dataset[SharedBatch | Exception]):
+class _Reader(Dataset[object]):
     """Runs jobs in a worker, and shows the main process which sample each worker is on."""
 
     def __init__(self, sources: Mapping[str, Source], workers: int) -> None:
         self._sources, self._names = sources, list(sources)
+        self._sender = Sender()
         self._dataset = multiprocessing.RawArray("q", workers)
         self._index = multiprocessing.RawArray("q", workers)
         self._busy_since = multiprocessing.RawArray("d", workers)
 
-    def __getitem__(self, turn: _Turn) -> SharedBatch | Exception:
+    def __getitem__(self, turn: _Turn) -> object:
         info = get_worker_info()
         assert info is not None
 
@@ -144,7 +146,7 @@ class _Reader(Dataset[SharedBatch | Exception]):
 
         self._dataset[info.id] = self._names.index(turn[0].dataset)
         try:
-            return SharedBatch.of(_take_turn(self._sources, turn, announce))
+            return self._sender.send(lambda: _take_turn(self._sources, turn, announce))
         except (InputError, RunError, OSError) as error:
             return error  # Raised here, DataLoader would paste a traceback into its message.
         finally:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from metaloom.datasets.loader.shared_batch import stacked
 from metaloom.datasets.video_text.tokenizer import Tokens
 
 
@@ -110,7 +111,7 @@ def collate(examples: list[Example], pad_id: int) -> VideoTextBatch:
     words, patches = word_mask.sum(1), patch_mask.sum((1, 2, 3))
     orders = [example.drop_order for example in examples if example.drop_order is not None]
     return VideoTextBatch(
-        visual=torch.from_numpy(np.stack([example.visual for example in examples])),
+        visual=stacked([example.visual for example in examples]),
         texts=texts,
         word_mask=torch.from_numpy(word_mask),
         patch_mask=torch.from_numpy(patch_mask),

@@ -24,11 +24,6 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> An
     return tree_map_only(torch.Tensor, change, data)
 
 
-def shared_storage(descriptor: int, size: int) -> torch.UntypedStorage:
-    """Maps an open file as storage that crosses processes. The public call needs a file with a name."""
-    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined, no-any-return]
-
-
 def worker_processes(batches: Any) -> list[multiprocessing.Process]:
     """Those of a DataLoader's iterator, which says neither which one died nor how."""
     return batches._workers  # type: ignore[no-any-return]

@@ -1,17 +1,20 @@
+import gc
 import multiprocessing
 import os
+import pickle
 import resource
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from tests.engine.toy import Rows, ToySource
 
 from metaloom.datasets.loader import workers
-from metaloom.datasets.loader.shared_batch import SharedBatch
+from metaloom.datasets.loader.shared_batch import Sender, stacked
 from metaloom.datasets.loader.source import Job
 from metaloom.datasets.loader.workers import Workers
 from metaloom.errors import RunError
@@ -24,23 +27,57 @@ class Pair(NamedTuple):
     right: object
 
 
+def handed_over(value):
+    return pickle.loads(pickle.dumps(Sender().send(lambda: value))).open()
+
+
 def test_a_shared_batch_keeps_values_types_and_nesting():
     grid = torch.arange(12.0).view(3, 4)
     tensors = [grid.T, grid[:, 1:], grid > 3, grid.bfloat16(), torch.tensor(7), torch.zeros(0, 3).byte()]
     tensors += [grid[1, 1:], grid[:1, 2], grid[0, :1].expand(3)]
-    opened = SharedBatch.of({"pair": Pair(tensors, ("text", 3))}).open()["pair"]
+    opened = handed_over({"pair": Pair(tensors, ("text", 3))})["pair"]
     assert opened.right == ("text", 3)
     torch.testing.assert_close(opened.left, tensors, rtol=0, atol=0)
-    assert SharedBatch.of(None).open() is None
+    assert handed_over(None) is None
 
 
 def test_changing_one_tensor_of_a_shared_batch_leaves_the_others_fit_for_autograd():
-    first, second = SharedBatch.of([torch.ones(3), torch.ones(3)]).open()
+    first, second = handed_over([torch.ones(3), torch.ones(3)])
     weight = torch.ones(3, requires_grad=True)
     loss = (weight * first).sum()
     second.zero_()
     loss.backward()
     assert weight.grad.tolist() == [1, 1, 1]
+
+
+class Growing(ToySource):
+    def collate(self, examples):
+        index = examples[0][0]
+        return stacked([np.full(1000 * (1 + index % 7), index)] * 2), torch.full([index], index)
+
+
+@pytest.mark.parametrize("kept_every", [1, 10])
+def test_a_block_is_used_again_but_not_while_any_part_of_its_batch_is_held(kept_every):
+    jobs = [Job("a", [index], [index], (), replace_bad=False) for index in range(100)]
+    kept, addresses = {}, set()
+    for index, batch in enumerate(Workers(1).read({"a": Growing(Rows())}, jobs)):
+        assert batch.data[1].tolist() == [index] * index
+        addresses.add(batch.data[0].data_ptr())
+        if index % kept_every == 0:
+            kept[index] = batch.data[0][1, 5:].numpy()
+    assert all((part == index).all() for index, part in kept.items())
+    assert kept_every == 1 or len(addresses) < 60
+
+
+def test_a_fork_that_drops_a_batch_does_not_free_its_block():
+    sender = Sender()
+    batch = pickle.loads(pickle.dumps(sender.send(lambda: torch.ones(9)))).open()
+    if not (child := os.fork()):
+        del batch
+        os._exit(0)
+    os.waitpid(child, 0)
+    pickle.loads(pickle.dumps(sender.send(lambda: torch.zeros(9))))
+    assert batch.tolist() == [1] * 9
 
 
 def test_a_batch_holds_one_file_descriptor_however_many_tensors_it_has():
@@ -51,6 +88,9 @@ def test_a_batch_holds_one_file_descriptor_however_many_tensors_it_has():
     before = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     batches = list(Workers(1).read({"a": Many(Rows())}, JOBS))
     assert len(os.listdir("/proc/self/fd")) - before < 3 * len(batches)  # noqa: PTH208
+    del batches
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) - before < 4  # noqa: PTH208
 
 
 def test_leaving_early_ends_even_a_busy_worker():
