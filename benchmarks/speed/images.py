@@ -14,10 +14,11 @@ from PIL import Image
 
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
-from metaloom import ClipSampling, Entry, MediaDataset, MetaLoader, VideoTextSource
+from metaloom import ClipSampling, Entry, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.readers import FrameListReader
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.tools.data.dataset_writer import write_yaml
 
 SIZE, BATCH, TOKENS = 224, 64, 32

@@ -13,10 +13,11 @@ from torch.utils.data import default_collate
 from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
-from metaloom import ClipSampling, Entry, MediaDataset, MetaLoader, VideoTextSource
+from metaloom import ClipSampling, Entry, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.readers import FrameListReader
+from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.source import mask_patches, mask_words
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 from metaloom.models.tasks.pretrain.objectives.targets.hog import HogImageTarget

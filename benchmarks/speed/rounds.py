@@ -27,14 +27,14 @@ def take_turns(
             next(work)
         counted[name] = _cpu_seconds(helpers[name])
     for _ in range(rounds):
-        for name, work in contenders.items():
-            start, samples = time.process_time() + counted[name], 0
-            spent = 0.0
-            while spent < seconds:
-                samples += next(work)
-                counted[name] = _cpu_seconds(helpers[name])
-                spent = time.process_time() + counted[name] - start
-            rates[name].append(samples / spent)
+        spent, samples = dict.fromkeys(contenders, 0.0), dict.fromkeys(contenders, 0)
+        while spent[name := min(spent, key=spent.__getitem__)] < seconds:
+            start = time.process_time() + counted[name]
+            samples[name] += next(contenders[name])
+            counted[name] = _cpu_seconds(helpers[name])
+            spent[name] += time.process_time() + counted[name] - start
+        for name in contenders:
+            rates[name].append(samples[name] / spent[name])
     return rates
 
 

@@ -1,7 +1,9 @@
 """Four frames out of a video file: metaloom against OpenCV and, where installed, decord and torchcodec."""
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,7 +17,7 @@ import cv2
 import numpy as np
 
 from benchmarks.speed.clips import Clips
-from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from benchmarks.speed.rounds import ratios, show, spread
 from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.media.readers import Frame
 from metaloom.datasets.media.video.display import Display
@@ -47,12 +49,16 @@ def compare_video_readers(clips: Clips, rounds: int, released: Path | None) -> N
             expected = shown if read is _ours else stored
             assert np.abs(np.stack(read(path)) - expected).mean() < 1, f"{name} took other frames from {path}"
 
-    def passes(read: Callable[[Path], object]) -> Iterator[int]:
-        while True:
-            yield len([read(path) for path in clips.videos])
-
     readers["metaloom, nearest key frames"] = _key_frames
-    rates = take_turns({name: passes(read) for name, read in readers.items()}, rounds, 0.5)
+    rates: dict[str, list[float]] = {name: [] for name in readers}
+    for _ in range(rounds):
+        spent = dict.fromkeys(readers, 0.0)
+        for path, (name, read) in itertools.product(clips.videos, readers.items()):
+            start = time.process_time()
+            read(path)
+            spent[name] += time.process_time() - start
+        for name, seconds in spent.items():
+            rates[name].append(len(clips.videos) / seconds)
     others = {"OpenCV's best": list(map(max, rates["OpenCV, seeking"], rates["OpenCV, straight through"]))}
     others |= {_RELEASE: rates[_RELEASE]} if released else {}
     rows = [

@@ -8,6 +8,7 @@ import av
 from metaloom.datasets.media.readers import Frame
 from metaloom.datasets.media.video.demuxer import Demuxer, Packet
 from metaloom.datasets.media.video.display import Display
+from metaloom.datasets.media.video.endings import is_complete
 from metaloom.datasets.media.video.player import ROUNDING_SECONDS
 from metaloom.datasets.media.video.timeline import Timeline
 
@@ -24,14 +25,11 @@ def nearest_key_frames(
         return None
     display, frames = Display(stream.sample_aspect_ratio), list[Frame]()
     for time in times:
-        stamp = int((time + timeline.origin) / demuxer.tick)
-        before, after = (
-            _key_packet(demuxer, stamp, backward=True),
-            _key_packet(demuxer, stamp, backward=False),
-        )
-        packets = {(each.pts or 0) * demuxer.tick - timeline.origin: each for each in (before, after) if each}
+        before, after = _around(demuxer, int((time + timeline.origin) / demuxer.tick))
+        shown = (each for each in (before, after) if each and not each.is_discard)
+        packets = {(each.pts or 0) * demuxer.tick - timeline.origin: each for each in shown}
         inside = [at for at in packets if within[0] - ROUNDING_SECONDS <= at < within[1] - ROUNDING_SECONDS]
-        if not (before and inside):
+        if not (before and inside and (after or is_complete(demuxer))):
             return None
         at = min(inside, key=lambda at: abs(at - time))
         moment = round(timeline.delay + at, 4)
@@ -44,6 +42,13 @@ def nearest_key_frames(
             return None
         frames.append(Frame(display.pixels(decoded[0]), moment))
     return frames
+
+
+def _around(demuxer: Demuxer, stamp: int) -> tuple["Packet | None", "Packet | None"]:
+    before = _key_packet(demuxer, stamp, backward=True)
+    if before and before.dts is not None and (before.pts or 0) > stamp:  # an index lists decoding times
+        return _key_packet(demuxer, before.dts - 1, backward=True), before
+    return before, _key_packet(demuxer, stamp, backward=False)
 
 
 def _key_packet(demuxer: Demuxer, stamp: int, backward: bool) -> "Packet | None":

@@ -29,13 +29,14 @@ def test_they_are_the_nearest_inside_the_span_with_the_pixels_of_a_full_decode(
     video = panning_video(container_format, codec, {"g": "12", **options})
     with av.open(io.BytesIO(video)) as container:
         frames = list(container.decode(video=0))
-    keys = [frame for frame in frames if frame.key_frame and span[0] <= frame.time < span[1]]
+    keys = {round(frame.time - frames[0].time, 4): frame for frame in frames if frame.key_frame}
+    keys = {time: frame for time, frame in keys.items() if span[0] <= time < span[1]}
     assert len(keys) > 2
     for position, taken in enumerate(VideoFileReader(video, 13, span).take_key_frames(range(13))):
         time = span[0] + (position + 0.5) * (span[1] - span[0]) / 13
-        nearest = min(keys, key=lambda frame: abs(frame.time - time))
-        assert taken.moment == pytest.approx(nearest.time)
-        assert np.array_equal(taken.picture, nearest.to_ndarray(format="rgb24"))
+        nearest = min(keys, key=lambda at: abs(at - time))
+        assert taken.moment == nearest
+        assert np.array_equal(taken.picture, keys[nearest].to_ndarray(format="rgb24"))
 
 
 @pytest.mark.parametrize(("form", "span"), [("ts", WHOLE), ("mov", (0.1, 0.4))])
@@ -49,8 +50,8 @@ def test_without_an_index_or_a_key_frame_in_the_span_the_frames_are_exact(form, 
 
 
 @pytest.mark.parametrize("form", ["mp4", "mkv", "fragmented.mp4"])
-def test_a_video_that_is_cut_short_is_still_refused(form):
-    video = write_numbered(io.BytesIO(), form, sound=100)
+def test_a_video_that_is_cut_short_is_still_refused(form, tmp_path):
+    video = write_numbered(tmp_path / form, form, sound=100)
     taken = [number_in(frame.picture) for frame in VideoFileReader(video, 4, WHOLE).take_key_frames(range(4))]
     assert np.abs(np.array(taken) - [12.5, 37.5, 62.5, 87.5]).max() <= 6.5
     with pytest.raises(BadSampleError):
