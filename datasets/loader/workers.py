@@ -68,6 +68,8 @@ class Workers:
         )
         with _shielded_workers():
             results = iter(loader)
+        # Also at exit, if this generator is still open: multiprocessing would wait for them for ever.
+        end = multiprocessing.util.Finalize(None, _kill, (worker_processes(results),), exitpriority=0)
         try:
             for number in itertools.count():
                 if (result := self._wait(results, reader)) is None:
@@ -80,11 +82,7 @@ class Workers:
                     torch.set_num_threads(torch.get_num_threads())
                 yield result.open()
         finally:
-            # They ignore the SIGTERM with which DataLoader would end a busy one.
-            for process in worker_processes(results):
-                process.kill()
-                process.join()
-                forget_blocks(process.pid)
+            end()
 
     def _wait(
         self, results: Iterator[SharedBatch | Exception], reader: "_Reader"
@@ -165,6 +163,14 @@ class _Reader(Dataset[object]):
             return "between samples"
         name, index = self._names[self._dataset[worker]], self._index[worker]
         return f"reading sample {index} of {name}, key {self._sources[name].key(index)}"
+
+
+def _kill(workers: list[multiprocessing.Process]) -> None:
+    """They ignore the SIGTERM with which DataLoader would end a busy one."""
+    for process in workers:
+        process.kill()
+        process.join()
+        forget_blocks(process.pid)
 
 
 def _take_turn(sources: Mapping[str, Source], turn: _Turn, announce: Callable[[int], None]) -> Loaded:

@@ -76,6 +76,8 @@ def check_pixel_count(width: int, height: int) -> None:
 
 def media_kind(media: MediaFile) -> Literal["still", "animation", "video"]:
     """Judged from the header. Whatever Pillow does not know is left to FFmpeg, and so is an animated GIF."""
+    if isinstance(media, bytes) and media.startswith(_JPEG_START):
+        return "still"
     with open_stream(media) as stream:
         head = stream.read_at(0, 12)
         if head.startswith(_JPEG_START):  # much quicker than asking Pillow

@@ -3,7 +3,6 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -146,14 +145,18 @@ class KeyMismatchError(BadSampleError):
     """A caption row belongs to other media than the visual row beside it."""
 
 
-@contextmanager
-def placed(file: Rows, row: int) -> Iterator[None]:
-    """Puts the file and the row in front of a BadSampleError's message."""
-    try:
-        yield
-    except BadSampleError as error:
-        error.args = (_with_place(error, file, row),)
-        raise
+class placed:
+    """Puts the file and the row in front of a BadSampleError's message. A generator would be slower."""
+
+    def __init__(self, file: Rows, row: int) -> None:
+        self._file, self._row = file, row
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, BadSampleError):
+            error.args = (_with_place(error, self._file, self._row),)
 
 
 def sampled_content(file: RangedFile, budget: int) -> Iterator[bytes]:

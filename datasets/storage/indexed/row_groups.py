@@ -12,6 +12,7 @@ from metaloom.errors import InputError, RunError
 _DEFAULT_GB = 20
 _CHECKS_PER_FILLING = 64
 _ATTEMPTS = 5
+_MOST_REMEMBERED = 4096
 
 
 class RowGroupCache:
@@ -19,6 +20,8 @@ class RowGroupCache:
 
     def __init__(self) -> None:
         self._unchecked_bytes = 0
+        self._folders: dict[Hashable, str] = {}
+        """Working out a group's folder takes half as long as decoding an image."""
 
     def read(self, group: Hashable, media: Callable[[], Iterable[bytes]], start: int, end: int) -> bytes:
         """A range of what `media` gives, which is called only if the group is not here."""
@@ -28,16 +31,18 @@ class RowGroupCache:
                 file.writelines(media())
                 self._make_room(folder.parent, file.tell())
 
+        if (known := self._folders.get(group)) and (data := _read(known, start, end)) is not None:
+            return data
         for _ in range(_ATTEMPTS):
             try:
                 folder = cached("row-groups", [], group, unpack)
             except InputError as error:
                 raise RunError(*error.problems) from error
-            with suppress(OSError), (folder / "media").open("rb") as file:
-                with suppress(OSError):  # another user's
-                    os.utime(folder)
-                if len(data := os.pread(file.fileno(), end - start, start)) == end - start:
-                    return data
+            if (data := _read(str(folder), start, end)) is not None:
+                if len(self._folders) >= _MOST_REMEMBERED:
+                    self._folders.clear()
+                self._folders[group] = str(folder)
+                return data
             _drop(folder)
         raise RunError(f"{folder} is lost as soon as it is written. Raise METALOOM_PARQUET_CACHE_GB.")
 
@@ -57,6 +62,15 @@ class RowGroupCache:
             added += size
             if added > limit:
                 _drop(folder)
+
+
+def _read(folder: str, start: int, end: int) -> bytes | None:
+    with suppress(OSError), open(f"{folder}/media", "rb", buffering=0) as file:  # noqa: PTH123 (quicker)
+        with suppress(OSError):  # another user's
+            os.utime(folder)
+        if len(data := os.pread(file.fileno(), end - start, start)) == end - start:
+            return data
+    return None
 
 
 def _drop(folder: Path) -> None:

@@ -102,6 +102,19 @@ def test_leaving_early_ends_even_a_busy_worker():
     assert set(multiprocessing.active_children()) == before
 
 
+def test_a_program_that_ends_in_mid_read_does_not_hang():
+    def program():
+        program.batches = Workers(1).read({"a": ToySource(Rows())}, JOBS)
+        next(program.batches)
+
+    process = multiprocessing.get_context("fork").Process(target=program)
+    process.start()
+    process.join(60)
+    status = process.exitcode
+    process.kill()
+    assert status == 0
+
+
 def test_a_worker_that_exits_quietly_is_noticed():
     class Quitting(ToySource):
         def example(self, index, rng):
