@@ -34,7 +34,7 @@ bench: install
 	$(BIN)/python -m benchmarks.speed
 
 bench-gpu: install
-	$(BIN)/python -m benchmarks.speed steps --device cuda --rounds 2 --peak-tflops $(PEAK_TFLOPS)
+	$(BIN)/python -m benchmarks.speed steps towers --device cuda --rounds 2 --peak-tflops $(PEAK_TFLOPS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -98,6 +98,7 @@ def _check_machine(task: Task[Any], problems: Problems, ranks: int | None) -> No
         problems.warn(["this machine has no GPU, so it cannot train this. Use another."], "device")
     if ranks == 1:
         in_use = {"parallel": config.parallel == "fsdp", "sync_batch_norm": config.sync_batch_norm}
+        in_use["communication"] = config.communication != "fp32"
         problems.unused({key: "the job has one rank" for key, is_on in in_use.items() if is_on})
 
 

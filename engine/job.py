@@ -96,7 +96,7 @@ def _train(task: Task[Any], folder: RunFolder, evaluator: Evaluator, started: fl
         loader.watch_files(state.started_ns)
 
     model = prepared_model(task, checkpoint, state, evaluator)
-    parallel = ParallelModel(task, model, ranks, machine.device)
+    parallel = ParallelModel(task, model, ranks, machine.device, machine.dtype)
     trainer = Trainer(task, parallel, loader, state, checkpoints, evaluator)
     if checkpoint:
         load_optimizer(trainer.optimizer.tensors(), model, checkpoint)

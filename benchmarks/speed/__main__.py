@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.speed.clips import Clips
 
-PARTS = ["loaders", "images", "videos", "steps", "saves"]
+PARTS = ["loaders", "images", "videos", "steps", "towers", "saves"]
 MSRVTT = Path("../shared/data/msrvtt")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -24,6 +24,7 @@ parser.add_argument(
 parser.add_argument("--videos", type=Path, default=MSRVTT / "videos", help="a folder of short mp4 files")
 parser.add_argument("--captions", type=Path, default=MSRVTT / "videos_captions.json", help="{stem: [text]}")
 parser.add_argument("--released", type=Path, help="a checkout of commit 64a4913, to time its video reader")
+parser.add_argument("--towers", default="google/siglip2-base-patch16-224", help="a SigLIP's name or folder")
 options = parser.parse_args()
 parts = options.parts or PARTS
 if not set(parts) <= set(PARTS):
@@ -57,6 +58,10 @@ with tempfile.TemporaryDirectory() as folder:
         from benchmarks.speed.steps import compare_steps
 
         compare_steps(clips, options.rounds, options.device, options.peak_tflops)
+    if "towers" in parts:
+        from benchmarks.speed.towers import compare_towers
+
+        compare_towers(clips, options.rounds, options.device, options.towers, options.peak_tflops)
     if "saves" in parts:
         from benchmarks.speed.saves import compare_saves
 

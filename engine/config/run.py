@@ -143,6 +143,8 @@ class RunConfig(MachineConfig, Generic[Train, Val]):
     """BatchNorm takes its statistics over all ranks' samples."""
     parallel: Annotated[Literal["ddp", "fsdp"], AnyCase] = "ddp"
     """`fsdp` shards weights, gradients and optimiser state over the ranks."""
+    communication: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+    """With `bf16`, ranks add up gradients in it. Under `fsdp` in bf16, they also gather blocks in it."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     compile: bool = False

@@ -8,10 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
+from metaloom.datasets.files.cache import cache_folder
 from metaloom.datasets.loader.metaloader import MicroBatch
 from metaloom.engine.distributed.batch_norm import BatchNorms
+from metaloom.engine.distributed.idle import IdleParameters
 from metaloom.engine.distributed.ranks import Ranks, is_lost_contact
 from metaloom.engine.task import Task
 from metaloom.torch_internals import configure_compiler
@@ -26,32 +30,56 @@ class _Losses(nn.Module):
         super().__init__()
         self.model, self._task = model, task
 
-    def forward(self, batch: MicroBatch, first_pass: bool) -> Any:
-        return (self._task.first_pass if first_pass else self._task.losses)(self.model, batch)
+    def forward(self, batch: MicroBatch, first_pass: bool, idle: IdleParameters | None) -> Any:
+        if first_pass:
+            return self._task.first_pass(self.model, batch)
+        sums = self._task.losses(self.model, batch)
+        if idle:
+            idle.cover(sums)
+        return sums
+
+
+def _reduce_in_bf16(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP takes torch's own hook only in a build with NCCL, though gloo can run it."""
+    return bf16_compress_hook(state, bucket)  # type: ignore[arg-type]
 
 
 class ParallelModel:
-    def __init__(self, task: Task[Any], model: nn.Module, ranks: Ranks, device: torch.device) -> None:
+    def __init__(
+        self,
+        task: Task[Any],
+        model: nn.Module,
+        ranks: Ranks,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         """Under FSDP, `model`'s parameters are replaced by their shards. Their names never change."""
         self.model = model
         self.is_sharded = task.config.parallel == "fsdp" and ranks.size > 1
         self._ranks, self._device = ranks, device
         self._wrapped: Any = _Losses(task, model)
+        self._idle: IdleParameters | None = None
+        self._is_last = False
+        in_bf16 = task.config.communication == "bf16"
         if self.is_sharded:
             self._plain = copy.deepcopy(model).cpu()
         if task.config.compile:
             # Each shape of each block is a graph, and a mix of datasets has a few dozen.
-            configure_compiler(_MOST_GRAPHS)
+            configure_compiler(_MOST_GRAPHS, cache_folder() / "compiled")
             task.compile(model)
         self.batch_norms = BatchNorms(model, task.config.sync_batch_norm and ranks.size > 1)
         model.train()
         if self.is_sharded:
             from torch.distributed.device_mesh import init_device_mesh
-            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
             mesh = init_device_mesh(device.type, (ranks.size,))
-            for block in [*task.blocks(model), self._wrapped]:
-                fully_shard(block, mesh=mesh)
+            # Outside the blocks are the losses and the temperature, whose weights stay in fp32.
+            reduced = torch.bfloat16 if in_bf16 else None
+            of_blocks = MixedPrecisionPolicy(reduced if dtype == torch.bfloat16 else None, reduced)
+            for block in task.blocks(model):
+                fully_shard(block, mesh=mesh, mp_policy=of_blocks)
+            fully_shard(self._wrapped, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduced))
         elif ranks.size > 1:
             # It compares the strides of axes of length 1 too, such as a one-head bias table's.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
@@ -62,16 +90,22 @@ class ParallelModel:
             # it, a garbage collection in another thread could clear it: torch shows the collector a loss's
             # node only until an operation takes it up, which may be between the collector's two passes.
             self._pinned_reference = weakref.ref(self._wrapped)
+            self._idle = IdleParameters(model, ranks)
+            if in_bf16:
+                self._wrapped.register_comm_hook(None, _reduce_in_bf16)
 
     def __call__(self, batch: MicroBatch, first_pass: bool = False) -> Any:
         self.batch_norms.count_samples(not batch.is_filler)
-        return self._wrapped(batch, first_pass)
+        return self._wrapped(batch, first_pass, self._idle if self._is_last else None)
 
-    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def accumulating(self, more_to_come: bool) -> Iterator[None]:
         """DDP reduces once per step. FSDP reduces every time, which keeps its gradients sharded."""
-        if more_to_come and isinstance(self._wrapped, nn.parallel.DistributedDataParallel):
-            return self._wrapped.no_sync()
-        return contextlib.nullcontext()
+        self._is_last = not more_to_come
+        with self._wrapped.no_sync() if more_to_come and self._idle else contextlib.nullcontext():
+            yield
+        if self._idle:
+            self._idle.drop_gradients()
 
     def can_be_saved_alone(self, error: Exception) -> bool:
         """Whether this rank holds all of the last step, after an error that the other ranks do not share."""

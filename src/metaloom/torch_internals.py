@@ -4,8 +4,10 @@ These are the reason for torch's upper bound in pyproject.toml. Check each befor
 """
 
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,11 +41,15 @@ def rebuild_tensor(*parts: Any) -> torch.Tensor:
     return torch._utils._rebuild_tensor_v2(*parts)  # type: ignore[no-any-return]
 
 
-def configure_compiler(most_graphs: int) -> None:
+def configure_compiler(most_graphs: int, cache: Path) -> None:
     """The compiler's settings have no public home, and no public way to hold in every thread."""
     import torch._dynamo
     import torch._inductor.config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    # Its default is in /tmp, which a queue empties between jobs. Importing it may have set the variable.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     settings: list[tuple[Any, str, object]] = [
         (torch._dynamo.config, "recompile_limit", most_graphs),
         (torch._dynamo.config, "accumulated_recompile_limit", most_graphs),

@@ -204,6 +204,8 @@ class PretrainTask(Task[VideoLanguageModel]):
         )
         for target in self._teachers.values():
             target.to(evaluator.machine.device)
+            if self.config.compile and evaluator.machine.device.type != "cpu":
+                target.compile_teacher()
         if self._caches:
             store = FeatureStore(model.vision, model.architecture.vision, self.config.cache_dir, evaluator)
             for features, data, sampling, whole_media in self._caches:

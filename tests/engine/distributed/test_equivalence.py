@@ -128,6 +128,20 @@ def test_reduced_precision_stays_near_fp32(pretrain, reference, precision, ranks
     assert {value.dtype for value in run.weights().values()} == {torch.float32}
 
 
+@pytest.mark.parametrize(("parallel", "precision", "error"), [("ddp", "fp32", 0.01), ("fsdp", "bf16", 0.1)])
+def test_communicating_in_bf16_gives_nearly_the_same_gradients(pretrain, parallel, precision, error):
+    settings = (*CALM, "steps=2", "optimizer.lr=1e-9")
+    exact = pretrain(*settings).train().state(prefix="optimizer/")
+    run = pretrain(*settings, "communication=bf16", f"parallel={parallel}", f"precision={precision}")
+    state = run.train(ranks=2).state(prefix="optimizer/")
+    ours, theirs = (
+        torch.cat([each[name].flatten() for name in exact if name.endswith("exp_avg")])
+        for each in (state, exact)
+    )
+    assert 1e-4 < (ours - theirs).norm() / theirs.norm() < error
+    assert {value.dtype for value in run.weights().values()} == {torch.float32}
+
+
 def test_stretched_clips_are_counted(pretrain):
     run = pretrain("val=null", "steps=2", "train.videos.frames=12", "model.size=32").train(ranks=3)
     assert list(run.series("data/videos/stretched").values()) == [8]

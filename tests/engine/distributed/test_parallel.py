@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from metaloom.datasets.files.cache import cache_folder
 from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import Ranks
 from metaloom.models.nn.blocks import Block, compile_blocks
@@ -19,7 +22,7 @@ BATCH = SimpleNamespace(is_filler=False, data=torch.ones(3))
 
 def parallel_model(model, ranks=1, device="cpu", compiled=False):
     task = SimpleNamespace(
-        config=SimpleNamespace(parallel="ddp", compile=compiled, sync_batch_norm=False),
+        config=SimpleNamespace(parallel="ddp", compile=compiled, communication="fp32", sync_batch_norm=False),
         losses=lambda model, batch: {"a": {"loss": model(batch.data).sum()}},
         compile=lambda model: compile_blocks([model]),
     )
@@ -66,6 +69,29 @@ def test_ddp_outlives_a_garbage_collection_in_another_thread():
         assert parallel.model.weight.grad.tolist() == [[2, 2, 2]]
     finally:
         dist.destroy_process_group()
+
+
+def test_ddp_finds_no_idle_parameter_to_ask_the_device_about_and_none_gets_a_gradient():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.Linear(3, 1)
+        model.idle = nn.Parameter(torch.tensor(torch.nan))
+        parallel = parallel_model(model, ranks=2)
+        with parallel.accumulating(more_to_come=False):
+            loss = parallel(BATCH)["a"]["loss"]
+            loss.backward()
+            assert parallel._wrapped.reducer._get_local_used_map().tolist() == [1, 1, 1]
+        assert loss == model(BATCH.data)
+        assert (model.weight.grad.tolist(), model.idle.grad) == ([[1, 1, 1]], None)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("chosen", [None, "/somewhere/else"])
+def test_compiled_code_is_kept_with_the_other_caches(compiled_as, monkeypatch, chosen):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen or default_cache_dir())
+    parallel_model(Recomputed(), compiled=True)
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == (chosen or str(cache_folder() / "compiled"))
 
 
 class Recomputed(Block):

@@ -154,6 +154,7 @@ IDLE = {
         with nothing:
             optimizer.layer_decay=0.5
             source_blend=0.5 parallel=fsdp sync_batch_norm=true sample_timeout=9 device=cuda task=motion
+            communication=bf16
             mirror=copy optimizer.momentum optimizer.gamma optimizer.warmup_from optimizer.norm_weight_decay
             optimizer.drop_every optimizer.milestones profile.steps
         with optimizer.kind=sgd optimizer.warmup=0:

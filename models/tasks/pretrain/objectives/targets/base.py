@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
+from metaloom.models.nn.encoder import Encoder
 from metaloom.models.tasks.pretrain.model.heads import HeadKind, HeadShape
 from metaloom.models.vision.encoder import FrameSize, Subdivision
 
@@ -70,6 +71,12 @@ class VisualTarget(nn.Module, ABC):
     @classmethod
     def check(cls, config: TargetsConfig) -> None:
         """Raise `InputError` for a missing setting, file or package, without loading any model."""
+
+    def compile_teacher(self) -> None:
+        """For a device on which it is always shown whole batches. It never records gradients."""
+        for encoder in (each for each in self.children() if isinstance(each, Encoder)):
+            for block in encoder.blocks():
+                block.compile(dynamic=False)
 
     @abstractmethod
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
