@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
@@ -39,7 +38,7 @@ class _Losses(nn.Module):
         return sums
 
 
-def _reduce_in_bf16(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _reduce_in_bf16(state: None, bucket: Any) -> torch.futures.Future[torch.Tensor]:
     """DDP takes torch's own hook only in a build with NCCL, though gloo can run it."""
     return bf16_compress_hook(state, bucket)  # type: ignore[arg-type]
 

@@ -113,13 +113,13 @@ def test_the_logged_flops_are_those_that_torch_counts_and_no_value_is_read(tiny_
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
+@torch._dynamo.config.patch(recompile_limit=64)
 def test_compiled_blocks_are_whole_graphs_that_mixed_datasets_reuse(tiny_data, monkeypatch, device):
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "eager")
     compile_as_given = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda *a, **options: compile_as_given(*a, backend=counter, **options)
     )
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 64)
     settings = (f"device={device}", "precision=fp32", "model.vision.drop_path=0.3")
     (task, model, machine), (fast_task, fast, _) = (prepared(tiny_data, *settings) for _ in range(2))
     fast_task.compile(fast)

@@ -17,12 +17,12 @@ from metaloom.torch_internals import map_tensors
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+@torch._dynamo.config.patch(recompile_limit=64)
 def test_towers_and_their_teacher_compile_without_breaks_and_read_nothing_back(
     tiny_data, tmp_path, monkeypatch, family
 ):
     counter, compile_as_given = CompileCounterWithBackend("eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **more: compile_as_given(*a, backend=counter, **more))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 64)
     torch.compiler.reset()
     counters.clear()
     towers = save_towers(tmp_path / "towers", family)
