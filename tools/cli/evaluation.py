@@ -14,9 +14,11 @@ from metaloom.errors import printable
 from metaloom.tools import api
 from metaloom.tools.cli.arguments import (
     AnyModel,
+    Config,
     Json,
     Metrics,
     Nproc,
+    Overrides,
     Tables,
     files_and_settings,
     flags_for_ranks,
@@ -86,6 +88,32 @@ def _result_lines(result: dict[str, Any]) -> Iterable[str]:
 
     title = ": ".join(filter(None, [result["dataset"], protocol_note(result["protocol"])]))
     return [title, *lines, *([f"Protocol: {protocol}"] if protocol else []), ""]
+
+
+@app.command()
+def compare(
+    config: Config,
+    variants: Annotated[
+        list[str], Option("--variant", metavar="'NAME: key=value ...'", help="Changes to try. Repeat it.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")],
+    overrides: Overrides = None,
+    seeds: Annotated[int, Option(min=1, max=100, help="Runs of each, from the config's seed up.")] = 3,
+    metrics: Metrics = None,
+    tables: Tables = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Train a config and variants of it over several seeds, and print paired differences. It resumes.
+
+    Example: metaloom compare demo/config.yaml --variant "slow: optimizer.lr=1e-4" --out runs/rates
+    """
+    from metaloom.tools.commands.compare import compare_variants
+    from metaloom.tools.commands.score_table import check_table_names
+
+    check_table_names(tables or [])
+    compared = compare_variants(config, overrides or (), variants, seeds, out, metrics, nproc)
+    compared.write(tables or [])
+    print_lines(compared.lines())
 
 
 @app.command()

@@ -1,0 +1,50 @@
+import csv
+
+import numpy as np
+import pytest
+from scipy import stats
+from tests.engine.jobs import Run
+
+import metaloom
+from metaloom.tools.commands.compare import mean_with_interval
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_the_interval_is_students(count):
+    values = np.random.default_rng(count).normal(size=count)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert mean_with_interval(values).interval == pytest.approx(tuple(expected), rel=1e-3)
+
+
+def test_variants_are_paired_by_seed_and_a_comparison_resumes(tiny_data, command, tmp_path):
+    small = "steps=1", "train.videos=null", "val.videos=null", "val.images.evaluate=objectives"
+    start = "compare", tiny_data / "config.yaml", *small, "--out", tmp_path, "--metric=mlm_loss"
+    command(*start, "--variant=fast: optimizer.lr=0.1 optimizer.clip=0", "--seeds=1")
+    first = (tmp_path / "base/seed-88/model").stat().st_mtime_ns
+    printed = command(
+        *start,
+        "--variant=fast: optimizer.lr=0.1 optimizer.clip=0",
+        "--seeds=2",
+        "--table",
+        tmp_path / "t.csv",
+    )
+    assert (tmp_path / "base/seed-88/model").stat().st_mtime_ns == first and "fast minus base" in printed
+
+    base, fast = (
+        [Run(None, tmp_path / f"{name}/seed-{seed}").series("val/images/mlm_loss")[1] for seed in (88, 89)]
+        for name in ("base", "fast")
+    )
+    _, row = csv.DictReader((tmp_path / "t.csv").open(encoding="utf-8-sig"))
+    found = [float(row[key]) for key in ("value", "difference_low", "difference_high")]
+    assert found == pytest.approx(
+        [np.mean(fast), *stats.ttest_rel(fast, base).confidence_interval()], rel=1e-3
+    )
+
+    for variant, message in [
+        ("fast: optimizer.lr=0.2", "was run with other `optimizer`"),
+        ("other: optimizer.lrr=1", "Did you mean 'lr'"),
+        ("optimizer.lr=1", "write a new name"),
+        ("other: seed=1", "no variant may set `seed`"),
+    ]:
+        with pytest.raises(metaloom.InputError, match=message):
+            command(*start, f"--variant={variant}")
