@@ -1,7 +1,7 @@
 # Boxing instructions on one CPU core: t5-small, a graph encoder a quarter as wide as the paper's on every
 # third frame, and no motion pretraining. docs/results.md has what it reaches.
 #
-#   metaloom train yaml/motion-boxing.yaml
+#   BOXING=/path/to/its/pickles metaloom train yaml/motion-boxing.yaml
 task: motion
 output: ../runs/motion-boxing
 seed: 42
@@ -12,16 +12,16 @@ log_every: 20
 workers: 0
 
 train:
-  boxing: {data: ../../shared/data/boxing/BX_train.pkl, batch: 8}
+  boxing: {data: "${BOXING}/BX_train.pkl", batch: 8}
 val:
-  boxing: {data: ../../shared/data/boxing/BX_test.pkl}
+  boxing: {data: "${BOXING}/BX_test.pkl"}
 
 model:
   t5: google-t5/t5-small
   trunk: [8, 8, 16, 16, 32]
   branch: [32, 32, 64, 64, 64]
   encoder_dropout: 0.1
-  experts: ../../shared/data/boxing/BX_standard.pkl
+  experts: ${BOXING}/BX_standard.pkl
   segment: aligned
   frame_step: 3
 
