@@ -31,7 +31,7 @@ train:
     cache: true
   # Photos keep what the model knew.
   photos:
-    data: ../../data/photos.yaml
+    data: ../../data/photos.train.yaml
     captions: first
     batch: 16
     weight: 3
