@@ -103,8 +103,10 @@ def from_pretrained(auto_class: str, name_or_dir: str, **options: Any) -> Any:
     load = partial(
         getattr(transformers, auto_class).from_pretrained, name, revision=revision, trust_remote_code=False
     )
+    # Beside peft, transformers 5.4 looks for an adapter on the Hub unless it is told this too.
+    adapter = {"adapter_kwargs": {"local_files_only": True}} if auto_class.startswith("AutoModel") else {}
     try:
-        return load(**options, local_files_only=True)
+        return load(**options, **adapter, local_files_only=True)
     except OSError:
         if Path(name).is_dir():
             raise

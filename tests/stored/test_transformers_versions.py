@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
+from packaging.version import Version
 from tests.engine.jobs import Run
 
 import metaloom
@@ -16,6 +18,8 @@ import metaloom
 
 @pytest.mark.parametrize("version", ["5.0", "5.27"])
 def test_a_run_goes_on_with_every_tensor_and_its_moments(tmp_path, version):
+    if Version(transformers.__version__) < Version(version):
+        pytest.skip("the first release stored transformers' own names, which an older version cannot know")
     for name in ("format-1", "format-1-transformers"):
         with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
             archive.extractall(tmp_path, filter="data")
