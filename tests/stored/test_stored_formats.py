@@ -1,7 +1,8 @@
 """What an earlier version stored must open in this one. Never rewrite an archive here; add one.
 
 format-1 has packed datasets, a codebook and a finished pretraining run, and an export of each other task
-with all weights set to 1.
+with all weights set to 1. format-2 has an export of towers with temporal layers, LoRA and fusion, its
+embeddings (their format 1), and the dataset of a protocol that they were made from.
 """
 
 import shutil
@@ -14,6 +15,7 @@ import torch
 from tests.engine.jobs import Run
 
 import metaloom
+from metaloom.tools.embeddings.search import search_folder
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +52,20 @@ def test_a_run_resumes_with_its_optimiser_state(stored, tmp_path):
 def test_every_weight_of_another_tasks_export_finds_its_place(stored, task):
     weights = metaloom.load(stored / task).module.state_dict().values()
     assert weights and all(torch.all(weight == 1) for weight in weights)
+
+
+def test_an_export_of_towers_and_its_embeddings(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-2.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    model, texts = metaloom.load(tmp_path / "model"), ["a red ring", "sand"]
+    frames = (np.arange(2 * 48 * 48 * 3).reshape(2, 48, 48, 3) // 97 % 256).astype(np.uint8)
+    assert model.score(frames, texts) == pytest.approx([0.331813, 0.327023], abs=1e-5)
+    assert model.embed_text(texts) @ model.embed_media(frames) == pytest.approx(
+        [0.028413, 0.012489], abs=1e-5
+    )
+
+    [(_, found)] = search_folder(tmp_path / "index", texts[:1], [], "media", 4, tmp_path / "model", "cpu")
+    assert {each["key"]: each["score"] for each in found}["red"] == pytest.approx(0.106567, abs=1e-5)
+    (tmp_path / "clean.yaml").write_text("concat: [index/scored.yaml]\nwhere: similarity > 0.105")
+    assert [item["key"] for item in metaloom.TsvDataset(tmp_path / "clean.yaml")] == ["red", "white"]
+    assert metaloom.TsvDataset(tmp_path / "coco.yaml").protocol.missing(4) == 4996
