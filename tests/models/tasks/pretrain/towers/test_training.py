@@ -134,7 +134,11 @@ def test_the_rate_decays_by_layer(tower_run):
         "a", "Siglip", *ONLY_VTC, "model.temporal.layers=1", "optimizer.layer_decay=0.5", "val=null"
     )
     task = open_task(run.config, run._settings, ranks=1)
-    rules = task.config.optimizer.rules(task.bare_model())
+    # transformers 5.4 has each tower one module further down.
+    rules = {
+        name.replace("vision_model.", "").replace("text_model.", ""): rule
+        for name, rule in task.config.optimizer.rules(task.bare_model()).items()
+    }
     scales = {
         "vision.model.embeddings.patch_embedding.weight": 1 / 8,
         "vision.model.encoder.layers.0.mlp.fc1.weight": 1 / 4,
