@@ -1,6 +1,7 @@
 """Reads batches in worker processes, in order, and names the sample when one hangs or kills its worker."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import multiprocessing.util
@@ -195,6 +196,7 @@ def _make_socket_folder() -> None:
 def _start_worker(parent: int, number: int) -> None:
     exit_with_parent(parent)
     keep_freed_memory()
+    gc.freeze()  # A collection would walk, and so copy, every object that the parent had.
     sys.excepthook = _report_unless_hung_up
 
 
