@@ -30,6 +30,7 @@ def test_all_objectives_train_and_resume_without_the_source(tower_run, towers, t
     names = ["mlm", "causal_mlm", "vtm", "vtc", "mvm_hog", "mvm_hog_image", "mvm_pixel", "mvm_vq", "mvm_flow"]
     settings = [f"model.pretrained={source}", f"train.videos.objectives={','.join(names)}", "val.images=null"]
     settings += ["model.temporal.layers=1", "contrastive.drop_patches=0.4", "masks.word_rate=0.5"]
+    settings += ["loss_weights.mvm_pixel=10"]  # or in so few steps its loss falls only from a lucky start
     run, unbroken = (tower_run(name, "Siglip", *settings, "steps=10", "optimizer.lr=3e-3") for name in "ab")
     unbroken.train_here()
     run.train_here("stop_after=5", "log_every=1")
