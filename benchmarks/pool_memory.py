@@ -1,6 +1,7 @@
 """Peak memory of a training step at 224 px as the contrastive pool grows: python -m benchmarks.pool_memory
 
-The model is a small Video Swin, so that the largest pool takes minutes on a CPU.
+The model is a small Video Swin, so that the largest pool takes minutes on a CPU. Cached pools run for as
+many steps as give 4,096 samples, since the allocator's heap grows a little with every pass, whatever the pool.
 """
 
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from benchmarks.memory import CONFIG, QUIET, WORDS, captioned, measure, write_dataset
 
 MICRO_BATCH, SIDE = 64, 224
-SETTINGS = ["steps=1", "train.more=null", "train.images.objectives=vtc", f"model.size={SIDE}"]
+SETTINGS = ["train.more=null", "train.images.objectives=vtc", f"model.size={SIDE}"]
 SETTINGS += ["model.vision.width=16", "model.text.encoder_layers=1", "model.text.fusion_layers=null"]
 
 with tempfile.TemporaryDirectory() as temporary:
@@ -20,8 +21,9 @@ with tempfile.TemporaryDirectory() as temporary:
     (folder / "config.yaml").write_text(CONFIG)
     write_dataset(folder, "train", captioned(4096))
     print("| pool | micro-batch | peak memory | less the uint8 inputs | CPU time |\n|---|---|---|---|---|")
-    for pool, micro_batch in [(64, MICRO_BATCH), (512, MICRO_BATCH), (4096, MICRO_BATCH), (512, 512)]:
+    for pool, micro_batch in [(64, MICRO_BATCH), (4096, MICRO_BATCH), (512, 512)]:
         sizes = [f"train.images.batch={pool}", f"train.images.micro_batch={micro_batch}"]
+        sizes.append(f"steps={4096 // pool if micro_batch == MICRO_BATCH else 1}")
         command = ["train", "config.yaml", f"output=run-{pool}-{micro_batch}", *SETTINGS, *sizes, *QUIET]
         peak, seconds = measure(folder, command)
         rest = peak - pool * SIDE * SIDE * 3 / 2**20
