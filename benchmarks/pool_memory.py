@@ -1,7 +1,7 @@
 """Peak memory of a training step at 224 px as the contrastive pool grows: python -m benchmarks.pool_memory
 
 The model is a small Video Swin, so that the largest pool takes minutes on a CPU. Cached pools run for as
-many steps as give 4,096 samples, since the allocator's heap grows a little with every pass, whatever the pool.
+many steps as give 4,096 samples, since the heap grows a little with every pass, whatever the pool.
 """
 
 import os
