@@ -4,23 +4,17 @@ The model is tiny, so that memory shows what grows with the data, but its embedd
 """
 
 import filecmp
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.memory import CONFIG, QUIET, WORDS, captioned, measure, write_dataset
+from benchmarks.memory import QUIET, captioned, measure, workspace, write_dataset
 
 SAMPLES, BATCH, PARTS = 100_000, 250, 100
 
 
 def main(folder: Path) -> None:
-    os.environ["METALOOM_CACHE"] = str(folder / "cache")
-    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
-    (folder / "config.yaml").write_text(CONFIG)
-    write_dataset(folder, "train", captioned(16))
     measure(folder, ["train", "config.yaml", *QUIET])
     for name, count in (("small", SAMPLES // 10), ("large", SAMPLES)):
         write_dataset(folder, name, (captions[:1] for captions in captioned(count)))
@@ -43,5 +37,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+    with workspace() as temporary:
+        main(temporary)

@@ -7,13 +7,14 @@ difference is what grows with the data, but its embeddings have a real model's w
 """
 
 import base64
+import contextlib
 import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,18 @@ def captioned(images: int) -> Iterable[list[dict[str, object]]]:
         yield [{"caption": " ".join(WORDS[word] for word in sentence)} for sentence in sentences]
 
 
+@contextlib.contextmanager
+def workspace(images: int = 16) -> Iterator[Path]:
+    """A temporary folder with config.yaml, its training set and a cache of its own."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        os.environ["METALOOM_CACHE"] = str(folder / "cache")
+        (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+        (folder / "config.yaml").write_text(CONFIG)
+        write_dataset(folder, "train", captioned(images))
+        yield folder
+
+
 def retrieval(folder: Path, images: int) -> tuple[str, Command]:
     data = write_dataset(folder, f"retrieval{images}", captioned(images))
     command = ["eval", "run", data, "evaluate=retrieval", *QUIET, "--predictions", "predictions.jsonl"]
@@ -115,12 +128,7 @@ CASES: dict[str, tuple[Callable[[Path, int], tuple[str, Command]], int]] = {
 def main(names: list[str]) -> None:
     if unknown := set(names) - CASES.keys():
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        os.environ["METALOOM_CACHE"] = str(folder / "cache")
-        (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
-        (folder / "config.yaml").write_text(CONFIG)
-        write_dataset(folder, "train", captioned(16))
+    with workspace() as folder:
         measure(folder, ["train", "config.yaml", *QUIET])
 
         print("| work | size | peak memory | CPU time |\n|---|---|---|---|")

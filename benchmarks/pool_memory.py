@@ -4,22 +4,13 @@ The model is a small Video Swin, so that the largest pool takes minutes on a CPU
 many steps as give 4,096 samples, since the heap grows a little with every pass, whatever the pool.
 """
 
-import os
-import tempfile
-from pathlib import Path
-
-from benchmarks.memory import CONFIG, QUIET, WORDS, captioned, measure, write_dataset
+from benchmarks.memory import QUIET, measure, workspace
 
 MICRO_BATCH, SIDE = 64, 224
 SETTINGS = ["train.more=null", "train.images.objectives=vtc", f"model.size={SIDE}"]
 SETTINGS += ["model.vision.width=16", "model.text.encoder_layers=1", "model.text.fusion_layers=null"]
 
-with tempfile.TemporaryDirectory() as temporary:
-    folder = Path(temporary)
-    os.environ["METALOOM_CACHE"] = str(folder / "cache")
-    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
-    (folder / "config.yaml").write_text(CONFIG)
-    write_dataset(folder, "train", captioned(4096))
+with workspace(4096) as folder:
     print("| pool | micro-batch | peak memory | less the uint8 inputs | CPU time |\n|---|---|---|---|---|")
     for pool, micro_batch in [(64, MICRO_BATCH), (4096, MICRO_BATCH), (512, 512)]:
         sizes = [f"train.images.batch={pool}", f"train.images.micro_batch={micro_batch}"]
