@@ -152,11 +152,7 @@ class RemoteFile:
 
     def _fetch(self, start: int, end: int) -> bytes:
         try:
-            with filesystem(self.url).open(self.url, size=self.size, cache_type="none") as file:
-                # s3fs compares each answer's ETag with this one.
-                file.details = {"name": self.url, "size": self.size, "ETag": f'"{self.version}"'}
-                file.seek(start)
-                data: bytes = file.read(end - start)
+            data: bytes = self._request(start, end)
         except OSError:
             self.check_unchanged()
             raise
@@ -170,6 +166,15 @@ class RemoteFile:
         if len(data) != end - start:
             raise ConnectionError(f"it sent {len(data):,} bytes instead of {end - start:,}")
         return data
+
+    def _request(self, start: int, end: int) -> Any:
+        if self.url.startswith("gs:"):  # opening a file there costs a request of its own
+            return filesystem(self.url).cat_file(self.url, start, end)
+        with filesystem(self.url).open(self.url, size=self.size, cache_type="none") as file:
+            # s3fs compares each answer's ETag with this one.
+            file.details = {"name": self.url, "size": self.size, "ETag": f'"{self.version}"'}
+            file.seek(start)
+            return file.read(end - start)
 
     def _changed(self) -> RunError:
         return RunError(
