@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from tests.tiny_towers import save_towers
 from typer.testing import CliRunner
 
 import metaloom
@@ -41,6 +42,19 @@ def test_the_disk_is_what_the_run_takes_and_a_cache_is_not_begun(every_task, tmp
     assert disk == pytest.approx(real, rel=0.15)
     again = check_task(open_task(config, [*settings, "steps=5"], 1), Hardware(), seconds=0)
     assert (again["steps"], again["disk"]["caches_gb"]) == (3, 0)
+
+
+def test_towers_with_cached_blocks_and_gradients_are_checked(every_task, tmp_path):
+    settings = ["model=null", f"model.pretrained={save_towers(tmp_path / 'towers', 'Siglip')}"]
+    settings += [
+        "model.frozen.vision_blocks=1",
+        "train.a={objectives: [vtc], batch: 16, micro_batch: 2, cache: true}",
+    ]
+    task = open_task(every_task / "pretrain.yaml", [*settings, f"output={tmp_path / 'run'}"], ranks=2)
+    assert task.entries["a"].split.needs_caching(2)
+    report = check_task(task, Hardware(ranks=2), seconds=0)
+    assert report["problems"] == []
+    assert report["disk"]["caches_gb"] > 0
 
 
 def test_what_does_not_fit_fails_after_the_figures(every_task, tmp_path):
