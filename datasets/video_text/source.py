@@ -166,11 +166,11 @@ _WHAT = {
 }
 
 
-def some_captions(dataset: MediaDataset) -> list[Caption]:
-    captions = []
-    for index in at_most(_SAMPLES, len(dataset)):
+def some_captions(dataset: MediaDataset, among: Sequence[int] = ()) -> list[Caption]:
+    captions, among = [], among or range(len(dataset))
+    for place in at_most(_SAMPLES, len(among)):
         with contextlib.suppress(BadSampleError):
-            captions.append(dataset.sample(index).caption)
+            captions.append(dataset.sample(among[place]).caption)
     return captions
 
 

@@ -54,7 +54,9 @@ def test_crops_lie_along_the_longer_side(towers, photos, plain_transformers):
         metaloom.evaluate(towers["Siglip"], data, ["crops=3", "crop=squash"])
 
 
-def test_class_folders_are_classified_by_their_own_names(towers, photos, plain_transformers, tmp_path):
+def test_class_folders_are_classified_by_their_own_names(
+    towers, photos, plain_transformers, tmp_path, caplog
+):
     names, files = ["blue_ring", "red_circle", "sand"], photos[1]
     for number, file in enumerate(files):
         (tmp_path / "media" / names[number % 3]).mkdir(parents=True, exist_ok=True)
@@ -64,6 +66,8 @@ def test_class_folders_are_classified_by_their_own_names(towers, photos, plain_t
     logits = plain_transformers(towers["Siglip"], "Siglip", map(Image.open, files), texts).logits_per_image
     assert result["class_accuracy"] == (logits.argmax(1).numpy() == np.arange(40) % 3).mean()
     assert result["protocol"]["classes"] == texts and "t2v_r1" not in result
+    metaloom.evaluate(towers["Siglip"], tmp_path / "data.yaml", [*QUICK, "limit=9"])
+    assert "limit: it leaves only 1 of the classes" in caplog.text
 
 
 def test_several_models_make_one_table_with_paired_differences(towers, photos, command, tmp_path):

@@ -159,6 +159,11 @@ class EvaluationProtocol:
                 "its whole video. Turn this off to match each caption with its own clip."
             )
             problems.warn([warning], *keys, "paragraphs")
+        if self.settings.limit and self.classes and "classification" in self.kinds:
+            seen = {caption.label for caption in some_captions(self.dataset, self.indices)}
+            if 2 * len(seen) < min(self.settings.limit, len(self.classes.names)):
+                warning = f"it leaves only {len(seen)} of the classes of {self.dataset.path}. Remove it."
+                problems.warn([warning], *keys, "limit")
         texts, most = [text for own in self.class_texts for text in own], self.preprocessing.max_tokens
         if cut := sum(text.is_cut for text in texts):
             warning = (
