@@ -65,8 +65,10 @@ def evaluate(
     if os.environ.get("RANK", "0") == "0":
         compared = ScoreTable.of_results(results, metrics)
         compared.write(tables or [])
-        if more_models:
-            print_lines(map(json.dumps, compared.with_differences(results)) if as_json else compared.lines())
+        if more_models and as_json:
+            print_lines(map(json.dumps, compared.with_differences(results)))
+        elif (more_models or metrics) and not as_json:
+            print_lines(compared.lines())
         else:
             for result in (each.as_json() for each in results if each.scores):
                 print_lines([json.dumps(result)] if as_json else _result_lines(result))

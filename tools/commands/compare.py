@@ -15,7 +15,7 @@ from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError, RunError
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools import api
-from metaloom.tools.commands.score_table import Figure, ScoreTable, columns_for
+from metaloom.tools.commands.score_table import Figure, ScoreTable, columns_for, protocol_note
 
 logger = logging.getLogger("metaloom")
 
@@ -119,6 +119,7 @@ def _last_scores(folder: RunFolder) -> dict[str, Scores]:
                 if key not in ("intervals", "protocol")
             },
             result["intervals"],
+            result["protocol"],
         )
         for name, result in record.items()
         if name != "step"
@@ -137,6 +138,9 @@ def _table(results: Mapping[str, list[dict[str, Scores]]], metrics: Sequence[str
     }
     for name, own in values.items():
         table.figures[name] = {column: mean_with_interval(each) for column, each in own.items()}
+        table.protocols |= {
+            (name, data): protocol_note(each.protocol) for data, each in results[name][0].items()
+        }
         if name != BASE:
             shared = (column for column in own if column in values[BASE])
             table.differences[name] = {

@@ -17,7 +17,7 @@ from metaloom.engine.distributed.ranks import joined_ranks
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation
 from metaloom.engine.evaluation.outputs import write_files
 from metaloom.engine.evaluation.run_sets import Entries, sets_of
-from metaloom.engine.machine import Machine, MachineConfig
+from metaloom.engine.machine import Machine, MachineConfig, explaining_out_of_memory
 from metaloom.engine.task import Trained
 from metaloom.errors import InputError, RunError
 from metaloom.models.tasks.registry import trained_class_of
@@ -60,7 +60,7 @@ def evaluate_models(
         raise InputError(f"--out: {out} is a file. Name a folder.")
     problems, waiting = Problems.in_overrides(overrides), []
     for path in models:
-        config, checked = _checked(path, data, overrides, problems)
+        config, checked = _checked(path, data, overrides, problems, is_alone=len(models) == 1)
         waiting.append(checked)
     del checked
     problems.raise_if_any()
@@ -84,13 +84,14 @@ def raise_failures(results: Sequence[Result]) -> None:
 
 
 def _checked(
-    path: Path, data: Sequence[Path], overrides: Sequence[str], problems: Problems
+    path: Path, data: Sequence[Path], overrides: Sequence[str], problems: Problems, is_alone: bool
 ) -> tuple[Any, _Checked]:
+    """Models that are compared get the same settings, and so none gets its own run's."""
     folder, trained_class = trained_class_of(path)
     known = len(problems.warnings)
     config: Any = problems.validate(type("EvalConfig", (MachineConfig, trained_class.eval_settings), {}))
     del problems.warnings[known:]  # Whether a setting acts depends on the others, which each dataset settles.
-    trained, run_sets, sets = trained_class(folder), sets_of(folder), []
+    trained, run_sets, sets = trained_class(folder), sets_of(folder) if is_alone else {}, []
     for dataset in data:
         source = _settings_in_run(dataset, run_sets, config)
         source.add_overrides(overrides)
@@ -102,12 +103,13 @@ def _checked(
 
 
 def _results(checked: _Checked, data: Sequence[Path], evaluator: Evaluator) -> Iterator[Result]:
-    def evaluate(validation: Validation) -> Scores:
-        return validation.evaluate(checked.trained.module.to(evaluator.machine.device), evaluator)
+    def evaluate(dataset: Path, validation: Validation) -> Scores:
+        with explaining_out_of_memory(f"{checked.path} ran out of memory on {dataset}. Lower `batch`."):
+            return validation.evaluate(checked.trained.module.to(evaluator.machine.device), evaluator)
 
     for dataset, validation in zip(data, checked.sets, strict=True):
         try:
-            scores = evaluator.ranks.together(partial(evaluate, validation))
+            scores = evaluator.ranks.together(partial(evaluate, dataset, validation))
         except (InputError, RunError, OSError) as error:
             yield Result(checked.path, dataset, None, error)
         else:

@@ -52,6 +52,8 @@ class ScoreTable:
     differences: dict[str, dict[Column, Figure]] = field(default_factory=dict)
     """Each later model less the first."""
     notes: list[str] = field(default_factory=list)
+    protocols: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Each model's `protocol_note` on each dataset."""
 
     @classmethod
     def of_results(cls, results: Sequence[Result], metrics: Sequence[str] | None) -> "ScoreTable":
@@ -69,8 +71,7 @@ class ScoreTable:
                 figures[column] = Figure(own.values[column[1]], own.intervals.get(column[1]))
                 if model != first and (base := scores.get((first, data))) and column[1] in base.values:
                     made.differences.setdefault(model, {})[column] = paired_difference(own, base, column[1])
-            if note := protocol_note(own.protocol):
-                made.notes.append(f"{data}: {note}.")
+            made.protocols[model, data] = protocol_note(own.protocol)
         made.notes.insert(0, "Brackets are 95% bootstrap intervals. Differences are paired by example.")
         return made
 
@@ -88,7 +89,7 @@ class ScoreTable:
             yield {"model": str(result.model), **result.as_json()} | ({"differences": found} if found else {})
 
     def lines(self) -> list[str]:
-        return [*table(self._header(), self._rows()), "", *dict.fromkeys(self.notes)]
+        return [*table(self._header(), self._rows()), "", *self._all_notes()]
 
     def write(self, paths: Sequence[Path]) -> None:
         for path in paths:
@@ -96,6 +97,17 @@ class ScoreTable:
             with atomic.writing(path), atomic.open_atomic(path) as file:
                 file.write(content)
             say(f"Wrote {path}.")
+
+    def _all_notes(self) -> list[str]:
+        """A dataset's note names the models that it is true of, unless that is all."""
+        models: dict[tuple[str, str], list[str]] = {}
+        for (model, data), note in self.protocols.items():
+            models.setdefault((data, note), []).append(model)
+        return self.notes + [
+            f"{data}{'' if len(own) == len(self.figures) else ', for ' + ' and '.join(own)}: {note}."
+            for (data, note), own in models.items()
+            if note
+        ]
 
     def _header(self) -> list[str]:
         return ["model", *map(" ".join, self.columns)]
@@ -123,17 +135,13 @@ class ScoreTable:
         lines = [
             *markdown_table(self._header(), self._rows()),
             "",
-            *map(markdown_text, dict.fromkeys(self.notes)),
+            *map(markdown_text, self._all_notes()),
         ]
         return "\n".join([*lines, ""]).encode()
 
     def _csv(self) -> bytes:
         def cells(figure: Figure | None) -> list[object]:
             return [figure.value, *(figure.interval or ("", ""))] if figure else [""] * 3
-
-        def note(data: str) -> str:
-            own = (each for each in dict.fromkeys(self.notes) if each.startswith(f"{data}: "))
-            return " ".join(each.removeprefix(f"{data}: ") for each in own)
 
         header = ["model", "dataset", "metric", "value", "low", "high", "difference"]
         rows = [
@@ -142,7 +150,7 @@ class ScoreTable:
                 *column,
                 *cells(figure),
                 *cells(self.differences.get(model, {}).get(column)),
-                note(column[0]),
+                self.protocols[model, column[0]],
             ]
             for model, figures in self.figures.items()
             for column, figure in figures.items()
@@ -155,7 +163,7 @@ class ScoreTable:
 
         notes = (
             rf"\multicolumn{{{len(self.columns) + 1}}}{{l}}{{\footnotesize {_in_latex(each)}}} \\"
-            for each in dict.fromkeys(self.notes)
+            for each in self._all_notes()
         )
         top = (
             rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}",
@@ -200,8 +208,9 @@ def paired_difference(scores: Scores, base: Scores, metric: str) -> Figure:
 
 
 def protocol_note(protocol: Mapping[str, Any]) -> str:
-    """Whether a score compares with published ones, and any use of dual softmax."""
+    """Whether a score compares with published ones, and any use of dual softmax or `limit`."""
     notes = ["with dual softmax"] if protocol.get("dual_softmax") else []
+    notes += [f"only the first {protocol['limit']:,}"] if protocol.get("limit") else []
     if differences := protocol.get("differences"):
         notes.insert(0, f"NOT the published {protocol['name']} protocol ({'; '.join(differences)})")
     elif differences is not None:

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from metaloom.engine.config.reading import Problems
-from metaloom.engine.distributed.ranks import joined_ranks
-from metaloom.engine.machine import Machine, MachineConfig
-from metaloom.errors import RunError
+from metaloom.engine.distributed.ranks import Ranks, joined_ranks
+from metaloom.engine.machine import Machine, MachineConfig, explaining_out_of_memory
 from metaloom.models.tasks.pretrain.embedding import Embedder, Embeddings, EmbeddingSource
 from metaloom.models.tasks.pretrain.evaluation.config import InputSettings
 from metaloom.models.tasks.pretrain.model.loading import load_weights, read_model_config
@@ -54,35 +54,42 @@ def embed_dataset(model_path: Path, data: Path, overrides: Sequence[str], out: P
     parts = [starts[first : first + length] for first in range(0, len(starts), length)]
     embedder = Embedder(model.to(machine.device), source, config.batch, machine.workers, machine.take)
 
-    def embed_own(numbers: list[int]) -> None:
-        batches = embedder.batches(start for number in numbers for start in parts[number])
-        with contextlib.closing(batches), machine.autocast():
-            for number in (
-                with_progress(numbers, "Embedding, in parts", len(numbers)) if ranks.is_first else numbers
-            ):
-                folder.write_part(
-                    number, Embeddings.joined(list(itertools.islice(batches, len(parts[number]))))
-                )
-
     with joined_ranks(machine.device, config.rank_timeout) as ranks:
-        if not ranks.on_first(lambda: folder.begin(job)):
-            logger.info("%s already holds these embeddings.", out)
-            return
-        left = ranks.on_first(lambda: [number for number in range(len(parts)) if not folder.has_part(number)])
-        if len(left) < len(parts):
-            logger.info("Resuming: %d of %d parts are done.", len(parts) - len(left), len(parts))
-        ranks.collect(lambda: embed_own(left[ranks.rank :: ranks.size]))
+        if is_new := ranks.on_first(lambda: folder.begin(job)):
+            _embed_parts(embedder, parts, folder, machine, ranks)
     if ranks.is_first:  # The others need not wait for it, which could outlast `rank_timeout`.
-        _tell(folder.finish(job, len(parts), data), out, source.max_tokens)
+        counts = folder.finish(job, len(parts), data) if is_new else folder.description()["counts"]
+        _tell(counts, out, source.max_tokens, "Wrote" if is_new else "Already done, in")
 
 
-def _tell(counts: dict[str, int], out: Path, max_tokens: int) -> None:
-    if not counts["media"]:
-        raise RunError(f"None of the media can be read. {out / UNREADABLE} says why.")
+def _embed_parts(
+    embedder: Embedder, parts: list[range], folder: EmbeddingFolder, machine: Machine, ranks: Ranks
+) -> None:
+    """Ranks meet after each round of parts, so that none waits long enough to time out."""
+    left = ranks.on_first(lambda: [number for number in range(len(parts)) if not folder.has_part(number)])
+    if len(left) < len(parts):
+        logger.info("Resuming: %d of %d parts are done.", len(parts) - len(left), len(parts))
+    batches = embedder.batches(start for number in left[ranks.rank :: ranks.size] for start in parts[number])
+
+    def embed(numbers: list[int]) -> None:
+        for number in numbers:
+            with explaining_out_of_memory("Embedding ran out of memory. Lower `batch`."), machine.autocast():
+                found = list(itertools.islice(batches, len(parts[number])))
+            folder.write_part(number, Embeddings.joined(found))
+
+    rounds = range(0, len(left), ranks.size)
+    with contextlib.closing(batches):
+        for first in with_progress(rounds, "Embedding, in parts", len(rounds)) if ranks.is_first else rounds:
+            ranks.collect(partial(embed, left[first + ranks.rank :][:1]))
+
+
+def _tell(counts: dict[str, int], out: Path, max_tokens: int, verb: str) -> None:
     if counts["unreadable"]:
         logger.warning(
-            "%d clip(s) cannot be read, and are listed in %s.", counts["unreadable"], out / UNREADABLE
+            "%d clip(s) could not be read, and are listed in %s.", counts["unreadable"], out / UNREADABLE
         )
     if counts["captions_cut"]:
         logger.warning("%d caption(s) were cut at %d tokens.", counts["captions_cut"], max_tokens)
-    logger.info("Wrote %s: %s media and %s captions.", out, f"{counts['media']:,}", f"{counts['captions']:,}")
+    logger.info(
+        "%s %s: %s media and %s captions.", verb, out, f"{counts['media']:,}", f"{counts['captions']:,}"
+    )

@@ -15,7 +15,8 @@ from metaloom.datasets.files import atomic
 from metaloom.datasets.files.arrays import open_array
 from metaloom.datasets.storage.samples.similarities import write_similarities
 from metaloom.engine.checkpoint.names import stored_names
-from metaloom.errors import InputError
+from metaloom.engine.checkpoint.train_state import flattened
+from metaloom.errors import InputError, RunError
 from metaloom.models.tasks.pretrain.embedding import Embeddings
 from metaloom.tools.data.dataset_writer import name_from, write_yaml
 
@@ -32,7 +33,8 @@ _SCHEMAS = {
         {"key": pa.string(), "caption": pa.string(), "media_row": pa.int64(), "similarity": pa.float32()}
     ),
 }
-_MAY_MOVE = ("model", "dataset")
+_NOT_THE_JOB = ("model", "dataset", "counts", "format_version")
+"""The first two may move."""
 
 
 class EmbeddingFolder:
@@ -48,12 +50,17 @@ class EmbeddingFolder:
     def begin(self, job: dict[str, Any]) -> bool:
         """Refuses a folder that holds anything but this job's work. False if that is already done."""
         found = next(filter(Path.is_file, [self.path / DESCRIPTION, self._parts / DESCRIPTION]), None)
-        if found:
-            earlier = _read(found)
-            if changed := [key for key in job if key not in _MAY_MOVE and earlier.get(key) != job[key]]:
+        if found and (found.parent == self.path or any(self._parts.glob("*.npz"))):
+            earlier, now = dict(flattened(_read(found))), dict(flattened(job))
+            changed = [
+                f"{key} {earlier.get(key)!r}, not {now.get(key)!r}"
+                for key in earlier | now
+                if not key.startswith(_NOT_THE_JOB) and earlier.get(key) != now.get(key)
+            ]
+            if changed:
                 raise InputError(
-                    f"--out: {self.path} holds embeddings with other {', '.join(changed)}. Choose another "
-                    "folder, or remove it."
+                    f"--out: {self.path} holds embeddings with {'; '.join(changed)}. "
+                    "Choose another folder, or remove it."
                 )
             if found.parent == self.path:
                 atomic.discard(self._parts)
@@ -82,6 +89,10 @@ class EmbeddingFolder:
         for rows, _ in self._each_part(parts):
             found = len(rows["keys"]), len(rows["captions"]), len(rows["unreadable"]), rows["captions_cut"]
             counts = {name: counts[name] + more for name, more in zip(counts, found, strict=True)}
+        if not counts["media"]:
+            [(key, reason), *_] = next(self._each_part(parts))[0]["unreadable"]
+            atomic.discard(self._parts)
+            raise RunError(f"None of the media in {dataset} can be read, such as {key}: {reason}")
         with atomic.writing(self.path):
             for kind, count in (("media", counts["media"]), ("text", counts["captions"])):
                 self._join_vectors(kind, (count, job["width"]), parts)

@@ -14,7 +14,7 @@ from metaloom.engine.machine import device_named
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.model.loading import load_model
 from metaloom.tools.embeddings.folder import EmbeddingFolder, weights_digest
-from metaloom.tools.terminal import table
+from metaloom.tools.terminal import say, table
 from metaloom.torch_internals import map_tensors
 
 _BLOCK_ROWS = 2**14
@@ -97,13 +97,13 @@ def _embed(
     with torch.no_grad():
         for text in texts:
             tokens = saved.tokenizer.encode(text, settings["max_tokens"], settings["prompt"])
+            if tokens.is_cut:
+                say(f"warning: '{text[:40]}...' is cut at {settings['max_tokens']} tokens.")
             padded = pad_texts([tokens], saved.tokenizer.pad_id)
             found.append(model.embed_text(map_tensors(lambda tensor: tensor.to(target), padded)))
         for each in media:
-            usual = saved.preprocessing.usage_for(is_image(each)).frames
-            frames = usual if 1 in (usual, settings["frames"]) else settings["frames"]
             sampling = ClipSampling(
-                frames,
+                1 if is_image(each) else settings["frames"],
                 settings["size"],
                 settings["crop"],
                 saved.preprocessing.resample,

@@ -11,10 +11,11 @@ from metaloom.models.pretrained.hub import is_model_name
 from metaloom.models.tasks.pretrain.model.loading import read_model_config
 from metaloom.models.tasks.pretrain.model.saved import SavedConfig
 from metaloom.tools.commands.score_table import protocol_note
-from metaloom.tools.report.runs import Run
+from metaloom.tools.report.runs import Run, without_folders
 
 FILE = "README.md"
 _HISTORY, _INPUTS = "## Training", "## Preprocessing"
+_MARK = "tags: [metaloom]"
 _CROPS = {
     "center": "the short side resized, then the middle square",
     "pad": "the long side resized, then padded with black",
@@ -28,6 +29,8 @@ class Usage(NamedTuple):
     library: str
     example: str
     notes: Sequence[str] = ()
+    caveat: str = ""
+    """It stands with the training, and so is kept by any later export."""
 
 
 METALOOM = Usage("metaloom", "import metaloom\n\nmodel = metaloom.load(folder)")
@@ -35,10 +38,11 @@ METALOOM = Usage("metaloom", "import metaloom\n\nmodel = metaloom.load(folder)")
 
 def model_card(source: Path, name: str, usage: Usage) -> str:
     """It names datasets by their files' names, and holds no path."""
-    lines = ["---", f"library_name: {usage.library}", "---", "", f"# {markdown_text(name)}", ""]
+    lines = ["---", f"library_name: {usage.library}", _MARK, "---", "", f"# {markdown_text(name)}", ""]
     lines += ["```python", usage.example, "```", ""]
     lines += [line for note in usage.notes for line in (note, "")]
-    lines += _history(source)
+    history = _history(source)
+    lines += [*history[:2], usage.caveat, "", *history[2:]] if usage.caveat else history
     if is_model_name(source) or _task_of(source) == "pretrain":
         lines += [_INPUTS, "", *_preprocessing(read_model_config(source)[1]), ""]
     return "\n".join(lines)
@@ -50,17 +54,19 @@ def _task_of(model: Path) -> str:
 
 
 def _history(source: Path) -> list[str]:
-    if is_model_name(source):
-        return [_HISTORY, "", "metaloom has not trained it. See the card of the model that it came from.", ""]
     for folder in map(RunFolder, source.parents[:3]):
         if folder.config.is_file() and (
             source.is_relative_to(folder.model) or source.is_relative_to(folder.checkpoints)
         ):
             run, step = Run(folder.path, ""), step_of(source)
             return [_HISTORY, "", *_training(run, step), "", "## Scores", "", *_scores(run, step), ""]
-    earlier = (source / FILE).read_text(encoding="utf-8") if (source / FILE).is_file() else ""
-    kept = earlier.partition(_HISTORY)[2].partition(_INPUTS)[0].strip()
-    return [_HISTORY, "", kept or "Its run folder was not at hand, so its data and scores are not known.", ""]
+    earlier = (
+        (source / FILE).read_text(encoding="utf-8", errors="replace") if (source / FILE).is_file() else ""
+    )
+    if _MARK in earlier:
+        return [_HISTORY, "", earlier.partition(_HISTORY)[2].partition(_INPUTS)[0].strip(), ""]
+    known = "the card of the model that it came from" if is_model_name(source) else "its run folder"
+    return [_HISTORY, "", f"Its data and scores are not known here. See {known}.", ""]
 
 
 def _training(run: Run, step: int) -> Iterator[str]:
@@ -73,10 +79,8 @@ def _training(run: Run, step: int) -> Iterator[str]:
         for key, value in settings.items()
         if key.endswith(("pretrained", "init", "weights")) and isinstance(value, str)
     ]
-    names = ", ".join(Path(each).name if Path(each).is_absolute() else each for each in starts)
-    yield markdown_text(
-        f"Step {step:,} of a `{settings.get('task')}` run, from {names or 'random weights'}.".replace("`", "")
-    )
+    names = ", ".join(map(without_folders, starts))
+    yield markdown_text(f"Step {step:,} of a {settings.get('task')} run, from {names or 'random weights'}.")
     yield ""
     rows = []
     for name, taken in steps.items():
@@ -120,4 +124,6 @@ def _preprocessing(saved: SavedConfig) -> list[str]:
         )
         rows += [[f"Prompt for {kind.lower()}", usage.prompt]] if usage.prompt else []
     rows.append(["Text", f"At most {preprocessing.max_tokens} tokens"])
-    return markdown_table(["input", "as in training"], rows)
+    has_prompt = any(usage.prompt for usage in preprocessing.usages)
+    advice = ["", "Outside metaloom, put the prompt and a space in front of each text yourself."] * has_prompt
+    return markdown_table(["input", "as in training"], rows) + advice

@@ -77,13 +77,14 @@ def write(model: VideoLanguageModel, saved: SavedConfig, folder: Path, without: 
     (folder / "preprocessor_config.json").write_text(json.dumps(_processor(saved, shape), indent=1) + "\n")
     for file in folder.glob("*.safetensors"):  # The library writes for its owner alone.
         shutil.copymode(folder / "config.json", file)
-    notes = [_VIDEOS]
+    notes, caveat = [_VIDEOS], ""
+    if saved.preprocessing.usage_for(is_image=True).crop == "pad":
+        notes.append("Pad each picture to a square with black first. The image processor would crop it.")
+        say(f"warning: {notes[-1]}")
     if without:
-        notes.append(
-            f"**These towers lack the model's {without}**, with which any scores below were measured."
-        )
+        caveat = f"**These towers lack the model's {without}**, with which any scores below were measured."
         say(f"warning: the export is without the model's {without}. Evaluate it before you use it.")
-    return Usage("transformers", _EXAMPLE, notes)
+    return Usage("transformers", _EXAMPLE, notes, caveat)
 
 
 def _tensors(model: VideoLanguageModel, size: int) -> dict[str, Tensor]:

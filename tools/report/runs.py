@@ -116,6 +116,14 @@ class Run:
         return {}
 
 
+def without_folders(value: Any) -> Any:
+    """A path's last name, or for a run's model the run's name too."""
+    if not (isinstance(value, str) and Path(value).is_absolute()):
+        return value
+    parts = Path(value).parts
+    return "/".join(parts[-3 if "checkpoints" in parts[-2:-1] else -2 if parts[-1] == "model" else -1 :])
+
+
 def best_step(folder: RunFolder) -> int | None:
     """As the newest whole checkpoint has it."""
     for checkpoint in reversed(checkpoints_in(folder.checkpoints).values()):

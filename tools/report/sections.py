@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from metaloom.tools.commands.score_table import protocol_note
 from metaloom.tools.report.charts import COLOURS, Chart, Line
-from metaloom.tools.report.runs import MOST_FAULTS, PHASES, Record, Run
+from metaloom.tools.report.runs import MOST_FAULTS, PHASES, Record, Run, without_folders
 
 _UPDATES = {"train/lr": "learning rate", "train/grad_norm": "gradient norm"}
 _SPEED = {
@@ -103,19 +103,17 @@ def _differences(runs: Sequence[Run]) -> Table:
     """Without the places of files, and without what is at its default in every run that has it."""
     chosen = {key for run in runs for key in run.chosen_settings()}
     columns = (
-        {key: _without_folders(run.settings[key]) for key in run.settings if key in chosen} for run in runs
+        {key: without_folders(run.settings[key]) for key in run.settings if key in chosen} for run in runs
     )
     table = _by_run(runs, "setting", columns)
     return Table(table.header, [row for row in table.rows if any(cell != row[1] for cell in row[2:])])
 
 
-def _without_folders(value: Any) -> Any:
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
-
-
 def _evaluations(runs: Sequence[Run]) -> Table:
     def cells(record: Record) -> Iterator[tuple[str, str]]:
         for name, result in record.items():
+            if name != "step" and (note := protocol_note(result.get("protocol", {}))):
+                yield _title(f"{name}/protocol"), note
             for key, value in result.items() if name != "step" else ():
                 if key not in ("intervals", "protocol"):
                     ends = " to ".join(map(_number, result["intervals"].get(key, ())))

@@ -1,8 +1,9 @@
 """Embeds a whole dataset, a batch of its images or videos at a time, each with all its captions."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,9 +83,12 @@ class EmbeddingSource:
     dataset: MediaDataset
     tokenizer: Tokenizer
     sampling: ClipSampling
+    """Of videos."""
     max_tokens: int
     prompt: str
     all_captions: bool
+    seeks_stills: bool
+    """In a dataset of mostly images, they take one frame each."""
 
     @classmethod
     def of(cls, model: SavedConfig, data: Path, settings: InputSettings) -> "EmbeddingSource":
@@ -93,8 +97,10 @@ class EmbeddingSource:
         dataset = MediaDataset(data, "first")
         preprocessing, usage = model.preprocessing.with_settings(settings, dataset.is_images)
         check_size(preprocessing.size, preprocessing.patch)
-        sampling, has_all = preprocessing.sampling(usage), settings.captions == "all"
-        return cls(dataset, model.tokenizer, sampling, preprocessing.max_tokens, usage.prompt, has_all)
+        frames = settings.frames or preprocessing.usage_for(is_image=False).frames
+        sampling = replace(preprocessing.sampling(usage), frames=frames)
+        texts = preprocessing.max_tokens, usage.prompt, settings.captions == "all"
+        return cls(dataset, model.tokenizer, sampling, *texts, dataset.is_images and not settings.frames)
 
     @property
     def fingerprint(self) -> str:
@@ -121,7 +127,9 @@ class EmbeddingSource:
     def _clip(self, samples: list[Sample]) -> _Clip:
         first, (shard, row) = samples[0], self.dataset.locate(samples[0].media)
         try:
-            frames = torch.from_numpy(self.dataset.read_clip(first, self.sampling).frames)
+            is_still = self.seeks_stills and len(self.dataset.reader(first.media)) == 1
+            sampling = replace(self.sampling, frames=1) if is_still else self.sampling
+            frames = torch.from_numpy(self.dataset.read_clip(first, sampling).frames)
         except BadSampleError as error:
             return _Clip(first.key, first.caption.span, str(error), [])
         captions = [
@@ -161,11 +169,7 @@ class Embedder:
         clips = [clip for clip in clips if not isinstance(clip.frames, str)]
         captions = [caption for clip in clips for caption in clip.captions]
         return Embeddings(
-            self._in_batches(
-                [clip.frames for clip in clips],
-                self.batch,
-                lambda frames: model.embed_video(model.encode_video(self.take(torch.stack(frames)))),
-            ),
+            self._in_batches([clip.frames for clip in clips], self.batch, self._embed_clips),
             [clip.key for clip in clips],
             [clip.span for clip in clips],
             self._in_batches(
@@ -179,6 +183,10 @@ class Embedder:
             unreadable,
             sum(tokens.is_cut for _, tokens, _ in captions),
         )
+
+    def _embed_clips(self, clips: list[Tensor]) -> Tensor:
+        batches = (self.take(torch.stack(list(alike))) for _, alike in itertools.groupby(clips, len))
+        return torch.cat([self.model.embed_video(self.model.encode_video(batch)) for batch in batches])
 
     def _in_batches(self, items: list[Any], size: int, embed: Callable[[list[Any]], Tensor]) -> np.ndarray:
         none = torch.empty(0, self.model.architecture.heads.contrast or 0)

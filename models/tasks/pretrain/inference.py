@@ -235,6 +235,8 @@ class TrainedModel(Trained):
         texts = [text] if isinstance(text, str) else list(text)
         if not texts:
             raise InputError("Give at least one text.")
+        if wrong := [place for place, each in enumerate(texts) if not isinstance(each, str)]:
+            raise InputError(f"Text {wrong[0]} is {texts[wrong[0]]!r}. Give strings.")
         tokens = [self._tokenizer.encode(text, self._preprocessing.max_tokens, prompt) for text in texts]
         batches = (tokens[at : at + _TEXTS_AT_ONCE] for at in range(0, len(tokens), _TEXTS_AT_ONCE))
         return [self._take(pad_texts(batch, self._tokenizer.pad_id)) for batch in batches]
@@ -244,6 +246,8 @@ class TrainedModel(Trained):
 
 
 def _are_several(media: object) -> bool:
+    if isinstance(media, Iterator):  # As from a glob.
+        return True
     return isinstance(media, list | tuple) and any(
         isinstance(each, str | os.PathLike | list | tuple) or getattr(each, "ndim", 0) == 4 for each in media
     )
@@ -251,5 +255,7 @@ def _are_several(media: object) -> bool:
 
 def _joined(batches: list[Tensor], *are_several: bool) -> np.ndarray:
     """Without the axes along which a single thing was given."""
+    if not batches:
+        raise InputError("Give at least one image or video.")
     values = torch.cat(batches).cpu().numpy()
     return values[tuple(slice(None) if each else 0 for each in are_several)]

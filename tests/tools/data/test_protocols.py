@@ -165,7 +165,7 @@ def test_a_result_says_whether_it_is_the_published_protocol(towers, tmp_path, ca
 
     assert note() == ("the published flickr30k protocol", 0)
     changed = "NOT the published flickr30k protocol (`dual_softmax` is changed; `limit` is changed)"
-    assert note("limit=3", "dual_softmax=true") == (f"{changed}, with dual softmax", None)
+    assert note("limit=3", "dual_softmax=true") == (f"{changed}, with dual softmax, only the first 3", None)
     for number in range(4, 1000):
         (tmp_path / f"media/{number}.jpg").unlink()
     assert note() == ("NOT the published flickr30k protocol (996 of 1,000 media are missing)", 996)
@@ -210,3 +210,10 @@ def test_wrong_input_is_named_and_nothing_is_written(tmp_path, name, content, me
     with pytest.raises(metaloom.InputError, match=message):
         built(name, tmp_path, ["other.mp4"], tmp_path)
     assert not list(tmp_path.glob("set*"))
+
+
+def test_a_file_of_the_users_own_is_not_overwritten(tmp_path):
+    (tmp_path / "set.captions.jsonl").write_text("mine")
+    with pytest.raises(metaloom.InputError, match=r"set\.captions\.jsonl exists"):
+        built("coco", tmp_path, [], tmp_path)
+    assert (tmp_path / "set.captions.jsonl").read_text() == "mine"

@@ -54,7 +54,9 @@ def test_killed_and_resumed_on_two_ranks_it_writes_the_same_files(embedded, towe
 
 def test_other_work_in_the_folder_is_never_overwritten(embedded, towers, photos, command, tmp_path):
     before = files_in(embedded)
-    with pytest.raises(metaloom.InputError, match="with other weights, width, settings"):
+    with pytest.raises(
+        metaloom.InputError, match=r"with weights .*width 16, not 8; .*settings.batch 2, not 32"
+    ):
         command("embed", towers["CLIP"], photos[0], "--out", embedded)
     command("embed", towers["Siglip"], photos[0], "--out", embedded, "batch=2")
     (tmp_path / "mine.txt").touch()
@@ -106,6 +108,34 @@ def test_timed_captions_get_their_own_clips_and_unreadable_media_is_listed(tower
         tmp_path / "bare",
     )
     assert [len(np.load(tmp_path / f"bare/{kind}.npy")) for kind in ("media", "text")] == [1, 0]
+
+
+def test_a_video_among_photos_gets_its_frames_and_nothing_readable_is_no_result(
+    towers, photos, command, tmp_path
+):
+    shutil.copytree(photos[1][0].parent, tmp_path / "media")
+    video = write_video(tmp_path / "media/p00a.mp4")
+    command(
+        "embed",
+        towers["CLIP"],
+        write_yaml(tmp_path, media_folder="media"),
+        "--out",
+        tmp_path / "out",
+        "workers=0",
+    )
+    rows = pq.read_table(tmp_path / "out/media.parquet")["key"].to_pylist()
+    files = (video if key == "p00a" else tmp_path / f"media/{key}.png" for key in rows)
+    assert np.load(tmp_path / "out/media.npy") == pytest.approx(
+        metaloom.load(towers["CLIP"]).embed_media(files), abs=1e-5
+    )
+
+    (tmp_path / "torn").mkdir()
+    (tmp_path / "torn/a.png").write_bytes(b"no picture")
+    for _ in range(2):
+        with pytest.raises(metaloom.RunError, match="None of the media"):
+            command(
+                "embed", towers["CLIP"], write_yaml(tmp_path, media_folder="torn"), "--out", tmp_path / "none"
+            )
 
 
 def test_search_is_exact_by_text_and_by_picture(embedded, towers, photos, command, monkeypatch, tmp_path):

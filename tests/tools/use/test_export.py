@@ -54,7 +54,8 @@ def test_towers_load_in_transformers_alone(tower_run, command, tmp_path):
     for name, run in runs.items():
         flags = ["--towers-only"] * (name == "temporal")
         command("export", run.folder, "--format=transformers", "--out", tmp_path / f"{name}-out", *flags)
-    assert "lack the model's temporal layers" in (tmp_path / "temporal-out/README.md").read_text()
+    command("export", tmp_path / "temporal-out", "--out", tmp_path / "back")
+    assert "lack the model's temporal layers" in (tmp_path / "back/README.md").read_text()
     assert_same_elsewhere(
         {tmp_path / f"{name}-out": (runs[name].folder, cases[name][1]) for name in runs}, frames=1
     )

@@ -112,6 +112,23 @@ def test_two_ranks_give_one_ranks_table_and_a_failed_dataset_loses_no_other(towe
     assert [json.loads(line)] == metaloom.evaluate(towers["Siglip"], photos[0], settings)
 
 
+def test_compared_models_get_the_same_settings(towers, tower_run, photos, command):
+    own = (
+        f"val.images.data={photos[0]}",
+        "val.images.limit=2",
+        "val.images.dual_softmax=true",
+        "val.videos=null",
+    )
+    run = tower_run(
+        "run", "CLIP", "train.videos=null", "train.images.objectives=vtc", "steps=0", *own
+    ).train_here()
+    printed = command(
+        "eval", towers["CLIP"], photos[0], "--model", run.folder, "evaluate=retrieval", "limit=9", *QUICK
+    )
+    assert printed.count("+0.0 (+0.0 to +0.0)") == 2 and "data: only the first 9." in printed
+    assert "dual softmax" not in printed
+
+
 def test_datasets_are_checked_before_any_weights_load(towers, photos, command, tmp_path):
     folder = shutil.copytree(towers["CLIP"], tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"not weights")

@@ -11,7 +11,7 @@ from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.files.json import JsonError, json_values
 from metaloom.datasets.files.text import TextFile, missing_file
 from metaloom.errors import InputError, some_of
-from metaloom.tools.terminal import warn
+from metaloom.tools.terminal import say, warn
 
 
 class Annotations:
@@ -28,6 +28,8 @@ class Annotations:
 
     def find(self, *patterns: str) -> Path:
         if self._named and (self._named.suffix in {Path(each).suffix for each in patterns}):
+            if not any(map(self._named.match, patterns)):
+                say(f"warning: {self._named} is read as {' or '.join(patterns)}. Check that it is.")
             self.last = self._named
             return self._named
         found = self.find_all(*patterns)

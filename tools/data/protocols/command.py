@@ -13,6 +13,7 @@ from metaloom.datasets.captions.caption import Caption
 from metaloom.datasets.captions.keys import KeyParts
 from metaloom.datasets.captions.records import CaptionOptions
 from metaloom.datasets.files import atomic
+from metaloom.datasets.files.yaml import read_yaml
 from metaloom.datasets.sampling import at_most
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.indexed.listing import Listing
@@ -36,6 +37,9 @@ def build_protocol(name: str, media: str, annotations: Path, out: Path, encoding
         hint = did_you_mean(name, PROTOCOLS)
         raise InputError(f"There is no protocol '{name}'.{hint} Choose from {', '.join(PROTOCOLS)}.")
     refuse_to_replace(out)
+    for beside in (out.with_name(f"{out.stem}.{ending}") for ending in ("captions.jsonl", "classes.txt")):
+        if beside.exists() and not (out.exists() and "protocol" in read_yaml(out).data):
+            raise InputError(f"{beside} exists and would be overwritten. Choose another --out, or remove it.")
     samples = _read(name, Annotations(annotations, encoding))
     classes = sorted({caption.label for _, caption in samples if caption.label})
     listed = {

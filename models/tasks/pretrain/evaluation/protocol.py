@@ -9,8 +9,10 @@ import numpy as np
 from metaloom.datasets.captions.caption import WHOLE, Caption
 from metaloom.datasets.captions.class_names import ClassNames
 from metaloom.datasets.storage.dataset import MediaDataset
+from metaloom.datasets.storage.tsv.shards import TsvStorage
 from metaloom.datasets.video_text.source import has, lacking, some_captions
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
+from metaloom.datasets.video_text.tower_tokenizer import TowerTokenizer
 from metaloom.engine.config.reading import Problems
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.evaluation import zero_shot
@@ -57,7 +59,10 @@ class EvaluationProtocol:
         """Settles what the settings leave open. Raises InputError if the model or the data cannot do it."""
         self.dataset, self.settings, self.tokenizer, self._heads = dataset, settings, tokenizer, heads
         captions = some_captions(dataset)
-        self.kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads))
+        is_as_released = isinstance(dataset.shards[0].visual, TsvStorage) and not isinstance(
+            tokenizer, TowerTokenizer
+        )
+        self.kinds = set(settings.evaluate or _suitable_kinds(captions, settings, heads, is_as_released))
         form = next((kind for kind in ("choice", "answer") if kind in self.kinds), "caption")
         self.preprocessing, usage = preprocessing.with_settings(settings, dataset.is_images, form)
         if settings.crops > 1 and settings.crop is None:
@@ -112,6 +117,9 @@ class EvaluationProtocol:
             if not _is_same(*(getattr(s, key) for s in (settings, theirs)))
         ]
         changed += [f"{kind} is not evaluated" for kind in theirs.evaluate or () if kind not in self.kinds]
+        changed += ["frames cannot be cut to the captions' times"] * (
+            self._has_times and not self.dataset.has_video_files
+        )
         if settings.limit:
             return changed
         return (
@@ -198,13 +206,14 @@ class EvaluationProtocol:
 
 
 def _suitable_kinds(
-    captions: list[Caption], settings: EvaluationSettings, heads: Collection[str]
+    captions: list[Caption], settings: EvaluationSettings, heads: Collection[str], is_as_released: bool
 ) -> list[str]:
     for kind in ("choice", "answer"):
         if has(captions, kind):
             return [kind]
     is_only_classes = all(each.text == (each.label or "").replace("_", " ") for each in captions)
-    if is_only_classes and _are_named(captions) and {"match", "contrast"} & set(heads):
+    # The first release had fusion models on TSVs, and those keep its choice.
+    if is_only_classes and _are_named(captions) and {"match", "contrast"} & set(heads) and not is_as_released:
         return ["classification"]
     kinds = ["classification"] if settings.classes else []
     if has(captions, "text") or not kinds:
