@@ -36,7 +36,7 @@ def test_the_configuration_page_lists_exactly_the_settings():
         **named,
     )
     expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
-    rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/training/configuration.md").read_text(), re.MULTILINE)
     assert sorted(rows) == sorted(expected)
 
 
@@ -54,7 +54,7 @@ def test_the_python_examples_run(tiny_data, tmp_path):
     (tmp_path / "demo").mkdir()
     (tmp_path / "demo/data").symlink_to(tiny_data / "data")
     (tmp_path / "demo/config.yaml").write_text((tiny_data / "config.yaml").read_text())
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/use/python.md").read_text(), re.DOTALL)
     script = "\n".join(["import metaloom", "metaloom.train('demo/config.yaml')", *blocks])
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

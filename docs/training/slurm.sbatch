@@ -2,7 +2,7 @@
 # Trains on four nodes of eight GPUs, and requeues itself until the run is finished.
 # An example to adapt: it has not been run on a Slurm cluster.
 #
-#   sbatch docs/slurm.sbatch CONFIG [key=value ...]
+#   sbatch docs/training/slurm.sbatch CONFIG [key=value ...]
 #
 #SBATCH --job-name=metaloom
 #SBATCH --nodes=4
