@@ -36,7 +36,9 @@ def test_the_configuration_page_lists_exactly_the_settings():
         **named,
     )
     expected = [re.sub(r"^((train|val)\.NAME|model|optimizer|wandb)\.", "", key) for key in keys(config)]
-    rows = re.findall(r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/training/configuration.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\S+)` \|.*\|.*\|$", (ROOT / "docs/training/configuration.md").read_text(), re.MULTILINE
+    )
     assert sorted(rows) == sorted(expected)
 
 

@@ -203,7 +203,9 @@ def _argument_value(text: str, annotation: Any) -> Any:
 def _read_layer(path: Path) -> Layer:
     document, folder = read_yaml(path), path.parent.absolute()
     if not isinstance(document.data, dict):
-        raise InputError(f"{path}: a config is a map of `key: value` lines. See docs/training/configuration.md.")
+        raise InputError(
+            f"{path}: a config is a map of `key: value` lines. See docs/training/configuration.md."
+        )
     chosen = chosen_defaults(read_text(path), document.data)
 
     def written(value: Any, keys: KeyPath, line: int) -> Written:

@@ -85,7 +85,10 @@ def test_the_best_step_is_exported_with_its_card(tiny_data, command, tmp_path):
         sum(n for s, n in run.series("mix/images").items() if s <= best),
     )
     assert f"| images | images.train.yaml | {taken} | 8 | mlm, vtc, vtm |" in card
-    assert f"| videos.val.yaml | mlm_loss | {run.series('val/videos/mlm_loss')[best]:.4g} |" in card
+    assert (
+        f"| videos.val.yaml: only the first 4 | mlm_loss | {run.series('val/videos/mlm_loss')[best]:.4g} |"
+        in card
+    )
     assert "RGB at 64 px" in card and str(tiny_data) not in card
     assert {path.name for path in out.iterdir()} == {
         *("README.md", "model.json", "model.safetensors", "tokenizer.json", "codebook.safetensors")

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -125,7 +126,10 @@ def test_compared_models_get_the_same_settings(towers, tower_run, photos, comman
     printed = command(
         "eval", towers["CLIP"], photos[0], "--model", run.folder, "evaluate=retrieval", "limit=9", *QUICK
     )
-    assert printed.count("+0.0 (+0.0 to +0.0)") == 2 and "data: only the first 9." in printed
+    assert (
+        len(re.findall(r"\+0\.0+ \(\+0\.0+ to \+0\.0+\)", printed)) == 2
+        and "data: only the first 9." in printed
+    )
     assert "dual softmax" not in printed
 
 
