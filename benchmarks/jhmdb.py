@@ -80,16 +80,22 @@ def main(run: Path) -> None:
             f"Linear probe, penalty {penalty:g}: {100 * right / len(train):.1f} in folds of train, {on_val}"
         )
 
-    turning = [each for each in samples[1] if each.caption.text in OPPOSITE]
-    clips = [datasets[1].read_clip(each, sampling).frames for each in turning]
-    tuned = metaloom.load(run)
-    forwards, backwards = (
-        [classes[place] for place in tuned.score([clip[::step] for clip in clips], classes).argmax(1)]
-        for step in (1, -1)
-    )
-    answers = [(each.caption.text, *both) for each, *both in zip(turning, forwards, backwards, strict=True)]
-    swaps = sum((one, other) == (true, OPPOSITE[true]) for true, one, other in answers)
-    print(f"Right, and the opposite when played backwards: {swaps} of {len(clips)}.", answers)
+    count_swaps(run, datasets[1], classes, sampling)
+
+
+def count_swaps(run: Path, val: MediaDataset, classes: list[str], sampling: metaloom.ClipSampling) -> None:
+    turning = [each for each in map(val.sample, range(len(val))) if each.caption.text in OPPOSITE]
+    clips, tuned = [val.read_clip(each, sampling).frames for each in turning], metaloom.load(run)
+    both_ways = [tuned.score([clip[::step] for clip in clips], classes) for step in (1, -1)]
+    truth = np.array([each.caption.text for each in turning])
+    for among in (classes, list(OPPOSITE)):
+        columns = list(map(classes.index, among))
+        forwards, backwards = (np.array(among)[scores[:, columns].argmax(1)] for scores in both_ways)
+        swaps = (forwards == truth) & (backwards == list(map(OPPOSITE.get, truth)))
+        print(
+            f"Among {len(among)} classes, {sum(forwards == truth)} of {len(truth)} are right, and "
+            f"{swaps.sum()} of those become the opposite when played backwards."
+        )
 
 
 if __name__ == "__main__":
