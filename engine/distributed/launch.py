@@ -63,7 +63,6 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
     with tempfile.TemporaryDirectory(prefix="metaloom-") as folder:
         shared = {
             "OMP_NUM_THREADS": str(cores_per_rank(ranks)),
-            "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever the first step happens to use every head.
             **os.environ,
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
@@ -96,7 +95,9 @@ def launch(arguments: Sequence[str], ranks: int, stdout: int | None = None) -> i
 
 
 def follow_launcher() -> None:
-    """A rank that `launch` started must not outlive it."""
+    """Called before torch is imported. A rank that `launch` started must not outlive it."""
+    if "RANK" in os.environ:  # DDP warns of a step that uses every parameter, as ours are made to.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if launcher := os.environ.get(_LAUNCHER_VARIABLE):
         exit_with_parent(int(launcher))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 from metaloom.datasets.files.cache import cache_folder
@@ -38,7 +39,7 @@ class _Losses(nn.Module):
         return sums
 
 
-def _reduce_in_bf16(state: None, bucket: Any) -> torch.futures.Future[torch.Tensor]:
+def _reduce_in_bf16(state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """DDP takes torch's own hook only in a build with NCCL, though gloo can run it."""
     return bf16_compress_hook(state, bucket)  # type: ignore[arg-type]
 

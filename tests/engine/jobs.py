@@ -20,6 +20,8 @@ from metaloom.engine.run_folder import JsonLines
 
 PATIENCE_SECONDS = 180
 
+# A rank sets this before it imports torch, which these have imported already.
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 _WARM = multiprocessing.get_context("forkserver")
 _WARM.set_forkserver_preload(
     [
@@ -49,7 +51,7 @@ class Job:
         self._console = Path(self._folder.name, "console")
         self.processes = []
         for rank in range(ranks):
-            variables = {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR", **(environment or {})}
+            variables = {**os.environ, **(environment or {})}
             if ranks > 1:
                 variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
                 variables["METALOOM_LAUNCH_FOLDER"] = self._folder.name
