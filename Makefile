@@ -20,8 +20,9 @@ $(INSTALLED): pyproject.toml setup.py
 demo: install
 	$(BIN)/metaloom demo
 
+# Two workers have a core each.
 test: install
-	$(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The same tests, on the lowest version that pyproject.toml allows of each library.
 test-lowest:
