@@ -21,13 +21,15 @@ from metaloom.errors import BadSampleError
 PATCH = 32
 """The side of a patch in pixels, where no encoder says."""
 
-MaskKind = Literal["random", "block", "attended"]
+MaskKind = Literal["random", "tube", "block", "attended"]
 
 
 def mask_patches(
     kind: MaskKind, shape: tuple[int, int, int], rate: float, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
     """A mask over (frames, rows, columns). An attended one is random until the model moves it."""
+    if kind == "tube":
+        return np.repeat(rng.random((1, *shape[1:])) < rate, shape[0], axis=0)
     return _boxes(shape, rng) if kind == "block" else rng.random(shape) < rate
 
 

@@ -89,7 +89,9 @@ class ImageModel(Wrapper, VisionEncoder):
         assert stride is not None, "the shape was checked when it was read"
         self.stride, self.subdivide = stride, shape.subdivide
         # transformers' Swin fails on a grid smaller than its window, so small frames are enlarged for it.
-        self.smallest_grid = shape.config.get("window_size", 7) if shape.config["model_type"] == "swin" else 1
+        self.smallest_grid: int = (
+            shape.config.get("window_size", 7) if shape.config["model_type"] == "swin" else 1
+        )
         self.prepare = Preparation(shape.mean, shape.std)
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options: dict[str, Any] = {"interpolate_pos_encoding": True} if resizes else {}
@@ -97,23 +99,41 @@ class ImageModel(Wrapper, VisionEncoder):
         self._probe(shape.config["model_type"])
 
     def forward(self, frames: Tensor) -> Tensor:
+        output = self._run(frames)
+        leading, patches = self._on_grid(output.last_hidden_state, frames)
+        summary = output.get("pooler_output")
+        if summary is None:
+            summary = leading[:, 0] if leading.shape[1] else patches.mean(1)
+        tokens: Tensor = torch.cat([summary.flatten(1)[:, None], patches], 1).unflatten(0, frames.shape[:2])
+        return tokens
+
+    def last_layers(self, frames: Tensor, count: int) -> Tensor:
+        """[B, T, h*w, layers, width]: `count` of them, or as many as have the last one's shape."""
+        output = self._run(frames, output_hidden_states=True)
+        last = output.last_hidden_state
+        layers = [*(each for each in output.hidden_states[1:-1] if each.shape == last.shape), last][-count:]
+        patches = torch.stack([self._on_grid(each, frames)[1] for each in layers], dim=2)
+        return patches.unflatten(0, frames.shape[:2])  # type: ignore[no-any-return]
+
+    def _subdivision(self, rows: int, columns: int) -> int:
+        return max(self.subdivide, math.ceil(self.smallest_grid / min(rows, columns)))
+
+    def _run(self, frames: Tensor, **options: bool) -> Any:
         rows, columns = patch_grid(frames, self.patch)
-        subdivide = max(self.subdivide, math.ceil(self.smallest_grid / min(rows, columns)))
-        side = subdivide * self.stride
+        side = self._subdivision(rows, columns) * self.stride
         pixels = self.prepare(frames.flatten(0, 1), (rows * side, columns * side))
-        output = self.model(pixel_values=pixels, return_dict=True, **self.options)
-        features = output.last_hidden_state
+        return self.model(pixel_values=pixels, return_dict=True, **self.options, **options)
+
+    def _on_grid(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The class and register tokens, which come first, and the others averaged to [B*T, h*w, width]."""
+        rows, columns = patch_grid(frames, self.patch)
+        subdivide = self._subdivision(rows, columns)
         if features.dim() == 4:
             features = rearrange(features, "n c h w -> n (h w) c")
-        # Class and register tokens come first.
         leading = features.shape[1] - rows * columns * subdivide**2
         pattern = "n (h y w x) c -> n (h w) c"
         patches = reduce(features[:, leading:], pattern, "mean", h=rows, w=columns, y=subdivide, x=subdivide)
-        summary = output.get("pooler_output")
-        if summary is None:
-            summary = features[:, 0] if leading else patches.mean(1)
-        tokens: Tensor = torch.cat([summary.flatten(1)[:, None], patches], 1).unflatten(0, frames.shape[:2])
-        return tokens
+        return features[:, :leading], patches
 
     def load_start_weights(self, config: VisionConfig, allow_mismatch: bool) -> LoadReport | None:
         return self.load_published(config.pretrained, allow_mismatch) if config.pretrained else None

@@ -70,6 +70,14 @@ class VisionTower(Tower, VisionEncoder):
         """With `kept` [B, K], only those patches of each frame, which gives [B, T, 1 + K, width]."""
         return self.after_frozen(self.frozen_output(frames, kept))
 
+    def with_last_layers(self, frames: Tensor, kept: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+        """What `forward` gives, and the patches after each of the last blocks, [B, T, K, count, width]."""
+        depth = len(self.body.encoder.layers)
+        layers = [self._through(self._embedded(frames, kept), range(depth - count + 1))]
+        for number in range(depth - count + 1, depth):
+            layers.append(self._through(layers[-1], range(number, number + 1)))
+        return self._pooled(layers[-1]), torch.stack(layers, dim=3)[:, :, 1:]
+
     @property
     def share_frozen(self) -> float:
         return self.frozen_blocks / len(self.body.encoder.layers)
@@ -85,14 +93,19 @@ class VisionTower(Tower, VisionEncoder):
 
     def frozen_output(self, frames: Tensor, kept: Tensor | None = None) -> Tensor:
         """[B, T, 1 + patches, width], of which the first is CLIP's class token, or zeros."""
+        return self._through(self._embedded(frames, kept), range(self.frozen_blocks))
+
+    def after_frozen(self, tokens: Tensor) -> Tensor:
+        return self._pooled(self._through(tokens, range(self.frozen_blocks, len(self.body.encoder.layers))))
+
+    def _embedded(self, frames: Tensor, kept: Tensor | None) -> Tensor:
         rows, columns = patch_grid(frames, self._patch)
         pixels = self.prepare(frames.flatten(0, 1), (rows * self._patch, columns * self._patch))
         tokens = self.body.embeddings(pixels, interpolate_pos_encoding=True)
         tokens = self.body.pre_layrnorm(tokens) if self._has_class_token else F.pad(tokens, (0, 0, 1, 0))
-        return self._through(_only(kept, tokens.unflatten(0, frames.shape[:2])), range(self.frozen_blocks))
+        return _only(kept, tokens.unflatten(0, frames.shape[:2]))
 
-    def after_frozen(self, tokens: Tensor) -> Tensor:
-        tokens = self._through(tokens, range(self.frozen_blocks, len(self.body.encoder.layers)))
+    def _pooled(self, tokens: Tensor) -> Tensor:
         if self._has_class_token:
             return self.body.post_layernorm(tokens)  # type: ignore[no-any-return]
         patches = self.body.post_layernorm(tokens[:, :, 1:])

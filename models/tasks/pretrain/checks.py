@@ -14,13 +14,14 @@ from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
 from metaloom.models.tasks.pretrain.model.saved import Usage
 from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, Objective
 from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named
+from metaloom.models.vision.tower import VisionTowerShape
 
 
 def entry_problems(entry: PretrainEntry, usage: Usage, masks: MaskConfig) -> list[str]:
     objectives = objectives_named(usage.objectives)
     problems = [text for each in objectives for text in each.problems(usage.frames, masks)]
     is_varied = usage.crop == "random" or entry.augment != AugmentConfig()
-    if entry.cache and (is_varied or any(each.needs.masked_patches for each in objectives)):
+    if entry.cache and (is_varied or any(each.needs.pixels for each in objectives)):
         problems.append(
             "`cache` needs frames that never vary: `crop: center`, no `augment` and no `mvm_` objective."
         )
@@ -137,6 +138,14 @@ def check_model(
             "masks",
             "kinds",
         )
+
+    if any(needs.kept_patches for usage in usages.values() for needs in needs_of(usage.objectives)):
+        if not isinstance(builder.vision, VisionTowerShape):
+            problems.add(
+                ["`mvm_align` is for a vision tower. Set model.pretrained, or use `mvm_feature`."], "train"
+            )
+        elif config.targets.align.layers > (depth := builder.vision.config["num_hidden_layers"]):
+            problems.add([f"the tower has {depth} blocks. Lower it to that."], "targets", "align", "layers")
 
     is_causal = any(
         each.needs.causal for usage in usages.values() for each in objectives_named(usage.objectives)

@@ -128,7 +128,8 @@ class PretrainTask(Task[VideoLanguageModel]):
             augmentation = Augmentation(**entry.augment.model_dump())
             source = replace(source, sampling=replace(source.sampling, augmentation=augmentation))
         self._passes[name] = preprocessing.forward_pass(source, usage, self._teachers)
-        if self._passes[name].contrasts and self._builder.text_tower and self.config.contrastive.drop_patches:
+        has_clean_pass = self._passes[name].contrasts or self._passes[name].aligned
+        if has_clean_pass and self._builder.text_tower and self.config.contrastive.drop_patches:
             if entry.cache and self.config.model.vision.freeze:
                 raise InputError("`cache` holds the whole tower's output. Remove contrastive.drop_patches.")
             source = replace(source, drops_patches=True)

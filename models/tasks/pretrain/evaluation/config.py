@@ -23,7 +23,7 @@ from metaloom.models.vision.encoder import FrameSize
 FrameCount = Annotated[int, Field(gt=0, le=1024)]
 TokenCount = Annotated[int, Field(ge=4, le=2**16)]
 _OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Kind = Literal["objectives", "retrieval", "classification", "choice", "answer", "captioning"]
+Kind = Literal["objectives", "context", "retrieval", "classification", "choice", "answer", "captioning"]
 
 
 class InputSettings(Settings):
@@ -49,7 +49,7 @@ class InputSettings(Settings):
 
 class EvaluationSettings(InputSettings):
     evaluate: Annotated[tuple[Annotated[Kind, AnyCase], ...], Field(min_length=1), CommaList] | None = None
-    """Any of `objectives`, `retrieval`, `classification`, `choice`, `answer`, `captioning`."""
+    """Any of `objectives`, `context`, `retrieval`, `classification`, `choice`, `answer`, `captioning`."""
     objectives: ObjectiveNames | None = None
     """By default those that the model was trained with on this kind of media."""
     limit: Count | None = None

@@ -18,6 +18,7 @@ from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.evaluation import zero_shot
 from metaloom.models.tasks.pretrain.evaluation.captioning import caption_problems
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, published_settings
+from metaloom.models.tasks.pretrain.evaluation.context import has_context
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
 from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES, needs_of, objectives_named
 from metaloom.models.vision.encoder import check_size
@@ -31,7 +32,7 @@ _FIELD_FOR = {
 }
 _RANKED = {"retrieval", "classification"}
 _USED_BY = {
-    "objectives": {"objectives"},
+    "objectives": {"objectives", "context"},
     "classes": {"classification"},
     "templates": {"classification"},
     "paragraphs": {"retrieval"},
@@ -68,7 +69,9 @@ class EvaluationProtocol:
         if settings.crops > 1 and settings.crop is None:
             usage = usage.model_copy(update={"crop": "center"})
         fitting = [name for name in usage.objectives if OBJECTIVES[name].needs.frames <= usage.frames]
-        objectives = settings.objectives or tuple(fitting) if "objectives" in self.kinds else ()
+        if "objectives" not in self.kinds:
+            fitting = [name for name in fitting if has_context(OBJECTIVES[name])]
+        objectives = settings.objectives or tuple(fitting) if self.kinds & _USED_BY["objectives"] else ()
         self.usage = usage.model_copy(update={"objectives": objectives if form == "caption" else (form,)})
         self.classes = ClassNames.read(settings.classes) if settings.classes else None
         if "classification" in self.kinds and not self.classes and _are_named(captions):
@@ -87,8 +90,17 @@ class EvaluationProtocol:
     @property
     def objectives_use_cache(self) -> bool:
         """It holds unmasked frames, and for paragraphs whole videos instead of each caption's span."""
-        masks_patches = any(needs.masked_patches for needs in needs_of(self.usage.objectives))
-        return not (masks_patches or self.settings.paragraphs)
+        needs_pixels = any(needs.pixels for needs in needs_of(self.usage.objectives))
+        return not (needs_pixels or self.settings.paragraphs)
+
+    @property
+    def loss_objectives(self) -> tuple[str, ...]:
+        return self.usage.objectives if self.kinds & {"objectives", "choice", "answer"} else ()
+
+    @property
+    def context_objectives(self) -> tuple[str, ...]:
+        names = self.usage.objectives if "context" in self.kinds else ()
+        return tuple(name for name in names if has_context(OBJECTIVES[name]))
 
     @cached_property
     def class_texts(self) -> list[list[Tokens]]:
@@ -142,6 +154,10 @@ class EvaluationProtocol:
             yield "retrieval and classification need a model trained with `vtm` or `vtc`."
         if kinds == {"objectives"} and not objectives:
             yield "the model was not last trained on captions, so name the ones to measure in `objectives`."
+        if "context" in kinds and not self.context_objectives:
+            yield "`context` needs an objective that predicts one frame's hidden patches, such as `mvm_hog`."
+        elif "context" in kinds and "objectives" not in kinds and self.context_objectives != objectives:
+            yield "`context` measures only visual targets. Add `objectives` to `evaluate` for the others."
         if "classification" in kinds and not self.classes:
             yield "classification needs `classes`, a file of class names."
         if any("{}" not in template for template in settings.templates):

@@ -23,7 +23,7 @@ from metaloom.engine.evaluation.evaluator import (
     nothing_to_evaluate,
 )
 from metaloom.models.metrics.retrieval import RANK_METRICS, RANKS, RECALLS, retrieval_examples
-from metaloom.models.tasks.pretrain.evaluation import captioning, zero_shot
+from metaloom.models.tasks.pretrain.evaluation import captioning, context, zero_shot
 from metaloom.models.tasks.pretrain.evaluation.captioning import CaptionWriter
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.examples import masked_examples
@@ -66,11 +66,12 @@ class ValidationSet(Validation):
 
     @property
     def lower_is_better(self) -> list[str]:
-        return [*RANKS, *(f"{name}_loss" for name in self.usage.objectives)]
+        return [*RANKS, *(f"{name}_{end}" for name in self.usage.objectives for end in ("loss", "error"))]
 
     def metric_names(self) -> list[str]:
-        objectives = objectives_named(self.usage.objectives)
+        objectives = objectives_named(self._protocol.loss_objectives)
         names = ["score", *(f"{each.name}_{figure}" for each in objectives for figure in each.figures)]
+        names += [f"{name}_{end}" for name in self._protocol.context_objectives for end in context.FIGURES]
         names += RANK_METRICS if "retrieval" in self._protocol.kinds else []
         names += captioning.METRICS if "captioning" in self._protocol.kinds else []
         return [*names, *(zero_shot.METRICS if "classification" in self._protocol.kinds else ())]
@@ -86,17 +87,28 @@ class ValidationSet(Validation):
             | protocol.settings.model_dump(include={"captions", "limit", "batch"})
             | protocol.settings.model_dump(include={"key_frames"}, exclude_defaults=True)
         )
-        if usage.objectives:
-            features = self.features if protocol.objectives_use_cache else None
-            source = preprocessing.source(self.dataset, protocol.tokenizer, usage, features)
-            for teacher in self._teachers.values():
-                teacher.to(evaluator.machine.device)
-            forward = preprocessing.forward_pass(source, usage, self._teachers)
-            scores.add(
-                evaluate_objectives(
-                    self.name, model, forward, source, protocol.indices, protocol.settings.batch, evaluator
+        for teacher in self._teachers.values():
+            teacher.to(evaluator.machine.device)
+        features = self.features if protocol.objectives_use_cache else None
+        for measure, names in (
+            (evaluate_objectives, protocol.loss_objectives),
+            (context.evaluate_context, protocol.context_objectives),
+        ):
+            if names:
+                own = usage.model_copy(update={"objectives": names})
+                source = preprocessing.source(self.dataset, protocol.tokenizer, own, features)
+                forward = preprocessing.forward_pass(source, own, self._teachers)
+                scores.add(
+                    measure(
+                        self.name,
+                        model,
+                        forward,
+                        source,
+                        protocol.indices,
+                        protocol.settings.batch,
+                        evaluator,
+                    )
                 )
-            )
         if protocol.is_ranked:
             scores.add(self._rank(model, evaluator))
         if "captioning" in protocol.kinds:
@@ -162,14 +174,15 @@ class ValidationSet(Validation):
         return scores
 
     def _headline(self, values: Mapping[str, float]) -> float:
-        """The mean recall, or an accuracy or CIDEr-D in percent; or else the weighted loss, negated."""
+        """The mean recall, an accuracy or CIDEr-D in percent; or else the weighted loss or error, negated."""
         if RECALLS[0] in values:
             return fmean(values[key] for key in RECALLS)
         for key in ("class_accuracy", "choice_accuracy", "answer_accuracy", "caption_cider"):
             if key in values:
                 return 100 * values[key]
+        end = "loss" if self._protocol.loss_objectives else "error"
         weights = {
-            f"{name}_loss": self.preprocessing.loss_weights.get(name, 1) for name in self.usage.objectives
+            f"{name}_{end}": self.preprocessing.loss_weights.get(name, 1) for name in self.usage.objectives
         }
         losses = [weight * values[key] for key, weight in weights.items() if key in values]
         return -sum(losses) if losses else math.nan

@@ -29,10 +29,12 @@ def step_flops(
 ) -> float:
     """Teachers, recomputation, gradient caching's first pass and small heads are left out."""
     flops, passes = _language_flops(model, batch, forward), 1.0
-    if model.text_tower and forward.contrasts and batch.texts.tower is not None:
+    if model.text_tower and (forward.contrasts or forward.aligned):
         kept = 1 - forward.contrastive.drop_patches
-        is_clean = kept == 1 and not any(each.needs.masked_patches for each in forward.objectives)
-        passes = kept + (len(forward.objectives) > 1 and not is_clean)
+        is_shared = kept == 1 and not any(each.needs.pixels for each in forward.objectives)
+        has_others = len(forward.objectives) > forward.contrasts + bool(forward.aligned)
+        passes = kept + (has_others and not is_shared)
+    if model.text_tower and forward.contrasts and batch.texts.tower is not None:
         weights = [value for block in model.text_tower.blocks() for value in block.parameters()]
         per_token = sum(
             2 * value.numel() * (_WITH_BACKWARD if value.requires_grad else 1) for value in weights

@@ -92,24 +92,26 @@ class ContrastHead(nn.Module):
         return self.temperature().logits(queries, candidates)
 
 
-HeadKind = Literal["linear", "mlp", "codes"]
+HeadKind = Literal["linear", "mlp", "codes", "layers"]
 
 
 class HeadShape(Settings):
     """All that is needed to rebuild an objective's own head without its teacher."""
 
     kind: HeadKind
-    """`linear` and `mlp` predict [N, outputs]; `codes` predicts logits [N, cells, outputs]."""
+    """It predicts [N, outputs]; but `codes` logits [N, cells, outputs], and `layers` [N, span, outputs]."""
     outputs: PositiveInt
     span: PositiveInt = 1
-    """How many adjacent frames' tokens are concatenated as the input."""
+    """How many adjacent frames' tokens are concatenated as the input; or how many layers there are."""
     cells: PositiveInt = 16
     is_fused: bool = True
     """Whether it reads the tokens of fusion, or of a vision tower."""
 
 
 def build_head(shape: HeadShape, width: int) -> nn.Module:
-    """A head that takes tokens [N, span*width]."""
+    """A head that takes tokens [N, span*width], or for layers [N, span, width]."""
+    if shape.kind == "layers":
+        return _PerLayer(nn.Linear(width, shape.outputs) for _ in range(shape.span))
     inputs = shape.span * width
     if shape.kind == "linear":
         return nn.Linear(inputs, shape.outputs)
@@ -124,6 +126,12 @@ def build_head(shape: HeadShape, width: int) -> nn.Module:
             classify=_mlp(cell_width, max(2 * cell_width, 64), shape.outputs),
         )
     )
+
+
+class _PerLayer(nn.ModuleList):
+    def forward(self, tokens: Tensor) -> Tensor:
+        layers = F.layer_norm(tokens, tokens.shape[-1:]).unbind(1)
+        return torch.stack([linear(layer) for linear, layer in zip(self, layers, strict=True)], dim=1)
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

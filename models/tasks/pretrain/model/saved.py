@@ -124,6 +124,7 @@ class PreprocessingConfig(Settings):
             attended,
             towers=isinstance(source.tokenizer, TowerTokenizer),
             contrastive=self.contrastive,
+            patch=self.patch,
         )
 
 

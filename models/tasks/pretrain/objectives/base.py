@@ -39,9 +39,9 @@ class MaskConfig(Settings):
         "random",
         "block",
     )
-    """Each sample draws one of these: `random`, `block`, `attended`."""
+    """Each sample draws one of these: `random`, `tube`, `block`, `attended`."""
     patch_rate: _Rate = 0.15
-    """The share of patches that a random or attended mask hides."""
+    """The share of patches that a random, tube or attended mask hides."""
     word_rate: _Rate = 0.15
     """The share of ordinary tokens that become [MASK]."""
     end_token: bool = False
@@ -112,6 +112,8 @@ class Needs:
     """The kind of text that it learns from. With None it does without."""
     masked_words: bool = False
     masked_patches: bool = False
+    kept_patches: bool = False
+    """The last layers of a tower's clean pass, at the patches that it does not drop."""
     negatives: Literal["group", "pool"] | None = None
     """From the sample's negative group, or from the contrastive pool, for which embeddings are made."""
     fusion: Fusion | None = None
@@ -120,6 +122,11 @@ class Needs:
     """Whether it predicts each word from those before it, as writing a caption does."""
     frames: int = 1
     """How many adjacent frames one target spans."""
+
+    @property
+    def pixels(self) -> bool:
+        """Whether a feature cache will not do."""
+        return self.masked_patches or self.kept_patches
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from metaloom.datasets.video_text.batch import Texts, VideoTextBatch
+from metaloom.datasets.video_text.source import PATCH
 from metaloom.models.nn.functional import first_true
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
@@ -22,6 +23,7 @@ from metaloom.models.tasks.pretrain.objectives.base import (
 )
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.frames import normalize
+from metaloom.models.vision.tower import VisionTower
 
 _BUCKET = 32
 _TOKEN_BUCKETS = 4
@@ -64,10 +66,20 @@ class ForwardPass:
     """For a compiled model: the most tokens that a text can have."""
     towers: bool = False
     contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)
+    patch: int = PATCH
 
     @property
     def contrasts(self) -> bool:
         return any(objective.needs.negatives == "pool" for objective in self.objectives)
+
+    @property
+    def aligned(self) -> Objective | None:
+        return next((objective for objective in self.objectives if objective.needs.kept_patches), None)
+
+    def kept(self, batch: VideoTextBatch) -> Tensor | None:
+        """[B, K], the places in a frame that a tower's clean pass takes, unless it takes all."""
+        order, rate = batch.drop_order, self.contrastive.drop_patches
+        return order[:, : max(1, round((1 - rate) * order.shape[1]))] if rate and order is not None else None
 
     @property
     def fuses_own_pairs(self) -> bool:
@@ -140,6 +152,18 @@ class Activations:
         """Normalised and unmasked, [B, T, 3, H, W]."""
         return normalize(self.batch.visual)
 
+    @property
+    def last_layers(self) -> Tensor:
+        """[B, T, kept patches, layers, D] of a tower's clean pass."""
+        return self._aligned_pass[1]
+
+    @cached_property
+    def _aligned_pass(self) -> tuple[Tensor, Tensor]:
+        tower, aligned = self.model.vision, self.forward.aligned
+        assert isinstance(tower, VisionTower) and aligned
+        layers = self.model.architecture.heads.visual[aligned.head].span
+        return tower.with_last_layers(self.frames, self.forward.kept(self.batch), layers)
+
     def fuse(self, pairing: Pairing) -> Tensor:
         return self.model.fusion(self._fusion_inputs, pairing)  # type: ignore[no-any-return]
 
@@ -158,10 +182,13 @@ class Activations:
 
     def _embed_by_towers(self) -> tuple[Tensor, Tensor]:
         """Towers have never seen a mask, so they embed clean frames and text."""
-        kept, rate = self.batch.drop_order, self.forward.contrastive.drop_patches
-        kept = kept[:, : max(1, round((1 - rate) * kept.shape[1]))] if rate and kept is not None else None
-        is_own_pass = self._hides_patches or kept is not None
-        video = self.model.encode_video(self.batch.visual, kept=kept) if is_own_pass else self.video
+        kept = self.forward.kept(self.batch)
+        if self.forward.aligned:
+            video = self._aligned_pass[0]
+        elif self._hides_patches or kept is not None:
+            video = self.model.encode_video(self.batch.visual, kept=kept)
+        else:
+            video = self.video
         texts, (rows, places) = self.batch.texts, self.batch.distinct or (slice(None), slice(None))
         assert texts.tower is not None
         text = self.model.embed_text(texts._replace(tower=texts.tower[rows]))[places]

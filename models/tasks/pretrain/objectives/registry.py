@@ -11,6 +11,7 @@ from metaloom.errors import did_you_mean
 from metaloom.models.tasks.pretrain.objectives.base import Needs, Objective
 from metaloom.models.tasks.pretrain.objectives.contrast import Contrastive
 from metaloom.models.tasks.pretrain.objectives.matching import Matching, MultipleChoice
+from metaloom.models.tasks.pretrain.objectives.targets.align import AlignTarget
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.tasks.pretrain.objectives.targets.depth import DepthTarget
 from metaloom.models.tasks.pretrain.objectives.targets.feature import FeatureTarget
@@ -18,7 +19,7 @@ from metaloom.models.tasks.pretrain.objectives.targets.flow import FlowTarget
 from metaloom.models.tasks.pretrain.objectives.targets.hog import HogImageTarget, HogTarget
 from metaloom.models.tasks.pretrain.objectives.targets.pixel import PixelTarget
 from metaloom.models.tasks.pretrain.objectives.targets.vq import VqTarget
-from metaloom.models.tasks.pretrain.objectives.visual import MaskedPatches
+from metaloom.models.tasks.pretrain.objectives.visual import KeptPatches, MaskedPatches
 from metaloom.models.tasks.pretrain.objectives.words import CausalMaskedWords, MaskedWords, OpenAnswer
 
 OBJECTIVES: dict[str, Objective] = {
@@ -37,6 +38,7 @@ OBJECTIVES: dict[str, Objective] = {
         MaskedPatches("mvm_feature", FeatureTarget),
         MaskedPatches("mvm_depth", DepthTarget),
         MaskedPatches("mvm_flow", FlowTarget),
+        KeptPatches("mvm_align", AlignTarget),
     )
 }
 

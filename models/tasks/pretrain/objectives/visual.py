@@ -1,4 +1,7 @@
-"""Masked visual modelling: predict at each hidden patch what a frozen target makes of the whole frames."""
+"""Masked visual modelling, at the patches that were hidden or at those that were kept."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import torch
 from einops import rearrange
@@ -20,27 +23,15 @@ from metaloom.models.tasks.pretrain.objectives.base import (
 )
 from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 from metaloom.models.tasks.pretrain.objectives.targets.base import CELL, TargetsConfig, VisualTarget
-from metaloom.models.vision.frames import resize
+from metaloom.models.vision.frames import patch_grid, resize
 
 
-class MaskedPatches(Objective):
-    is_illustrated = True
+class TaughtPatches(Objective):
+    """Its head predicts at some patches what a frozen target makes of the whole frames."""
 
     def __init__(self, name: str, target: type[VisualTarget]) -> None:
         super().__init__(name)
         self._target, self.figures, self.target_settings = target, target.figures, target.settings
-        self.needs = Needs(text=None, masked_patches=True, fusion="own pair", frames=target.span)
-
-    def fusion(self, towers: bool) -> Fusion | None:
-        return None if towers else self.needs.fusion
-
-    def problems(self, frames: int, masks: MaskConfig) -> list[str]:
-        problems, name = [], f"`{self.name}`"
-        if self.needs.frames > frames:
-            problems.append(f"{name} compares adjacent frames. Use it on videos, with `frames` of 2 or more.")
-        if self.needs.frames > 1 and "attended" in masks.kinds:
-            problems.append(f"{name} cannot count its targets under attended masks. Change `masks.kinds`.")
-        return problems
 
     def teacher_problems(self, config: TargetsConfig) -> list[str]:
         try:
@@ -61,25 +52,76 @@ class MaskedPatches(Objective):
     def head_shape(self, teacher: VisualTarget | None) -> HeadShape:
         return teacher.head if teacher else HeadShape(kind=self._target.head_kind, outputs=1)
 
+    def targets(self, forward: ForwardPass, frames: Tensor, where: Tensor) -> Tensor:
+        teacher = forward.teachers[self.name]
+        with torch.no_grad():
+            return teacher.targets(_at_scale(frames, patch_grid(frames, forward.patch), teacher.patch), where)
+
+    @abstractmethod
+    def predict(self, activations: Activations) -> tuple[Tensor, Tensor]:
+        """A row for each patch, and where those are, [N, 4]: sample, frame, row, column."""
+
+    def output(self, activations: Activations) -> Output:
+        forward, (prediction, where) = activations.forward, self.predict(activations)
+        targets = self.targets(forward, activations.frames, where)
+        return Output(prediction, targets, where[:, 0], forward.teachers[self.name].compare)
+
+
+class KeptPatches(TaughtPatches):
+    """Those that a tower does not drop. It shares `vtc`'s pass, so it costs little but its teacher."""
+
+    needs = Needs(text=None, kept_patches=True)
+
+    def count(self, batch: VideoTextBatch, forward: ForwardPass) -> int:
+        clips, frames, rows, columns = batch.patch_mask.shape
+        kept = forward.kept(batch)
+        return clips * frames * (rows * columns if kept is None else kept.shape[1])
+
+    def predict(self, activations: Activations) -> tuple[Tensor, Tensor]:
+        batch, layers = activations.batch, activations.last_layers
+        shape, kept = batch.patch_mask.shape, activations.forward.kept(batch)
+        places = torch.arange(shape.numel(), device=layers.device).view(*shape[:2], -1)
+        if kept is not None:
+            places = places[:, :, :1] + kept[:, None]
+        return activations.model.heads[self.head](layers.flatten(0, 2)), _unravel(places.flatten(), shape)
+
+
+class MaskedPatches(TaughtPatches):
+    is_illustrated = True
+
+    def __init__(self, name: str, target: type[VisualTarget]) -> None:
+        super().__init__(name, target)
+        self.needs = Needs(text=None, masked_patches=True, fusion="own pair", frames=target.span)
+
+    def fusion(self, towers: bool) -> Fusion | None:
+        return None if towers else self.needs.fusion
+
+    def problems(self, frames: int, masks: MaskConfig) -> list[str]:
+        problems, name = [], f"`{self.name}`"
+        if self.needs.frames > frames:
+            problems.append(f"{name} compares adjacent frames. Use it on videos, with `frames` of 2 or more.")
+        if self.needs.frames > 1 and "attended" in masks.kinds:
+            problems.append(f"{name} cannot count its targets under attended masks. Change `masks.kinds`.")
+        return problems
+
     def count(self, batch: VideoTextBatch, forward: ForwardPass) -> int:
         return batch.counts.patch_pairs if self.needs.frames == 2 else batch.counts.patches
 
-    def output(self, activations: Activations) -> Output:
+    def predict(self, activations: Activations) -> tuple[Tensor, Tensor]:
         batch, tokens = activations.batch, activations.patches
-        teacher, mask = activations.forward.teachers[self.name], self._predicted(batch)
+        mask = self._predicted(batch)
         if self.needs.frames == 2:
             tokens = torch.cat([tokens[:, :-1], tokens[:, 1:]], dim=-1)
         places = first_true(mask.flatten(), self.count(batch, activations.forward))
-        where = _unravel(places, mask.shape)
-        with torch.no_grad():
-            targets = teacher.targets(_at_scale(activations.frames, mask, teacher.patch), where)
         prediction = activations.model.heads[self.head](tokens.flatten(0, 2).index_select(0, places))
-        return Output(prediction, targets, where[:, 0], teacher.compare)
+        return prediction, _unravel(places, mask.shape)
 
     def illustrate(self, activations: Activations, output: Output, tokenizer: Tokenizer) -> Illustration:
         batch, teacher = activations.batch, activations.forward.teachers[self.name]
         mask = self._predicted(batch).cpu()
-        frames = _at_scale(batch.visual.cpu().movedim(-1, 2) / 255, mask, teacher.patch).movedim(2, -1)
+        frames = _at_scale(batch.visual.cpu().movedim(-1, 2) / 255, mask.shape[2:], teacher.patch).movedim(
+            2, -1
+        )
         views = {"masked": _pasted(frames, batch.patch_mask.cpu(), torch.tensor(0.5))}
         if mask.any():
             drawn = teacher.pictures(output.prediction.float(), output.target)
@@ -93,9 +135,9 @@ class MaskedPatches(Objective):
         return mask[:, :-1] | mask[:, 1:] if self.needs.frames == 2 else mask
 
 
-def _at_scale(frames: Tensor, mask: Tensor, patch: int) -> Tensor:
+def _at_scale(frames: Tensor, grid: Sequence[int], patch: int) -> Tensor:
     """A target's patch holds whole cells, so frames [B, T, 3, H, W] with patches of 14 px grow a little."""
-    rows, columns = mask.shape[2:]
+    rows, columns = grid
     return resize(frames.flatten(0, 1), (rows * patch, columns * patch)).unflatten(0, frames.shape[:2])  # type: ignore[no-any-return]
 
 

@@ -76,6 +76,9 @@ ACTS = {
             model.lora.alpha=1
         with model=null model.pretrained=clip train.a.objectives=vtc contrastive.drop_patches=0.5:
             contrastive.drop_until=0
+        with model=null model.pretrained=clip train.a.objectives=mvm_align val=null
+        targets.align.teacher=siglip targets.align.layers=1:
+            targets.align.teacher=vit targets.align.layers=2 targets.align.subdivide=2
         with model.vision.depths=null:
             model.vision.swin=tiny
         with model.vision.weights=swin.pt model.vision.depths=[2,1,1,1]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from metaloom.engine.config.settings import ConfigPath, NameOrPath, Settings
+from metaloom.engine.config.settings import ConfigPath, Depth, NameOrPath, Settings
 from metaloom.models.nn.encoder import Encoder
 from metaloom.models.tasks.pretrain.model.heads import HeadKind, HeadShape
 from metaloom.models.vision.encoder import FrameSize, Subdivision
@@ -30,6 +30,15 @@ class FeatureConfig(Settings):
     """For an image model: how many of its patches span a side of one of the encoder's."""
 
 
+class AlignConfig(Settings):
+    teacher: NameOrPath | None = None
+    """A transformers image model, by name or folder."""
+    subdivide: Subdivision | None = None
+    """How many of its patches span a side of one of the tower's."""
+    layers: Depth = 6
+    """How many of the tower's last blocks are aligned, with as many of the teacher's."""
+
+
 class DepthConfig(Settings):
     teacher: NameOrPath | None = None
     """A transformers depth-estimation model, by name or folder."""
@@ -41,6 +50,7 @@ class TargetsConfig(Settings):
     vq: VqConfig = VqConfig()
     feature: FeatureConfig = FeatureConfig()
     depth: DepthConfig = DepthConfig()
+    align: AlignConfig = AlignConfig()
 
 
 CELL = 8
@@ -88,6 +98,14 @@ class VisualTarget(nn.Module, ABC):
     def compare(self, prediction: Tensor, target: Tensor) -> dict[str, Tensor]:
         """Sums over the N patches: of each one's mean `loss`, and of any other score. L1 by default."""
         return {"loss": F.l1_loss(prediction.float(), target, reduction="none").mean(1).sum()}
+
+    def as_prediction(self, target: Tensor) -> Tensor:
+        """What a head would give that was sure of `target`."""
+        return target
+
+    def error(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Summed over the patches. It must be fair to `as_prediction`'s, and to a mean of those."""
+        return self.compare(prediction, target)["loss"]
 
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Both as patches to look at, [2, N, side, side, 3] from 0 to 1. By default, in one colour each."""

@@ -70,7 +70,11 @@ def _load_teacher(config: FeatureConfig, patch: int) -> VideoSwin | ImageModel |
         return VideoModel(
             VideoModelShape.read(name), patch, load_pretrained(name, config=read_vision_config(name))
         )
-    shape = ImageModelShape.read(name, config.subdivide, patch)
+    return load_image_teacher(name, config.subdivide, patch)
+
+
+def load_image_teacher(name: str, subdivide: int | None, patch: int) -> ImageModel:
+    shape = ImageModelShape.read(name, subdivide, patch)
     model, missing = load_with_gaps(name, config=shape.config)
     encoder = ImageModel(shape, patch, model)
     refuse_gaps(name, (missing & set(model.state_dict())) - set(encoder.idle))

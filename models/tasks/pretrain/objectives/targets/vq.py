@@ -59,6 +59,15 @@ class VqTarget(VisualTarget):
             "accuracy": (logits.detach().max(1).indices == codes).sum() / self.cells**2,
         }
 
+    def as_prediction(self, target: Tensor) -> Tensor:
+        return torch.zeros(*target.shape, self.outputs, device=target.device).scatter_(
+            2, target[..., None], 1
+        )
+
+    def error(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The share of wrong codes, since a copy that is sure and wrong has no finite cross-entropy."""
+        return (prediction.argmax(-1) != target).sum() / self.cells**2
+
     def pictures(self, prediction: Tensor, target: Tensor) -> Tensor:
         codes = torch.stack([prediction.argmax(-1), target])
         if isinstance(self.quantizer, Codebook):
