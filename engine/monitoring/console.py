@@ -19,7 +19,7 @@ from metaloom.errors import printable
 logger = logging.getLogger("metaloom")
 
 _MOST_FIGURES = 10
-_HEADLINES = ("_loss", "_accuracy", "_r1", "_r5", "score")
+_HEADLINES = ("_loss", "_accuracy", "_r1", "_r5", "_gain", "score")
 _MISHAPS = ("unreadable", "_cut", "_stretched")
 
 

@@ -95,11 +95,12 @@ def _result_lines(result: dict[str, Any]) -> Iterable[str]:
 @app.command()
 def compare(
     config: Config,
-    variants: Annotated[
-        list[str], Option("--variant", metavar="'NAME: key=value ...'", help="Changes to try. Repeat it.")
-    ],
     out: Annotated[Path, Option(metavar="DIR", help="Where the runs go.")],
     overrides: Overrides = None,
+    variants: Annotated[
+        list[str] | None,
+        Option("--variant", metavar="'NAME: key=value ...'", help="Changes to try. Repeat it."),
+    ] = None,
     seeds: Annotated[int, Option(min=1, max=100, help="Runs of each, from the config's seed up.")] = 3,
     metrics: Metrics = None,
     tables: Tables = None,
@@ -113,7 +114,7 @@ def compare(
     from metaloom.tools.commands.score_table import check_table_names
 
     check_table_names(tables or [])
-    compared = compare_variants(config, overrides or (), variants, seeds, out, metrics, nproc)
+    compared = compare_variants(config, overrides or (), variants or (), seeds, out, metrics, nproc)
     compared.write(tables or [])
     print_lines(compared.lines())
 

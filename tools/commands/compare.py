@@ -13,6 +13,7 @@ from metaloom.engine.checkpoint.exports import exported_step
 from metaloom.engine.evaluation.evaluator import Scores
 from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError, RunError
+from metaloom.models.tasks.pretrain.evaluation.zero_shot import lowered_by_reranking
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools import api
 from metaloom.tools.commands.score_table import Figure, ScoreTable, columns_for, protocol_note
@@ -138,9 +139,8 @@ def _table(results: Mapping[str, list[dict[str, Scores]]], metrics: Sequence[str
     }
     for name, own in values.items():
         table.figures[name] = {column: mean_with_interval(each) for column, each in own.items()}
-        table.protocols |= {
-            (name, data): protocol_note(each.protocol) for data, each in results[name][0].items()
-        }
+        for data in results[name][0]:
+            table.protocols[name, data] = _note([run[data] for run in results[name] if data in run])
         if name != BASE:
             shared = (column for column in own if column in values[BASE])
             table.differences[name] = {
@@ -148,3 +148,9 @@ def _table(results: Mapping[str, list[dict[str, Scores]]], metrics: Sequence[str
             }
     table.notes.append(_NOTE.format(len(results[BASE])))
     return table
+
+
+def _note(seeds: Sequence[Scores]) -> str:
+    """Whether re-ranking loses is said of the mean, as the table shows it."""
+    means = {key: np.mean([each.values.get(key, np.nan) for each in seeds]) for key in seeds[0].values}
+    return protocol_note(seeds[0].protocol | {"lowered_by_reranking": lowered_by_reranking(means)})

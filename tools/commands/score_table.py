@@ -208,9 +208,11 @@ def paired_difference(scores: Scores, base: Scores, metric: str) -> Figure:
 
 
 def protocol_note(protocol: Mapping[str, Any]) -> str:
-    """Whether a score compares with published ones, and any use of dual softmax or `limit`."""
+    """Whether a score compares with published ones, any dual softmax or `limit`, any loss by re-ranking."""
     notes = ["with dual softmax"] if protocol.get("dual_softmax") else []
     notes += [f"only the first {protocol['limit']:,}"] if protocol.get("limit") else []
+    if lowered := protocol.get("lowered_by_reranking"):
+        notes.append(f"re-ranking LOWERS {' and '.join(lowered)} (shortlist=0 turns it off)")
     if differences := protocol.get("differences"):
         notes.insert(0, f"NOT the published {protocol['name']} protocol ({'; '.join(differences)})")
     elif differences is not None:

@@ -19,13 +19,10 @@ from metaloom.datasets.storage.dataset import MediaDataset, Sample
 from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.errors import BadSampleError
-from metaloom.models.tasks.pretrain.evaluation.config import InputSettings
+from metaloom.models.tasks.pretrain.evaluation.config import TEXTS_PER_CLIP, InputSettings
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import SavedConfig
 from metaloom.models.vision.encoder import check_size
-
-TEXTS_PER_CLIP = 4
-"""A batch of texts is this many times a batch of clips."""
 
 
 @dataclass

@@ -6,7 +6,8 @@ from scipy import stats
 from tests.engine.jobs import Run
 
 import metaloom
-from metaloom.tools.commands.compare import mean_with_interval
+from metaloom.engine.evaluation.evaluator import Scores
+from metaloom.tools.commands.compare import _table, mean_with_interval
 
 
 @pytest.mark.parametrize("count", [2, 3, 10])
@@ -16,10 +17,23 @@ def test_the_interval_is_students(count):
     assert mean_with_interval(values).interval == pytest.approx(tuple(expected), rel=1e-3)
 
 
+@pytest.mark.parametrize("gains", [(-1, 3), (1, -3)])
+def test_a_loss_by_reranking_is_said_of_the_mean_over_seeds(gains):
+    runs = [
+        {
+            "dev": Scores(
+                {"t2v_r1": 30, "t2v_r1_gain": gain}, {}, {"lowered_by_reranking": ["t2v_r1"] * (gain < 0)}
+            )
+        }
+        for gain in gains
+    ]
+    assert ("re-ranking LOWERS t2v_r1" in _table({"base": runs}, None).lines()[-1]) == (sum(gains) < 0)
+
+
 def test_variants_are_paired_by_seed_and_a_comparison_resumes(tiny_data, command, tmp_path):
     small = "steps=1", "train.videos=null", "val.videos=null", "val.images.evaluate=objectives"
     start = "compare", tiny_data / "config.yaml", *small, "--out", tmp_path, "--metric=mlm_loss"
-    command(*start, "--variant=fast: optimizer.lr=0.1 optimizer.clip=0", "--seeds=1")
+    assert "base" in command(*start, "--seeds=1")
     first = (tmp_path / "base/seed-88/model").stat().st_mtime_ns
     printed = command(
         *start,

@@ -25,6 +25,9 @@ TokenCount = Annotated[int, Field(ge=4, le=2**16)]
 _OrJustOne = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Kind = Literal["objectives", "context", "retrieval", "classification", "choice", "answer", "captioning"]
 
+TEXTS_PER_CLIP = 4
+"""A batch of texts or pairs is this many times a batch of clips, as in training."""
+
 
 class InputSettings(Settings):
     """How a dataset is shown to a trained model. They are also the settings of `metaloom embed`."""

@@ -15,11 +15,8 @@ from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.evaluation.spool import Spool
 from metaloom.models.metrics.ranking import Ranking, ScoreTable, rank_by_dual_softmax
 from metaloom.models.metrics.retrieval import TOP
-from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings
+from metaloom.models.tasks.pretrain.evaluation.config import TEXTS_PER_CLIP, EvaluationSettings
 from metaloom.models.tasks.pretrain.evaluation.pair_model import PairModel
-
-_TEXTS_PER_SAMPLE = 4
-"""A batch of texts or pairs is this many times a batch of clips, as in training."""
 
 Wordings = Sequence[Tokens]
 """One text, said in one way or in several (a class in each template), whose scores are averaged."""
@@ -102,7 +99,7 @@ class _PairScores:
 
     def __init__(self, gallery: GalleryScorer, texts: Sequence[Wordings]) -> None:
         self._gallery, self._model, self._evaluator = gallery, gallery.model, gallery.evaluator
-        self._pad_id, self._batch = gallery.tokenizer.pad_id, gallery.settings.batch * _TEXTS_PER_SAMPLE
+        self._pad_id, self._batch = gallery.tokenizer.pad_id, gallery.settings.batch * TEXTS_PER_CLIP
         self._clip_indices = torch.tensor([item.index for item in gallery.items])
         self.own_fusion_passes = 0
 

@@ -171,6 +171,8 @@ class ValidationSet(Validation):
         if not self.features:  # A cache does not know.
             scores.values["gallery_stretched"] = scorer.stretched
         scores.protocol |= scorer.protocol()
+        if lowered := zero_shot.lowered_by_reranking(scores.values):
+            scores.protocol["lowered_by_reranking"] = lowered
         return scores
 
     def _headline(self, values: Mapping[str, float]) -> float:

@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +16,8 @@ from metaloom.datasets.video_text.tokenizer import Tokens
 from metaloom.engine.evaluation.evaluator import Scores
 from metaloom.errors import InputError
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.ranking import Ranking
 from metaloom.models.metrics.retrieval import RetrievalSet, outcome
-from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer
+from metaloom.models.tasks.pretrain.evaluation.scoring import GalleryScorer, Rankings
 
 METRICS = ("class_accuracy", "class_top5_accuracy", "class_mean_accuracy")
 
@@ -50,9 +49,8 @@ def retrieve(scorer: GalleryScorer, encode: Encode) -> Scores:
     v2t, t2v = scorer.rank([[text] for text in tokens], matches, both_ways=True)
     keys = [item.sample.key for item in scorer.items]
     scores = RetrievalSet(texts, owners.numpy(), keys, media).scores(t2v.final, v2t.final)
-    if t2v.before_fusion and v2t.before_fusion:
-        scores.add(_recall_at_1("t2v_r1_vtc", t2v.before_fusion, media[owners.numpy()]))
-        scores.add(_recall_at_1("v2t_r1_vtc", v2t.before_fusion, media))
+    scores.add(_reranking_gain("t2v_r1", t2v, media[owners.numpy()].tolist(), unit=100))
+    scores.add(_reranking_gain("v2t_r1", v2t, media.tolist(), unit=100))
     scores.values["queries_cut"] = sum(text.is_cut for text in tokens)
     scores.protocol |= {
         "paragraphs": settings.paragraphs,
@@ -63,9 +61,19 @@ def retrieve(scorer: GalleryScorer, encode: Encode) -> Scores:
     return scores
 
 
-def _recall_at_1(name: str, ranking: Ranking, media: np.ndarray) -> Scores:
-    right = ranking.ranks.numpy() == 1
-    return bootstrapped(lambda rows: {name: 100 * float(right[rows].mean())}, media.tolist())
+def _reranking_gain(name: str, rankings: Rankings, media: list[int], unit: int) -> Scores:
+    """How often `vtc` alone puts a match first, and what re-ranking adds to that, paired by query."""
+    if rankings.before_fusion is None:
+        return Scores()
+    after, before = (ranking.ranks.numpy() == 1 for ranking in (rankings.final, rankings.before_fusion))
+    figures = {f"{name}_vtc": before, f"{name}_gain": after.astype(int) - before}
+    return bootstrapped(
+        lambda rows: {key: unit * float(values[rows].mean()) for key, values in figures.items()}, media
+    )
+
+
+def lowered_by_reranking(values: Mapping[str, float]) -> list[str]:
+    return [name for name in ("t2v_r1", "v2t_r1", "class_accuracy") if values.get(f"{name}_gain", 0) < 0]
 
 
 def class_text(template: str, name: str, encode: Encode) -> Tokens:
@@ -86,8 +94,8 @@ def classify(scorer: GalleryScorer, classes: ClassNames, texts: list[list[Tokens
     def matches(clips: Tensor) -> Tensor:
         return torch.from_numpy(truth)[clips, None] == torch.arange(len(texts))
 
-    [(ranking, _)] = scorer.rank(texts, matches, both_ways=False)
-    ranks = ranking.ranks.numpy()
+    [rankings] = scorer.rank(texts, matches, both_ways=False)
+    ranks, media = rankings.final.ranks.numpy(), [item.sample.media for item in scorer.items]
 
     def measure(rows: np.ndarray) -> dict[str, float]:
         right, sizes = np.bincount(truth[rows], ranks[rows] == 1), np.bincount(truth[rows])
@@ -98,12 +106,13 @@ def classify(scorer: GalleryScorer, classes: ClassNames, texts: list[list[Tokens
         )
         return dict(zip(METRICS, map(float, figures), strict=True))
 
-    scores = bootstrapped(measure, [item.sample.media for item in scorer.items])
+    scores = bootstrapped(measure, media)
+    scores.add(_reranking_gain("class_accuracy", rankings, media, unit=1))
     scores.values |= {"gallery": len(truth), "class_texts_cut": sum(t.is_cut for own in texts for t in own)}
     scores.protocol |= {"classes": classes.names, "templates": list(scorer.settings.templates)}
     scores.predictions = [
         {"evaluation": "classification", "key": item.sample.key, "label": classes.names[truth[place]]}
-        | outcome(ranking, place, classes.names)
+        | outcome(rankings.final, place, classes.names)
         for place, item in enumerate(scorer.items)
     ]
     return scores

@@ -12,7 +12,9 @@ from PIL import Image
 
 import metaloom
 from metaloom.datasets.media.clips import read_media
+from metaloom.models.tasks.pretrain.evaluation import scoring
 from metaloom.models.tasks.pretrain.model.loading import load_model
+from metaloom.tools.commands.score_table import protocol_note
 from metaloom.tools.data.pack import pack
 
 CAPTIONS = {
@@ -106,9 +108,30 @@ def test_retrieval(tiny_run, gallery, shortlist, rerank_by, identical):
         assert result[f"{name}_median_rank"] == np.median(expected)
         low, high = result["intervals"][f"{name}_mean_rank"]
         assert low < np.mean(expected) < high
+        if shortlist:
+            before = 100 * sorted_ranks(*tables, 0).count(1) / len(expected)
+            assert result[f"{name}_r1_vtc"] == pytest.approx(before)
+            assert result[f"{name}_r1_gain"] == pytest.approx(result[f"{name}_r1"] - before)
     assert (result["queries"], result["gallery"], result["protocol"]["recurring_captions"]) == (11, 6, 2)
     least, most = {0: (0, 0), 3: (30, 48), "all": (60, 60)}[shortlist]
     assert least <= result["protocol"]["fusion_passes"] <= most
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_result_says_when_reranking_loses(tiny_run, gallery, monkeypatch, sign):
+    """Against a matching head that knows the answers, and one that puts them last."""
+    first = scoring._PairScores.fuse
+
+    def fuse(self, clips, texts):
+        return first(self, clips, texts) + sign * 1e4 * (torch.tensor(OWNERS)[texts] == clips)
+
+    monkeypatch.setattr(scoring._PairScores, "fuse", fuse)
+    result, _ = evaluated(tiny_run, gallery, "evaluate=retrieval")
+    assert result["t2v_r1"] == 50 + 50 * sign
+    low, high = result["intervals"]["t2v_r1_gain"]
+    assert low <= result["t2v_r1_gain"] <= high
+    assert sign * result["t2v_r1_gain"] > 0
+    assert ("re-ranking LOWERS t2v_r1" in protocol_note(result["protocol"])) == (sign < 0)
 
 
 def test_paragraphs_and_several_clips(tiny_run, gallery):
@@ -138,6 +161,9 @@ def test_classification(tiny_run, gallery, tmp_path):
         [CLASSES[i] for i in np.argsort(-s)] for s in scores.T
     ]
     assert result["class_accuracy"] == pytest.approx((scores.argmax(0) == np.arange(6) % 3).mean())
+    vtc = sum(pair_scores(tiny_run, gallery, [t.format(c) for c in CLASSES])[0] for t in ("{}", "a {} moves"))
+    before = (vtc.argmax(0) == np.arange(6) % 3).mean()
+    assert result["class_accuracy_gain"] == pytest.approx(result["class_accuracy"] - before)
 
     (tmp_path / "classes.txt").write_text("red\nwater")
     with pytest.raises(metaloom.InputError, match="no class '2', the label of val0002"):
