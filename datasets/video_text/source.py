@@ -136,11 +136,22 @@ class VideoTextSource:
     def collate(self, examples: list[Example]) -> VideoTextBatch:
         return collate(examples, self.tokenizer.pad_id)
 
+    def all_texts(self, most: int) -> list[Tokens] | None:
+        """Every different caption that an example can have, unless there are more than `most`."""
+        texts: set[str] = set()
+        for caption in self.dataset.all_captions():
+            texts.add(self._words_of(caption))
+            if len(texts) > most:
+                return None
+        return [self.tokenizer.encode(text, self.max_tokens, self.prompt) for text in sorted(texts)]
+
+    def _words_of(self, caption: Caption) -> str:
+        return (caption.label or "").replace("_", " ") if self.labels_as_text else caption.text
+
     def _text(self, caption: Caption, rng: np.random.Generator) -> tuple[list[Tokens], np.ndarray]:
         """The texts to pair with the clip, and which tokens of the first are to be predicted."""
         if self.form == "caption":
-            text = (caption.label or "").replace("_", " ") if self.labels_as_text else caption.text
-            tokens = self.tokenizer.encode(text, self.max_tokens, self.prompt)
+            tokens = self.tokenizer.encode(self._words_of(caption), self.max_tokens, self.prompt)
             tokens.ordinary[-1] = self.masks_end and not tokens.is_cut
             return [tokens], mask_words(tokens.ordinary, self.word_rate, rng)
         if self.form == "choice":

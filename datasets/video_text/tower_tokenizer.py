@@ -15,15 +15,21 @@ TOWER_FILE = "tower_tokenizer.json"
 
 
 class TowerTokenizer(Tokenizer):
-    """`tower` is a tokenizer.json with its lower-casing. With `padding`, every text gets that (id, length).
+    """`tower` is the text of a tokenizer.json. With `padding`, every text gets that (id, length).
 
     `words` is fusion's tokenizer. A model without fusion has none, and its words are [CLS] and [SEP] alone.
     """
 
-    def __init__(self, tower: str, padding: tuple[int, int] | None, words: Tokenizer | None = None) -> None:
+    def __init__(
+        self,
+        tower: str,
+        padding: tuple[int, int] | None,
+        words: Tokenizer | None = None,
+        origin: str = TOWER_FILE,
+    ) -> None:
         super().__init__((words or Tokenizer.from_vocabulary(small_vocabulary([]))).definition)
         self.tower, self.padding, self.words = tower, padding, words
-        self._tower = open_backend(tower, TOWER_FILE)
+        self._tower = _lower_casing(tower, origin)
         self._tower.encode_special_tokens = True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,6 +42,9 @@ class TowerTokenizer(Tokenizer):
     def fingerprint(self) -> str:
         return hashlib.sha256(self.tower.encode()).hexdigest()[:16] + super().fingerprint
 
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._tower.get_added_tokens_decoder().items()}
+
     def save(self, path: Path) -> None:
         path.with_name(TOWER_FILE).write_text(self.tower, encoding="utf-8")
         if self.words:
@@ -43,7 +52,7 @@ class TowerTokenizer(Tokenizer):
 
     def standalone(self, max_tokens: int) -> tokenizers.Tokenizer:
         """The tower's. CLIP pools at the first end token, and pads with more of them."""
-        backend = open_backend(self.tower, TOWER_FILE)
+        backend = _lower_casing(self.tower, TOWER_FILE)
         pad_id, length = self.padding or (backend.encode("").ids[-1], max_tokens)
         backend.enable_truncation(max_tokens)
         backend.enable_padding(pad_id=pad_id, pad_token=backend.id_to_token(pad_id), length=length)
@@ -65,3 +74,11 @@ class TowerTokenizer(Tokenizer):
     def _encoded(self, *parts: str) -> Any:
         whole = " ".join(filter(None, map(str.strip, parts))).encode(errors="replace").decode()
         return self._tower.encode(whole, add_special_tokens=False)
+
+
+def _lower_casing(definition: str, origin: str) -> tokenizers.Tokenizer:
+    """All towers learned from lower case, and SigLIP 2's file leaves that to its caller."""
+    backend, kinds = open_backend(definition, origin), tokenizers.normalizers
+    own = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = kinds.Sequence([kinds.Lowercase(), *own])
+    return backend

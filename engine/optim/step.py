@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from metaloom.engine.distributed.ranks import shared
 from metaloom.engine.machine import Machine, explaining_out_of_memory
 from metaloom.engine.monitoring.meter import Stopwatch
 from metaloom.engine.optim.averaging import Averages
+from metaloom.engine.optim.casts import keeping_casts
 from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
@@ -41,12 +43,13 @@ class OptimizerStep:
 
     def add_gradients(self, micro_batches: list[MicroBatch], counts: Counts) -> Totals:
         by_entry = itertools.groupby(micro_batches, key=lambda batch: batch.dataset)
-        ready = [batch for _, batches in by_entry for batch in self._with_cached_pool(list(batches))]
         totals: Totals = {}
-        for batch in ready:
-            with self._model.accumulating(more_to_come=batch is not ready[-1]):
-                for key, value in self.add_micro_batch(batch, counts).items():
-                    totals[key] = totals.get(key, 0) + value
+        with keeping_casts() if micro_batches[1:] and not self._model.is_sharded else nullcontext():
+            ready = [batch for _, batches in by_entry for batch in self._with_cached_pool(list(batches))]
+            for batch in ready:
+                with self._model.accumulating(more_to_come=batch is not ready[-1]):
+                    for key, value in self.add_micro_batch(batch, counts).items():
+                        totals[key] = totals.get(key, 0) + value
         return totals
 
     def update(self, rate: float) -> tuple[Tensor, Tensor]:

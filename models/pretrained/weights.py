@@ -94,13 +94,14 @@ def take_weights(
     new: Collection[str] = (),
     unused: Collection[str] = (),
     allow_mismatch: bool = False,
+    assign: bool = False,
     fix: str = "Check the model's settings, or set model.allow_mismatch=true to take the tensors that fit.",
 ) -> LoadReport:
     """Copy `tensors` into `module`, or raise and leave it untouched.
 
     Names that start with one of `new` may be absent from `tensors`, and names that start with one of
     `unused` may have no place in the module. Any other difference is an error that ends with `fix`,
-    unless `allow_mismatch`.
+    unless `allow_mismatch`. With `assign`, the module gets the tensors themselves.
     """
     own, tensors = module.state_dict(), for_model(module, tensors)
     absent = [name for name in own if name not in tensors]
@@ -123,7 +124,7 @@ def take_weights(
         if not report.taken:
             fix = "No tensor fits: check the model's settings, and that these are the right weights."
         raise InputError(f"{source} does not fit the model: {'; '.join(mismatches)}. {fix}")
-    module.load_state_dict({name: tensors[name] for name in report.taken}, strict=False)
+    module.load_state_dict({name: tensors[name] for name in report.taken}, strict=False, assign=assign)
     log.log(logging.WARNING if mismatches else logging.INFO, "%s: %s.", source, report.summary())
     return report
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from metaloom.engine.config.settings import Factor, Settings, Width
 from metaloom.engine.optim.freezing import freeze
 from metaloom.errors import require_extra
+from metaloom.models.nn.cpu_bf16 import Activation
 from metaloom.models.nn.encoder import Encoder
 from metaloom.models.pretrained.loading import (
     load_pretrained_tensors,
@@ -17,6 +18,7 @@ from metaloom.models.pretrained.loading import (
     quietly,
     read_vision_config,
 )
+from metaloom.models.pretrained.tower_block import TowerBlock
 from metaloom.models.pretrained.weights import LoadReport, idle_parameters, take_weights
 
 
@@ -79,6 +81,9 @@ class Tower(Wrapper):
         with quietly(f"A {class_name} cannot be built"), no_init_weights():
             model = model_class(model_class.config_class(**config))
         super().__init__(model)
+        blocks = self.body.encoder.layers
+        activation = Activation(blocks[0].mlp.activation_fn)
+        self.body.encoder.layers = nn.ModuleList(TowerBlock(block, activation) for block in blocks)
         self.frozen_blocks = 0
         if lora:
             self._add_adapters(lora)

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from metaloom.engine.optim.freezing import is_frozen
 from metaloom.models.nn.blocks import Block
+from metaloom.models.nn.cpu_bf16 import attention, linear
+from metaloom.models.nn.functional import full_precision
 from metaloom.models.nn.resizing import resampled, resize_positions_deterministically
 from metaloom.models.pretrained.hub import Colour
 from metaloom.models.pretrained.wrappers import LoraShape, Tower
@@ -109,7 +111,7 @@ class VisionTower(Tower, VisionEncoder):
         if self._has_class_token:
             return self.body.post_layernorm(tokens)  # type: ignore[no-any-return]
         patches = self.body.post_layernorm(tokens[:, :, 1:])
-        summary = self.body.head(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
+        summary = _attention_pool(self.body.head, patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
         return torch.cat([summary[:, :, None], patches], dim=2)
 
     def stack(self) -> list[nn.Module]:
@@ -130,8 +132,21 @@ class VisionTower(Tower, VisionEncoder):
         for number in blocks:
             if frames > 1 and str(number) in self.temporal:
                 hidden = self.temporal[str(number)](hidden, frames)
-            hidden = self.body.encoder.layers[number](hidden, None)
+            hidden = self.body.encoder.layers[number](hidden)
         return F.pad(hidden, (0, 0, unused, 0)).unflatten(0, tokens.shape[:2])  # type: ignore[no-any-return]
+
+
+def _attention_pool(head: Any, patches: Tensor) -> Tensor:
+    """SigLIP's head, [N, S, C] -> [N, C]. It has one query, so its projections need not touch each patch."""
+    layer = head.attention
+    to_query, to_key, to_value = layer.in_proj_weight.view(3, layer.num_heads, layer.head_dim, -1)
+    query_bias, _, value_bias = layer.in_proj_bias.view(3, layer.num_heads, -1)  # Softmax cancels the keys'.
+    with full_precision(patches):
+        query = ((to_query * head.probe.flatten()).sum(-1) + query_bias) * layer.head_dim**-0.5
+        weights = (torch.einsum("hd,hdc->hc", query, to_key) @ patches.float().mT).softmax(-1)
+        values = torch.einsum("nhc,hdc->nhd", weights @ patches.float(), to_value) + value_bias
+    pooled = layer.out_proj(values.flatten(1))
+    return pooled + head.mlp(head.layernorm(pooled))  # type: ignore[no-any-return]
 
 
 def _only(kept: Tensor | None, tokens: Tensor) -> Tensor:
@@ -167,13 +182,15 @@ class TemporalAttention(Block):
     def _attend(self, tokens: Tensor, frames: int) -> Tensor:
         normed = self.norm(tokens).unflatten(0, (-1, frames))
         # Values carry only what changes. What stays is far larger, and would drown it in their gradient.
-        values = self.value(normed - normed.mean(1, keepdim=True))
-        queries, keys = self.query_key(normed + resampled(self.times, frames)[:, None]).chunk(2, dim=-1)
-        mixed = F.scaled_dot_product_attention(
+        values = linear(normed - normed.mean(1, keepdim=True), self.value)
+        queries, keys = linear(normed + resampled(self.times, frames)[:, None], self.query_key).chunk(
+            2, dim=-1
+        )
+        mixed = attention(
             *(
                 rearrange(each, "b t s (head c) -> (b s) head t c", head=self._heads)
                 for each in (queries, keys, values)
             )
         )
         mixed = rearrange(mixed, "(b s) head t c -> (b t) s (head c)", s=tokens.shape[1])
-        return tokens + self.output(mixed)  # type: ignore[no-any-return]
+        return tokens + linear(mixed, self.output)

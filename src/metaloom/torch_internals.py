@@ -36,6 +36,16 @@ def pinning_thread(batches: Any) -> threading.Thread | None:
     return batches._pin_memory_thread if batches._pin_memory else None
 
 
+def has_onednn_bf16() -> bool:
+    """Whether this build and CPU can run `onednn_linear`, which has no fallback."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` first fills its output with the bias and then adds to that, at up to twice the time."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
 def rebuild_tensor(*parts: Any) -> torch.Tensor:
     """Every pickled tensor names this function, so an allow-list needs it."""
     return torch._utils._rebuild_tensor_v2(*parts)  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,9 @@ from metaloom.datasets.media.augmentation import Augmentation
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.lint import start_up_errors
+from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.datasets.video_text.feature_cache import FeatureCache
-from metaloom.datasets.video_text.source import PATCH
+from metaloom.datasets.video_text.source import PATCH, VideoTextSource
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.distributed.ranks import all_gather_rows, gather_batch, sum_in_place
 from metaloom.engine.evaluation.evaluator import Evaluator
@@ -45,11 +46,13 @@ from metaloom.models.tasks.pretrain.objectives.registry import (
     objectives_named,
 )
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
+from metaloom.models.text.tower import CachedTexts
 from metaloom.models.vision.feature_store import FeatureStore
 from metaloom.torch_internals import BatchNorm
 
 logger = logging.getLogger("metaloom")
 
+_MOST_CACHED_TEXTS = 1000
 _FRAMES_IF_UNOPENED = 4
 """Lets the rest of an entry be checked when its dataset has a problem of its own."""
 
@@ -211,6 +214,9 @@ class PretrainTask(Task[VideoLanguageModel]):
             store = FeatureStore(model.vision, model.architecture.vision, self.config.cache_dir, evaluator)
             for features, data, sampling, whole_media in self._caches:
                 features.open(store.folder(data, sampling, whole_media))
+        for name, entry in self.config.train.items():
+            if entry.cache and self._passes[name].contrasts:
+                self._cache_texts(name, model, evaluator)
         self._model = model
         frames = {
             name: usage.frames
@@ -222,6 +228,16 @@ class PretrainTask(Task[VideoLanguageModel]):
         self._vision_flops = {
             name: cost(frames[name], entry.cache) for name, entry in self.config.train.items()
         }
+
+    def _cache_texts(self, name: str, model: VideoLanguageModel, evaluator: Evaluator) -> None:
+        source = cast(VideoTextSource, self.entries[name].source)
+        if not (model.text_tower and model.text_tower.frozen_blocks and source.form == "caption"):
+            return
+        if texts := source.all_texts(min(_MOST_CACHED_TEXTS, len(source.dataset) // 2)):
+            ids = evaluator.machine.take(pad_texts(texts, source.tokenizer.pad_id).tower)
+            with evaluator.computing():
+                cached = CachedTexts(model.text_tower, ids)
+            self._passes[name] = replace(self._passes[name], cached_texts=cached)
 
     def compile(self, model: VideoLanguageModel) -> None:
         compile_blocks([*model.blocks(), *model.fusion.blocks()[:1]])

@@ -36,8 +36,9 @@ def step_flops(
         passes = kept + (has_others and not is_shared)
     if model.text_tower and forward.contrasts and batch.texts.tower is not None:
         weights = [value for block in model.text_tower.blocks() for value in block.parameters()]
+        if_frozen = forward.cached_texts is None
         per_token = sum(
-            2 * value.numel() * (_WITH_BACKWARD if value.requires_grad else 1) for value in weights
+            2 * value.numel() * (_WITH_BACKWARD if value.requires_grad else if_frozen) for value in weights
         )
         texts = len(batch.distinct[0] if batch.distinct and not forward.bucketed_to else batch.texts.tower)
         flops += per_token * texts * batch.texts.tower.shape[1]

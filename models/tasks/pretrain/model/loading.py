@@ -24,7 +24,9 @@ def load_weights(path: Path, config: SavedConfig) -> VideoLanguageModel:
     if (path / DESCRIPTION).exists():
         take_saved_weights(model, path)
     else:
-        take_weights(model, public_weights(str(path)), source=str(path), fix="Download it again.")
+        take_weights(
+            model, public_weights(str(path)), source=str(path), assign=True, fix="Download it again."
+        )
     return model.eval()
 
 

@@ -20,7 +20,7 @@ from metaloom.models.tasks.pretrain.model.heads import (
     build_head,
 )
 from metaloom.models.text.bert import initialise
-from metaloom.models.text.tower import TextTower
+from metaloom.models.text.tower import CachedTexts, TextTower
 from metaloom.models.vision.frames import hide_patches, normalize
 
 
@@ -108,10 +108,12 @@ class VideoLanguageModel(nn.Module):
             torch.cat([video[:, :, 0].mean(1), video[:, :, 1:].mean((1, 2))], dim=1)
         )
 
-    def embed_text(self, texts: Texts, tokens: Tensor | None = None) -> Tensor:
+    def embed_text(
+        self, texts: Texts, tokens: Tensor | None = None, cached: CachedTexts | None = None
+    ) -> Tensor:
         """Unit vectors [N, E]. `tokens` is what `text` makes of them, where the caller has that."""
         if self.text_tower:
-            return self.contrast.embed_text(self.text_tower(texts.tower))
+            return self.contrast.embed_text(self.text_tower(texts.tower, cached))
         tokens = self.text(texts) if tokens is None else tokens
         return self.contrast.embed_text(tokens.sum(1) / texts.present.sum(1, keepdim=True))
 

@@ -1,10 +1,10 @@
 """A CLIP or SigLIP model as transformers publishes it, read as if it were a saved model of ours."""
 
-import json
 from typing import Any, Literal
 
 from torch import Tensor
 
+from metaloom.datasets.files.text import read_text
 from metaloom.datasets.media.images import Resample
 from metaloom.datasets.video_text.tower_tokenizer import TowerTokenizer
 from metaloom.errors import InputError
@@ -96,19 +96,16 @@ def _shape(config: Any) -> dict[str, Any]:
 def _tokenizer(name: str, padded_to: int | None) -> TowerTokenizer:
     if (path := hub.find_file(name, "tokenizer.json")) is None:
         raise InputError(f"{name} has no tokenizer.json. Copy the one of the model that it was made from.")
-    definition = hub.read_json(path)
-    # They all learned from lower case, and SigLIP 2's file leaves that to its caller.
-    steps = [{"type": "Lowercase"}, *filter(None, [definition.get("normalizer")])]
-    definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    padding = (_pad_id(name, definition), padded_to) if padded_to else None
-    return TowerTokenizer(json.dumps(definition, ensure_ascii=False), padding)
+    tokenizer = TowerTokenizer(read_text(path), None, origin=str(path))
+    if padded_to:
+        tokenizer.padding = _pad_id(name, tokenizer.added_ids()), padded_to
+    return tokenizer
 
 
-def _pad_id(name: str, definition: dict[str, Any]) -> int:
+def _pad_id(name: str, ids: dict[str, int]) -> int:
     path = hub.find_file(name, "tokenizer_config.json")
     token = hub.read_json(path).get("pad_token") if path else None
     token = token["content"] if isinstance(token, dict) else token
-    ids = {added["content"]: added["id"] for added in definition.get("added_tokens", ())}
     if token not in ids:
         raise InputError(f"{name}: tokenizer_config.json names no pad_token of its vocabulary. Add it.")
-    return int(ids[token])
+    return ids[token]

@@ -22,6 +22,7 @@ from metaloom.models.tasks.pretrain.objectives.base import (
     Output,
 )
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
+from metaloom.models.text.tower import CachedTexts
 from metaloom.models.vision.frames import normalize
 from metaloom.models.vision.tower import VisionTower
 
@@ -66,6 +67,7 @@ class ForwardPass:
     """For a compiled model: the most tokens that a text can have."""
     towers: bool = False
     contrastive: ContrastiveConfig = field(default_factory=ContrastiveConfig)
+    cached_texts: CachedTexts | None = None
     patch: int = PATCH
 
     @property
@@ -191,7 +193,8 @@ class Activations:
             video = self.video
         texts, (rows, places) = self.batch.texts, self.batch.distinct or (slice(None), slice(None))
         assert texts.tower is not None
-        text = self.model.embed_text(texts._replace(tower=texts.tower[rows]))[places]
+        distinct = texts._replace(tower=texts.tower[rows])
+        text = self.model.embed_text(distinct, cached=self.forward.cached_texts)[places]
         return self.model.embed_video(video), text
 
     def _fuse_own_pairs(self, wanted: Tensor, most: int, causal: bool = False) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from tests.engine.jobs import Run
 
 import metaloom
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
+from metaloom.torch_internals import has_onednn_bf16
 
 # After one step of SGD, the momentum is the gradient.
 ONE_STEP = ("steps=1", "val=null", "train.images=null", "train.videos.batch=32", "train.videos.weight=null")
@@ -65,3 +66,12 @@ def test_batch_norm_that_trains_is_refused(tiny_data, tmp_path):
     run = Run(tiny_data / "config.yaml", tmp_path / "run", *ONE_STEP, *encoder, "train.videos.micro_batch=8")
     with pytest.raises(metaloom.InputError, match="BatchNorm would make cached gradients wrong"):
         run.train_here()
+
+
+@pytest.mark.skipif(not has_onednn_bf16(), reason="needs a CPU on which oneDNN has bf16")
+def test_in_bf16_each_step_has_the_weights_of_the_one_before(tower_run):
+    settings = ("train.images=null", "train.videos.objectives=vtc", "train.videos.batch=8", "val=null")
+    settings += ("model.text=null", "targets=null", "model.temporal.layers=1", "optimizer.lr=3e-3")
+    whole, run = (tower_run(name, "Siglip", *settings, "log_every=1") for name in "ab")
+    run.train_here("precision=bf16", "train.videos.micro_batch=4", "activation_checkpointing=true")
+    assert run.series("train/loss") == pytest.approx(whole.train_here().series("train/loss"), rel=0.02)

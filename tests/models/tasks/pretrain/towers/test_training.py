@@ -1,6 +1,7 @@
 """Training from towers: time, fusion, frozen blocks and dropped patches."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ from PIL import Image
 from tests.engine.jobs import Run, assert_identical
 
 import metaloom
+from metaloom.engine.distributed.ranks import Ranks
+from metaloom.engine.evaluation.evaluator import Evaluator
+from metaloom.engine.machine import Machine
 from metaloom.models.tasks.pretrain.objectives.forward import Pool
 from metaloom.models.tasks.registry import open_task
 from metaloom.tools.data.pack import pack
@@ -175,3 +179,31 @@ def test_class_names_stand_in_for_captions(tower_run, tiny_data, tmp_path):
     )
     assert sizes == [2, 8]
     torch.testing.assert_close(once, each, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_few_texts_pass_the_frozen_blocks_once_to_the_same_effect(tower_run, tiny_data, tmp_path, family):
+    rows = [f"val000{number},{('red_ring_on_sand', 'sand', 'stone')[number % 3]}" for number in range(8)]
+    (tmp_path / "labels.csv").write_text("\n".join(["key,label", *rows]))
+    shard = tiny_data / "data/images.val-00000.img.tsv"
+    (tmp_path / "set.yaml").write_text(f"img: {shard}\ncaption: labels.csv")
+    settings = [f"train.images.data={tmp_path / 'set.yaml'}", "train.images.cache=true", "val=null"]
+    settings += ["train.videos.cache=true", "model.frozen={vision_blocks: 1, text_blocks: 1}"]
+    run = tower_run("a", family, *ONLY_VTC, *settings)
+    task = open_task(run.config, run._settings, ranks=1)
+    model = task.build_model(None)
+    task.prepare(model.eval(), Evaluator(Machine(task.config), Ranks()))
+    assert task._passes["videos"].cached_texts is None
+
+    source, forward, calls = task.entries["images"].source, task._passes["images"], []
+    blocks = model.text_tower.body.encoder.layers
+    blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    for indices in ([0, 1, 2, 3], [1, 2, 4]):  # CLIP's second batch is the shorter.
+        batch = source.collate([source.example(index, np.random.default_rng(0)) for index in indices])
+        cached, plain = (
+            torch.autograd.grad(each(model, batch, Pool())["vtc"].sums()["loss"], blocks[1].mlp.fc1.weight)
+            for each in (forward, replace(forward, cached_texts=None))
+        )
+        torch.testing.assert_close(cached, plain, rtol=1e-4, atol=1e-5)
+    assert len(calls) == 2
+    assert not forward.cached_texts.frozen_output(batch.texts.tower + 1).isfinite().any()

@@ -1,0 +1,115 @@
+"""The towers' own forward passes, and their bf16 kernels for CPUs, against transformers' and torch's."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from tests.tiny_towers import save_towers, their_ids
+from torch import nn
+from torch.nn import functional as F
+
+import metaloom
+from metaloom.datasets.video_text.batch import Texts
+from metaloom.engine.optim.casts import keeping_casts
+from metaloom.models.nn.cpu_bf16 import Activation, linears
+from metaloom.models.tasks.pretrain.model.public import OUR_NAMES
+from metaloom.torch_internals import has_onednn_bf16
+
+TEXTS = ["a red circle on sand", "stone", "a blue ring rests on water"]
+needs_bf16 = pytest.mark.skipif(not has_onednn_bf16(), reason="needs a CPU on which oneDNN has bf16")
+
+
+def error(found, expected):
+    return ((found.float() - expected).norm() / expected.norm()).item()
+
+
+@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
+def source(request, tmp_path_factory):
+    """With biases that are not zero, as a trained model has."""
+    folder = save_towers(tmp_path_factory.mktemp("towers"), request.param)
+    model = hf.AutoModel.from_pretrained(folder)
+    for name, value in model.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(value, std=0.3)
+    model.save_pretrained(shutil.copytree(folder, other := folder / "biased"))
+    return other, request.param
+
+
+@pytest.mark.parametrize("in_bf16", [False, pytest.param(True, marks=needs_bf16)])
+def test_embeddings_and_all_gradients_are_transformers_to_rounding(source, in_bf16):
+    torch.manual_seed(0)
+    frames, ids = torch.randint(256, (3, 1, 48, 48, 3), dtype=torch.uint8), their_ids(*source, TEXTS)
+    processor = getattr(hf, f"{source[1]}ImageProcessorPil").from_pretrained(source[0])
+    pixels = processor(list(frames[:, 0].numpy()), return_tensors="pt").pixel_values
+    theirs, ours = hf.AutoModel.from_pretrained(source[0]), metaloom.load(source[0]).module
+    output = theirs(ids, pixels)
+    expected = torch.cat([output.image_embeds, output.text_embeds])
+    with torch.autocast("cpu", enabled=in_bf16):
+        texts = ours.embed_text(Texts(ids, ids > 0, ids.flatten(), tower=ids))
+        found = torch.cat([ours.embed_video(ours.encode_video(frames)), texts])
+    direction = torch.randn_like(expected)
+    torch.autograd.backward([found, expected], [direction, direction])
+
+    assert error(found, expected) < (0.01 if in_bf16 else 1e-5)
+    gradients = {ours_name(name): value.grad for name, value in ours.named_parameters()}
+    for name, value in theirs.named_parameters():
+        if value.grad is not None and not name.endswith("k_proj.bias"):  # That one's is zero.
+            prefix = next(filter(name.startswith, OUR_NAMES))
+            own = gradients[OUR_NAMES[prefix] + name.removeprefix(prefix)]
+            assert error(own, value.grad) < (0.06 if in_bf16 else 1e-3), name
+
+
+def ours_name(name):
+    """transformers 5.4 has each tower one module further down."""
+    return name.replace("vision_model.", "").replace("text_model.", "")
+
+
+def test_an_old_clip_config_pools_at_the_highest_id(towers, tmp_path):
+    folder = shutil.copytree(towers["CLIP"], tmp_path / "old")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = 2
+    (folder / "config.json").write_text(json.dumps(config))
+    ids = their_ids(folder, "CLIP", TEXTS)
+    expected = hf.AutoModel.from_pretrained(folder).text_model(ids).pooler_output
+    torch.testing.assert_close(metaloom.load(folder).module.text_tower(ids), expected)
+
+
+@needs_bf16
+@pytest.mark.parametrize(("rows", "outputs", "count"), [(5, 8, 1), (5, 24, 3), (200, 24, 3)])
+def test_joined_linear_layers_are_the_plain_ones(rows, outputs, count):
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(16, outputs) for _ in range(count))
+    layers[0].weight.requires_grad_(count == 1)
+    inputs, direction = torch.randn(rows, 16, requires_grad=True), torch.randn(count, rows, outputs)
+    leaves = [inputs, *(value for value in layers.parameters() if value.requires_grad)]
+    with torch.autocast("cpu"):
+        found = torch.stack(linears(inputs, *layers))
+    expected = torch.stack([layer(inputs) for layer in layers])
+    assert error(found, expected) < 0.01
+    gradients = (torch.autograd.grad(each, leaves, direction) for each in (found, expected))
+    assert max(map(error, *gradients)) < 0.01
+
+
+@needs_bf16
+def test_casts_are_kept_only_inside_a_step():
+    layer, inputs = nn.Linear(4, 4, bias=False), torch.eye(4)
+    with torch.autocast("cpu"), torch.no_grad():
+        with keeping_casts():
+            [before] = linears(inputs, layer)
+            layer.weight.mul_(2)
+            assert torch.equal(linears(inputs, layer)[0], before)
+        assert torch.equal(linears(inputs, layer)[0], 2 * before)
+
+
+@needs_bf16
+def test_the_looked_up_activation_is_the_computed_one_for_more_values_than_are_taken_at_once():
+    values = (4 * torch.randn(3, 50_000, generator=torch.Generator().manual_seed(0))).bfloat16().T
+    values.requires_grad_()
+    with torch.autocast("cpu"):
+        found = Activation(nn.GELU("tanh"))(values)
+    expected = F.gelu(values, approximate="tanh")
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-6)
+    slopes = (torch.autograd.grad(each.sum(), values) for each in (found, expected))
+    torch.testing.assert_close(*slopes, rtol=2**-7, atol=1e-5)
