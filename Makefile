@@ -35,7 +35,8 @@ bench: install
 	$(BIN)/python -m benchmarks.speed
 
 bench-gpu: install
-	$(BIN)/python -m benchmarks.speed steps towers --device cuda --rounds 2 --peak-tflops $(PEAK_TFLOPS)
+	$(BIN)/python -m benchmarks.speed steps towers zero-shot --device cuda --rounds 2 --peak-tflops $(PEAK_TFLOPS)
+	$(BIN)/python -m benchmarks.time_to_score --device cuda
 
 lint: install
 	$(BIN)/ruff check .

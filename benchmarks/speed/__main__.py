@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.speed.clips import Clips
 
-PARTS = ["loaders", "images", "videos", "steps", "towers", "saves"]
+PARTS = ["loaders", "images", "videos", "steps", "towers", "zero-shot", "saves"]
 MSRVTT = Path("../shared/data/msrvtt")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -58,10 +58,10 @@ with tempfile.TemporaryDirectory() as folder:
         from benchmarks.speed.steps import compare_steps
 
         compare_steps(clips, options.rounds, options.device, options.peak_tflops)
-    if "towers" in parts:
+    if {"towers", "zero-shot"} & set(parts):
         from benchmarks.speed.towers import compare_towers
 
-        compare_towers(clips, options.rounds, options.device, options.towers, options.peak_tflops)
+        compare_towers(clips, parts, options.rounds, options.device, options.towers, options.peak_tflops)
     if "saves" in parts:
         from benchmarks.speed.saves import compare_saves
 

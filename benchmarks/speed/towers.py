@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -27,6 +30,8 @@ from metaloom.models.tasks.registry import open_task
 from metaloom.tools.check.gauges import Gauges
 from metaloom.tools.data.dataset_writer import write_yaml
 
+Seconds = dict[str, list[float]]
+
 CONFIG = """\
 output: run
 steps: 2
@@ -38,20 +43,25 @@ contrastive: {{drop_patches: 0.5, drop_until: 0.5}}
 """
 _DROPPING, _NOT_DROPPING = 0, 1
 """Steps of that run."""
-_BATCH, _IMAGES, _REPEATS = {"cpu": 16, "cuda": 256}, {"cpu": 96, "cuda": 320}, {"cpu": 1, "cuda": 10}
+_BATCH, _IMAGES, _REPEATS = {"cpu": 16, "cuda": 256}, {"cpu": 64, "cuda": 320}, {"cpu": 1, "cuda": 10}
 _EVALUATION_BATCH = 32
+TRAINING_ATTENTION = {"cpu": "eager", "cuda": "sdpa"}
+"""The faster for transformers. In bf16 on a CPU, that is not its default."""
 
 
-def compare_towers(clips: Clips, rounds: int, device: str, model: str, peak_tflops: float | None) -> None:
+def compare_towers(
+    clips: Clips, parts: list[str], rounds: int, device: str, model: str, peak_tflops: float | None
+) -> None:
     """On a CPU by its seconds, with no workers; on a GPU by the wall clock, with ours compiled."""
+    hf.logging.disable_progress_bar()
     files = _write_photos(clips, _IMAGES[device])
-    settings = {"device": device} | ({"workers": 0} if device == "cpu" else {})
+    settings = {"device": device, "precision": "fast"} | ({"workers": 0} if device == "cpu" else {})
     machine = Machine(MachineConfig(**settings))
     now = Gauges(machine.device, time.process_time if device == "cpu" else time.perf_counter).now
     overrides = [f"{key}={value}" for key, value in settings.items()]
 
-    def timed(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    def timed(contenders: dict[str, Callable[[], object]], repeats: int) -> Seconds:
+        seconds: Seconds = {name: [] for name in contenders}
         for _ in range(rounds):
             for name, work in contenders.items():
                 start = now()
@@ -60,30 +70,53 @@ def compare_towers(clips: Clips, rounds: int, device: str, model: str, peak_tflo
                 seconds[name].append((now() - start) / repeats)
         return seconds
 
-    steps, flops = _steps(clips.folder, model, machine, [*overrides, f"compile={device == 'cuda'}"])
-    losses = {name: float(step()) for name, step in steps.items()}  # This is also their warm-up.
-    for name in ("metaloom", "metaloom, gradients cached"):
-        assert abs(losses[name] / losses["transformers"] - 1) < 0.03, losses
-    seconds = timed(steps, _REPEATS[device])
-    _show(f"A step of {model}, batch {_BATCH[device]}, {device}", seconds)
-    caching = ratios(seconds["metaloom, gradients cached"], seconds["metaloom"])
-    print(f"\nGradient caching takes {spread(caching, '.2f')} times the step without it.")
-    if peak_tflops:
-        shares = [flops / each / peak_tflops / 1e12 for each in seconds["metaloom"]]
-        print(f"metaloom's step runs at {spread(shares, '.0%')} of {peak_tflops:g} TFLOP/s.")
-    del steps
+    where = f"{model}, {device}, {str(machine.dtype).removeprefix('torch.')}"
+    if "towers" in parts:
+        steps, flops = _steps(clips.folder, model, machine, [*overrides, f"compile={device == 'cuda'}"])
+        losses = {name: float(step()) for name, step in steps.items()}  # This is also their warm-up.
+        for name in ("metaloom", "metaloom, gradients cached"):
+            assert abs(losses[name] / losses["transformers"] - 1) < 0.03, losses
+        seconds = timed(steps, _REPEATS[device])
+        _show(f"A step at batch {_BATCH[device]}: {where}", seconds)
+        _show_caching(seconds)
+        if peak_tflops:
+            shares = [flops / each / peak_tflops / 1e12 for each in seconds["metaloom"]]
+            print(f"metaloom's step runs at {spread(shares, '.0%')} of {peak_tflops:g} TFLOP/s.")
+        del steps
 
-    def ours() -> float:
-        settings = [*overrides, "evaluate=retrieval", f"batch={_EVALUATION_BATCH}"]
-        return metaloom.evaluate(model, clips.folder / "photos.yaml", settings)[0]["t2v_r1"]
+    if "zero-shot" in parts:
+        recalls = {}
 
-    evaluations = {"transformers": partial(_plain_recall, model, files, machine), "metaloom": ours}
-    recalls = ", ".join(f"{name} {work():.1f}" for name, work in evaluations.items())
-    _show(f"Retrieval among {len(files)} photos, from files to scores", timed(evaluations, 1))
-    print(f"\nText to image R@1: {recalls}.")
+        def ours() -> None:
+            settings = [*overrides, "evaluate=retrieval", f"batch={_EVALUATION_BATCH}"]
+            recalls["metaloom"] = metaloom.evaluate(model, clips.folder / "photos.yaml", settings)[0][
+                "t2v_r1"
+            ]
+
+        def theirs(name: str, dtype: torch.dtype) -> None:
+            recalls[name] = _plain_recall(model, files, machine, dtype)
+
+        weights = {"transformers": torch.float32, "transformers, its weights cast": machine.dtype}
+        evaluations = {name: partial(theirs, name, dtype) for name, dtype in weights.items()}
+        _plain_recall(model, files[:1], machine, machine.dtype)  # Imports, and the files into memory.
+        import_module("metaloom.tools.commands.evaluate")
+        seconds = timed(evaluations | {"metaloom": ours}, 1)
+        _show(f"Retrieval among {len(files)} photos, from files to scores: {where}", seconds)
+        cast = ratios(seconds["transformers, its weights cast"], seconds["metaloom"])
+        print(f"\nmetaloom is {spread(cast, '.2f')} times as fast as transformers with its weights cast.")
+        print("Text to image R@1:", "; ".join(f"{name} {value:.1f}" for name, value in recalls.items()))
 
 
-def _show(title: str, seconds: dict[str, list[float]]) -> None:
+def _show_caching(seconds: Seconds) -> None:
+    cached = seconds["metaloom, gradients cached"]
+    print(f"\nGradient caching takes {spread(ratios(cached, seconds['metaloom']), '.2f')} times the step.")
+    if theirs := seconds.get("sentence-transformers, gradients cached"):
+        print(f"It is {spread(ratios(theirs, cached), '.2f')} times as fast as sentence-transformers'.")
+    else:
+        print("sentence-transformers is not installed, so it is left out.")
+
+
+def _show(title: str, seconds: Seconds) -> None:
     plain = seconds["transformers"]
     rows = [[name, spread(own, ".3g"), spread(ratios(plain, own), ".2f")] for name, own in seconds.items()]
     show(title, ["", "seconds", "speed-up"], rows)
@@ -123,33 +156,72 @@ def _steps(
         step.update(rate=0)  # The same work, and the contenders keep the same weights.
         return totals[entry, "vtc", "loss"] / (2 * size)
 
-    plain = hf.AutoModel.from_pretrained(name).to(machine.device).train()
+    attention = TRAINING_ATTENTION[machine.device.type]
+    plain = hf.AutoModel.from_pretrained(name, attn_implementation=attention).to(machine.device).train()
     plain.text_model.embeddings.token_embedding.requires_grad_(False)  # As in ours.
+    # At a rate of zero the contenders can share weights and moments, which would take 3 GB more.
+    for tower, own in ((plain.vision_model, model.vision), (plain.text_model, model.text_tower)):
+        tower.load_state_dict(own.body.state_dict(), assign=True)
     trained = [value for value in plain.parameters() if value.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
+    names = {value.data_ptr(): name for name, value in model.named_parameters()}
+    moments = step.optimizer.tensors()
+    for value in trained:
+        if own := names.get(value.data_ptr()):
+            kinds = ("step", "exp_avg", "exp_avg_sq")
+            optimizer.state[value] = {kind: moments[f"optimizer/{own}/{kind}"] for kind in kinds}
     [whole] = batches["whole"]
 
-    def theirs() -> torch.Tensor:
+    def theirs(loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
         pixels = whole.data.visual[:, 0].to(machine.device).permute(0, 3, 1, 2) / 127.5 - 1
-        with torch.autocast(machine.device.type, torch.bfloat16, enabled=machine.dtype != torch.float32):
-            loss = plain(whole.data.texts.tower.to(machine.device), pixels, return_loss=True).loss
+        loss = loss_of(whole.data.texts.tower.to(machine.device), pixels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
+    def plain_loss(ids: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
+        with _autocast(machine):
+            return plain(ids, pixels, return_loss=True).loss
+
     contenders = {
-        "transformers": theirs,
+        "transformers": partial(theirs, plain_loss),
         "metaloom": partial(ours, "whole", _NOT_DROPPING),
         "metaloom, half the patches dropped": partial(ours, "whole", _DROPPING),
         "metaloom, gradients cached": partial(ours, "cached", _NOT_DROPPING),
     }
+    if find_spec("sentence_transformers"):
+        loss = _their_cached_loss(plain, size // 4, machine)
+        contenders["sentence-transformers, gradients cached"] = partial(theirs, loss)
     return contenders, task.counts(replace(whole, dataset="whole", step=_NOT_DROPPING))["flops"]
 
 
-def _plain_recall(name: str, files: list[Path], machine: Machine) -> float:
-    model = hf.AutoModel.from_pretrained(name).to(machine.device)
+def _autocast(machine: Machine) -> torch.autocast:
+    return torch.autocast(machine.device.type, torch.bfloat16, enabled=machine.dtype != torch.float32)
+
+
+def _their_cached_loss(
+    plain: torch.nn.Module, micro_batch: int, machine: Machine
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """On the same towers and inputs. Autocast wraps each forward call, as their trainer has it."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+
+    class Towers(torch.nn.Module):
+        def forward(self, features: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            tower = plain.text_model if "input_ids" in features else plain.vision_model
+            with _autocast(machine):
+                return {"sentence_embedding": tower(**features).pooler_output.float()}
+
+    model = SentenceTransformer(modules=[Towers()], device=str(machine.device))
+    loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=micro_batch)
+    return lambda ids, pixels: loss([{"input_ids": ids}, {"pixel_values": pixels}], None)
+
+
+def _plain_recall(name: str, files: list[Path], machine: Machine, dtype: torch.dtype) -> float:
+    """Weights in fp32 run under autocast, as ours do."""
+    model = hf.AutoModel.from_pretrained(name, dtype=dtype).to(machine.device)
     processor = hf.SiglipImageProcessorPil.from_pretrained(name)
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(name)
     padding = {"padding": "max_length", "max_length": model.config.text_config.max_position_embeddings}
@@ -163,7 +235,7 @@ def _plain_recall(name: str, files: list[Path], machine: Machine) -> float:
 
     images, texts = [], []
     batches = DataLoader(files, _EVALUATION_BATCH, num_workers=machine.workers.count, collate_fn=read)
-    with torch.inference_mode(), machine.autocast():
+    with torch.inference_mode(), _autocast(machine) if dtype == torch.float32 else nullcontext():
         for pixels, ids in batches:
             images.append(model.vision_model(pixels.to(machine.device)).pooler_output)
             texts.append(model.text_model(ids.to(machine.device)).pooler_output)
