@@ -113,7 +113,8 @@ class VideoLanguageModel(nn.Module):
     ) -> Tensor:
         """Unit vectors [N, E]. `tokens` is what `text` makes of them, where the caller has that."""
         if self.text_tower:
-            return self.contrast.embed_text(self.text_tower(texts.tower, cached))
+            pooled = self.text_tower(texts.tower, cached) if cached else self.text_tower(texts.tower)
+            return self.contrast.embed_text(pooled)
         tokens = self.text(texts) if tokens is None else tokens
         return self.contrast.embed_text(tokens.sum(1) / texts.present.sum(1, keepdim=True))
 
