@@ -112,11 +112,6 @@ class Tokenizer:
             return str(tokenizers.decoders.WordPiece().decode(pieces))
         return str(self._backend.decode(ids, skip_special_tokens=False)).strip()
 
-    def single_token(self, word: str) -> int | None:
-        """The id of a word in mid-sentence, if the vocabulary has it whole."""
-        ids = self.answer_ids(word, 1)
-        return ids[0] if ids else None
-
     def answer_ids(self, answer: str, length: int) -> list[int] | None:
         """Its tokens in mid-sentence, filled up with end tokens. None if too many, or unknown."""
         ids = self._pieces(" " + answer.strip())

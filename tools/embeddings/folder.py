@@ -35,6 +35,10 @@ _SCHEMAS = {
 }
 _NOT_THE_JOB = ("model", "dataset", "counts", "format_version")
 """The first two may move."""
+_SMALL_ARRAYS = ("owners", "pairs", "similarity")
+
+_Part = tuple[dict[str, Any], dict[str, Any]]
+"""Its rows, and some of its arrays."""
 
 
 class EmbeddingFolder:
@@ -42,16 +46,24 @@ class EmbeddingFolder:
         self.path, self._parts = path, path / ".parts"
 
     def description(self) -> dict[str, Any]:
-        if not (self.path / DESCRIPTION).is_file():
+        if not self.is_finished:
             state = "is not finished. Run the same" if self._parts.is_dir() else "holds no embeddings. Run"
             raise InputError(f"{self.path} {state} `metaloom embed`.")
         return _read(self.path / DESCRIPTION)
 
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / DESCRIPTION).is_file()
+
     def begin(self, job: dict[str, Any]) -> bool:
-        """Refuses a folder that holds anything but this job's work. False if that is already done."""
+        """Refuses a folder that holds other work. True if the data has changed: its parts must judge."""
+        if self.is_finished:
+            self._tidy()
         found = next(filter(Path.is_file, [self.path / DESCRIPTION, self._parts / DESCRIPTION]), None)
-        if found and (found.parent == self.path or any(self._parts.glob("*.npz"))):
+        has_parts = any(self._parts.glob("*.npz"))
+        if found and (self.is_finished or has_parts):
             earlier, now = dict(flattened(_read(found))), dict(flattened(job))
+            is_other_data = has_parts and earlier.pop("samples", None) != now.pop("samples")
             changed = [
                 f"{key} {earlier.get(key)!r}, not {now.get(key)!r}"
                 for key in earlier | now
@@ -62,26 +74,43 @@ class EmbeddingFolder:
                     f"--out: {self.path} holds embeddings with {'; '.join(changed)}. "
                     "Choose another folder, or remove it."
                 )
-            if found.parent == self.path:
-                atomic.discard(self._parts)
-            return found.parent != self.path
+            return is_other_data
         if self.path.is_file() or any(each != self._parts for each in self.path.glob("*")):
             raise InputError(f"--out: {self.path} is not empty. Choose a new or empty folder.")
         with atomic.writing(self.path):
             self._parts.mkdir(parents=True, exist_ok=True)
         _write(self._parts / DESCRIPTION, job)
-        return True
+        return False
+
+    def reopen(self, job: dict[str, Any], stale: Sequence[int]) -> None:
+        """Leaves the folder as a kill would have, had it come before those parts were made."""
+        if self.is_finished:
+            starts = dict.fromkeys(_SCHEMAS, 0)
+            for path in sorted(self._parts.glob("*.npz")):
+                rows, arrays = _load(path)
+                for kind, count in (("media", len(rows["keys"])), ("text", len(rows["captions"]))):
+                    arrays[kind] = self.vectors(kind)[starts[kind] : starts[kind] + count]
+                    starts[kind] += count
+                _save(path, rows, arrays)
+            (self.path / DESCRIPTION).unlink()
+        for number in stale:
+            self._part(number).unlink()
+        _write(self._parts / DESCRIPTION, job)
 
     def has_part(self, number: int) -> bool:
         return self._part(number).is_file()
 
-    def write_part(self, number: int, found: Embeddings) -> None:
-        rows = {
+    def part_record(self, number: int) -> tuple[list[str], str]:
+        """The key of each clip that it left out, and the digest of its other samples."""
+        rows, _ = _load(self._part(number), ())
+        return [key for key, _ in rows["unreadable"]], rows["digest"]
+
+    def write_part(self, number: int, found: Embeddings, digest: str) -> None:
+        rows = {"digest": digest} | {
             name: getattr(found, name) for name in ("keys", "spans", "captions", "unreadable", "captions_cut")
         }
-        arrays = {name: getattr(found, name) for name in ("media", "text", "owners", "pairs", "similarity")}
-        with atomic.writing(self._part(number)), atomic.open_atomic(self._part(number)) as file:
-            np.savez(file, rows=np.frombuffer(json.dumps(rows).encode(), np.uint8), **arrays)
+        arrays = {name: getattr(found, name) for name in (*_SCHEMAS, *_SMALL_ARRAYS)}
+        _save(self._part(number), rows, arrays)
 
     def finish(self, job: dict[str, Any], parts: int, dataset: Path) -> dict[str, Any]:
         """Joins the parts, one at a time. The description comes last, and marks the folder as whole."""
@@ -109,8 +138,7 @@ class EmbeddingFolder:
                 scored = self.path / SCORED
                 write_yaml(scored, {"concat": [name_from(scored, dataset)], "similarity": SIMILARITY})
         _write(self.path / DESCRIPTION, job | {"counts": counts})
-        for left_over in [self._parts, *self.path.glob(".*.partial")]:
-            atomic.discard(left_over)
+        self._tidy()
         return counts
 
     def vectors(self, kind: str) -> np.ndarray:
@@ -126,28 +154,37 @@ class EmbeddingFolder:
                 )
                 if starts[-1] != len(self.vectors(kind)):
                     raise ValueError(f"it has {starts[-1]:,} rows, unlike {kind}.npy")
-                groups = starts.searchsorted(numbers, "right") - 1
-                return [
-                    file.read_row_group(group).slice(number - starts[group], 1).to_pylist()[0]
-                    for number, group in zip(numbers, groups.tolist(), strict=True)
-                ]
+                wanted, found = np.unique(numbers), dict[int, dict[str, Any]]()
+                groups = starts.searchsorted(wanted, "right") - 1
+                for group in np.unique(groups).tolist():
+                    own = wanted[groups == group]
+                    rows = file.read_row_group(group).take(own - starts[group]).to_pylist()
+                    found |= zip(own.tolist(), rows, strict=True)
+                return [found[number] for number in numbers]
         except (OSError, ValueError, pa.ArrowException) as error:
             raise InputError(f"{path} cannot be used ({error}). Copy it again, or embed anew.") from None
+
+    def _tidy(self) -> None:
+        """Where media was left out the parts stay, without their vectors, so that it can be added later."""
+        for left_over in self.path.glob(".*.partial"):
+            atomic.discard(left_over)
+        if not self.description()["counts"]["unreadable"]:
+            atomic.remove_folder(self._parts)
+        for path in self._parts.glob("*.npz"):
+            _save(path, *_load(path, _SMALL_ARRAYS))
 
     def _part(self, number: int) -> Path:
         return self._parts / f"{number:06}.npz"
 
-    def _each_part(self, parts: int) -> Iterator[tuple[dict[str, Any], Any]]:
-        for path in map(self._part, range(parts)):
-            with np.load(path) as arrays:
-                yield json.loads(arrays["rows"].tobytes()), arrays
+    def _each_part(self, parts: int, names: Sequence[str] = _SMALL_ARRAYS) -> Iterator[_Part]:
+        return (_load(self._part(number), names) for number in range(parts))
 
     def _join_vectors(self, kind: str, shape: tuple[int, int], parts: int) -> None:
         with atomic.open_atomic(self.path / f"{kind}.npy") as file:
             np.lib.format.write_array_header_1_0(
                 file, {"descr": "<f4", "fortran_order": False, "shape": shape}
             )
-            for _, arrays in self._each_part(parts):
+            for _, arrays in self._each_part(parts, [kind]):
                 file.write(arrays[kind].astype("<f4").tobytes())
 
     def _join_rows(self, kind: str, parts: int) -> None:
@@ -181,6 +218,16 @@ def weights_digest(model: nn.Module) -> str:
         values = tensors[name].flatten()
         digest.update(values[:: len(values) // 1000 + 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _save(path: Path, rows: dict[str, Any], arrays: dict[str, Any]) -> None:
+    with atomic.writing(path), atomic.open_atomic(path) as file:
+        np.savez(file, rows=np.frombuffer(json.dumps(rows).encode(), np.uint8), **arrays)
+
+
+def _load(path: Path, names: Sequence[str] = _SMALL_ARRAYS) -> _Part:
+    with np.load(path) as arrays:
+        return json.loads(arrays["rows"].tobytes()), {name: arrays[name] for name in names}
 
 
 def _write(path: Path, values: dict[str, Any]) -> None:

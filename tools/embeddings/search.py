@@ -5,17 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from metaloom.datasets.files.text import missing_file
-from metaloom.datasets.media.clips import ClipSampling, is_image, read_media
-from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.engine.machine import device_named
 from metaloom.errors import InputError
-from metaloom.models.tasks.pretrain.model.loading import load_model
-from metaloom.tools.embeddings.folder import EmbeddingFolder, weights_digest
-from metaloom.tools.terminal import say, table
-from metaloom.torch_internals import map_tensors
+from metaloom.models.tasks.pretrain.evaluation.config import InputSettings
+from metaloom.models.tasks.pretrain.inference import TrainedModel
+from metaloom.tools.embeddings.folder import DESCRIPTION, EmbeddingFolder, weights_digest
+from metaloom.tools.terminal import table
 
 _BLOCK_ROWS = 2**14
 
@@ -39,7 +36,11 @@ def search_folder(
     problems += [f"{path} holds no {among}."] * (not len(vectors))
     if problems:
         raise InputError(*problems)
-    queries = _embed(path, description, texts, media, model, device)
+    target, trained = device_named(device), _model_of(path, description, model)
+    trained.move_to(target)
+    queries = np.concatenate(
+        ([trained.embed_text(texts)] if texts else []) + ([trained.embed_media(list(media))] if media else [])
+    )
     for query, rows, scores in zip([*texts, *map(str, media)], *nearest(vectors, queries, top), strict=True):
         found = zip(rows.tolist(), scores.tolist(), folder.rows(kind, rows.tolist()), strict=True)
         yield query, [{"score": score, "row": row} | fields for row, score, fields in found]
@@ -71,44 +72,18 @@ def match_lines(matches: Sequence[Match]) -> Iterator[str]:
     )
 
 
-def _embed(
-    path: Path,
-    description: dict[str, Any],
-    texts: Sequence[str],
-    media: Sequence[Path],
-    given: Path | None,
-    device: str,
-) -> np.ndarray:
-    """With the model and the settings that made the stored embeddings."""
-    name, settings, target = (
-        given or Path(description["model"]),
-        description["settings"],
-        device_named(device),
-    )
+def _model_of(path: Path, description: dict[str, Any], given: Path | None) -> TrainedModel:
+    """With the weights and the settings that made the stored embeddings."""
+    name = given or Path(description["model"])
     if not given and name.is_absolute() and not name.exists():
         raise InputError(f"{path} was made with {name}, which is gone. Name a copy of it with --model.")
-    model, saved = load_model(name)
-    if weights_digest(model) != description["weights"]:
+    try:
+        settings = InputSettings.model_validate(description["settings"])
+    except ValueError:
+        raise InputError(f"{path / DESCRIPTION} has damaged settings. Copy it again.") from None
+    trained = TrainedModel(name, settings)
+    if weights_digest(trained.module) != description["weights"]:
         raise InputError(
             f"{name} does not have the weights that made {path}. Name those with --model, or embed anew."
         )
-    model.to(target)
-    found = []
-    with torch.no_grad():
-        for text in texts:
-            tokens = saved.tokenizer.encode(text, settings["max_tokens"], settings["prompt"])
-            if tokens.is_cut:
-                say(f"warning: '{text[:40]}...' is cut at {settings['max_tokens']} tokens.")
-            padded = pad_texts([tokens], saved.tokenizer.pad_id)
-            found.append(model.embed_text(map_tensors(lambda tensor: tensor.to(target), padded)))
-        for each in media:
-            sampling = ClipSampling(
-                1 if is_image(each) else settings["frames"],
-                settings["size"],
-                settings["crop"],
-                saved.preprocessing.resample,
-                key_frames=settings.get("key_frames", False),
-            )
-            clip = torch.tensor(read_media(each, sampling).frames, device=target)
-            found.append(model.embed_video(model.encode_video(clip[None])))
-    return torch.cat(found).cpu().numpy()
+    return trained

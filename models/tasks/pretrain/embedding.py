@@ -1,8 +1,9 @@
 """Embeds a whole dataset, a batch of its images or videos at a time, each with all its captions."""
 
 import contextlib
+import hashlib
 import itertools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from metaloom.datasets.loader.source import Job
 from metaloom.datasets.loader.workers import Workers
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.storage.dataset import MediaDataset, Sample
+from metaloom.datasets.storage.indexed.storage import IndexedStorage
 from metaloom.datasets.video_text.batch import pad_texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer, Tokens
 from metaloom.errors import BadSampleError
@@ -113,13 +115,38 @@ class EmbeddingSource:
         self.dataset.prefetch(indices)
 
     def example(self, index: int, rng: np.random.Generator) -> list[_Clip]:
+        return self._clips(index)
+
+    def collate(self, examples: list[list[_Clip]]) -> list[_Clip]:
+        return [clip for clips in examples for clip in clips]
+
+    def count_unreadable(self, indices: range, keys: Container[str]) -> int:
+        """Tries the samples that have these keys."""
+        count = 0
+        for index in (index for index in indices if self.key(index) in keys):
+            try:
+                count += sum(isinstance(clip.frames, str) for clip in self._clips(index))
+            except BadSampleError:
+                count += 1
+        return count
+
+    def digest(self, indices: range, but_keys: Container[str]) -> str:
+        """Of the other samples' keys, captions and media, so it stays when only those are mended."""
+        if not all(isinstance(shard.visual, IndexedStorage) for shard in self.dataset.shards):
+            return self.fingerprint  # Each row would cost several more reads, perhaps from a store.
+        digest = hashlib.sha256()
+        for index in (index for index in indices if self.key(index) not in but_keys):
+            samples = self.dataset.samples_with(index)
+            shard, row = self.dataset.locate(self.dataset.media_of(index))
+            pairs = [shard.pair_id(row, sample.caption) for sample in samples]
+            digest.update(repr((pairs, shard.visual.mark(row))).encode())
+        return digest.hexdigest()
+
+    def _clips(self, index: int) -> list[_Clip]:
         by_span: dict[Span, list[Sample]] = {}
         for sample in self.dataset.samples_with(index)[: None if self.all_captions else 1]:
             by_span.setdefault(sample.caption.span, []).append(sample)
         return list(map(self._clip, by_span.values()))
-
-    def collate(self, examples: list[list[_Clip]]) -> list[_Clip]:
-        return [clip for clips in examples for clip in clips]
 
     def _clip(self, samples: list[Sample]) -> _Clip:
         first, (shard, row) = samples[0], self.dataset.locate(samples[0].media)

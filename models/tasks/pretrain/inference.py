@@ -5,7 +5,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +15,13 @@ import torch
 from torch import Tensor
 
 from metaloom.datasets.loader.workers import Workers
-from metaloom.datasets.media.clips import ClipSampling, MediaSource, is_image, read_media
+from metaloom.datasets.media.clips import MediaSource, is_image, read_media
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.batch import Texts, pad_texts
 from metaloom.engine.config.reading import from_keywords
 from metaloom.engine.config.settings import Settings
 from metaloom.engine.task import Prediction, Trained
-from metaloom.errors import BadSampleError, InputError
+from metaloom.errors import BadSampleError, InputError, some_of
 from metaloom.models.tasks.pretrain.embedding import Embedder, Embeddings, EmbeddingSource
 from metaloom.models.tasks.pretrain.evaluation.captioning import CaptionWriter, caption_problems
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, InputSettings
@@ -33,6 +34,8 @@ from metaloom.models.tasks.pretrain.objectives.registry import load_teachers, ob
 from metaloom.models.tasks.pretrain.objectives.targets.base import VisualTarget
 from metaloom.models.vision.encoder import check_size
 from metaloom.torch_internals import map_tensors
+
+logger = logging.getLogger("metaloom")
 
 Media = MediaSource | str | os.PathLike[str]
 """An image or video file, a folder of frames, a PIL image, or uint8 RGB frames [T, H, W, 3] or [H, W, 3].
@@ -55,11 +58,12 @@ class TrainedModel(Trained):
 
     eval_settings = EvaluationSettings
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, inputs: InputSettings | None = None) -> None:
+        """`inputs` stand in for what training did, except that an image stays one frame."""
         self._folder, saved = read_model_config(folder)
-        self._saved, self._device = saved, torch.device("cpu")
-        self._architecture, self._preprocessing = saved.architecture, saved.preprocessing
-        self._tokenizer = saved.tokenizer
+        self._saved, self._device, self._inputs = saved, torch.device("cpu"), inputs or InputSettings()
+        self._architecture, self._tokenizer = saved.architecture, saved.tokenizer
+        self._preprocessing, self._video_usage = saved.preprocessing.with_settings(self._inputs, False)
 
     @cached_property
     def module(self) -> VideoLanguageModel:  # type: ignore[override]
@@ -106,7 +110,7 @@ class TrainedModel(Trained):
     def embed_text(self, text: str | Sequence[str]) -> np.ndarray:
         """A unit vector [E] for one text, or [N, E] for several."""
         self._saved.require("contrast", "vtc")
-        batches = self._captions(text, self._preprocessing.usage_for(is_image=False).prompt)
+        batches = self._captions(text, self._video_usage.prompt)
         return _joined(list(map(self.module.embed_text, batches)), not isinstance(text, str))
 
     def embed_dataset(self, data: str | os.PathLike[str], *, workers: int = 1, **settings: Any) -> Embeddings:
@@ -131,15 +135,15 @@ class TrainedModel(Trained):
         """
         model, rows = self.module, []
         self._saved.require("contrast" if "contrast" in model.heads else "match", "vtm")
-        embedded: dict[str, Tensor] = {}
+        batches = cache(lambda prompt: self._captions(text, prompt))
+        embedded = cache(lambda prompt: torch.cat(list(map(model.embed_text, batches(prompt)))))
         for video, prompt in self._videos(media, frames, size):
             if "match" in model.heads:
-                batches = self._captions(text, prompt)
-                rows += [torch.cat([self._match(one, texts) for texts in batches])[None] for one in video]
-                continue
-            if prompt not in embedded:
-                embedded[prompt] = torch.cat(list(map(model.embed_text, self._captions(text, prompt))))
-            rows.append(model.embed_video(video) @ embedded[prompt].T)
+                rows += [
+                    torch.cat([self._match(one, each) for each in batches(prompt)])[None] for one in video
+                ]
+            else:
+                rows.append(model.embed_video(video) @ embedded(prompt).T)
         return _joined(rows, _are_several(media), not isinstance(text, str))
 
     @torch.no_grad()
@@ -199,7 +203,7 @@ class TrainedModel(Trained):
             excess = f"The text goes on past the model's {self._preprocessing.max_tokens} tokens."
             if self._tokenizer.mask_id in self._tokenizer.encode_blanks(text, sys.maxsize).ids[:-2]:
                 raise InputError(f"{excess} Shorten it.")
-            logging.getLogger("metaloom").warning("%s The question's start is left out.", excess)
+            logger.warning("%s The question's start is left out.", excess)
         texts = self._take(pad_texts([tokens], self._tokenizer.pad_id))
         places = (texts.ids == self._tokenizer.mask_id).nonzero()[None, :, 1]
         inputs = self.module.fusion_inputs(video, self.module.text(texts), texts.present)
@@ -219,14 +223,14 @@ class TrainedModel(Trained):
                 yield _Videos(self.module.encode_video(self._take(torch.stack(batch))), usage.prompt)
 
     def _clip(self, media: Media, frames: int | None, size: int | None, form: str) -> tuple[Usage, Tensor]:
-        source, preprocessing = (
-            Path(media) if isinstance(media, str | os.PathLike) else media,
-            self._preprocessing,
-        )
+        source = Path(media) if isinstance(media, str | os.PathLike) else media
         try:
-            usage = preprocessing.usage_for(is_image(source), form)
+            preprocessing, usage = self._preprocessing.with_settings(
+                self._inputs, is_still := is_image(source), form
+            )
+            usage = usage.model_copy(update={"frames": 1} if is_still else {})
             count = usage.frames if frames is None else frames
-            sampling = ClipSampling(count, size or preprocessing.size, usage.crop, preprocessing.resample)
+            sampling = replace(preprocessing.sampling(usage), frames=count, size=size or preprocessing.size)
             return usage, torch.tensor(read_media(source, sampling).frames)
         except BadSampleError as error:
             raise InputError(str(error)) from None
@@ -238,6 +242,8 @@ class TrainedModel(Trained):
         if wrong := [place for place, each in enumerate(texts) if not isinstance(each, str)]:
             raise InputError(f"Text {wrong[0]} is {texts[wrong[0]]!r}. Give strings.")
         tokens = [self._tokenizer.encode(text, self._preprocessing.max_tokens, prompt) for text in texts]
+        if cut := [f"'{text[:40]}...'" for text, own in zip(texts, tokens, strict=True) if own.is_cut]:
+            logger.warning("Cut at %d tokens: %s.", self._preprocessing.max_tokens, some_of(cut))
         batches = (tokens[at : at + _TEXTS_AT_ONCE] for at in range(0, len(tokens), _TEXTS_AT_ONCE))
         return [self._take(pad_texts(batch, self._tokenizer.pad_id)) for batch in batches]
 

@@ -43,8 +43,8 @@ def test_blanks(text, limit, expected):
 
 
 def test_single_tokens():
-    assert TOKENIZER.word(TOKENIZER.single_token("Dog")) == "dog"
-    assert [TOKENIZER.single_token(word) for word in ("dogs", "red dog", "犬", "")] == [None] * 4
+    assert TOKENIZER.word(*TOKENIZER.answer_ids("Dog", 1)) == "dog"
+    assert [TOKENIZER.answer_ids(word, 1) for word in ("dogs", "red dog", "犬", "")] == [None] * 4
 
 
 def test_what_cannot_work_is_refused():

@@ -88,5 +88,5 @@ def test_published_tokenizers_agree_with_transformers(name):
     assert ours.encode(text, 6).ids.tolist() == theirs(text, truncation=True, max_length=6)["input_ids"]
     blank = theirs(f"a {theirs.mask_token} runs")["input_ids"]
     assert ours.encode_blanks("a [MASK] runs", 32).ids.tolist() == blank
-    assert ours.single_token("dog") == theirs("a dog")["input_ids"][2]
+    assert ours.answer_ids("dog", 1) == theirs("a dog")["input_ids"][2:3]
     assert ours.mask_id not in ours.encode(f"a {theirs.mask_token}", 32).ids

@@ -188,3 +188,37 @@ def test_score_takes_many_media_and_goes_on_past_a_bad_one(towers, photos, tmp_p
     assert rows[1]["match"] == pytest.approx(
         metaloom.load(towers["CLIP"]).score(photos[1][1], "red"), abs=1e-5
     )
+
+
+def test_mended_media_is_added_and_other_changes_are_refused(towers, photos, command, tmp_path):
+    media = shutil.copytree(photos[1][0].parent, tmp_path / "media")
+    data = write_yaml(tmp_path, media_folder="media", caption=str(photos[0].with_name("captions.csv")))
+
+    def embed(name):
+        command("embed", towers["CLIP"], data, "--out", tmp_path / name, "batch=2", "workers=0")
+        return len(np.load(tmp_path / name / "media.npy"))
+
+    (media / "p11.png").write_bytes(b"no picture")
+    (media / "p30.png").write_bytes(bytes((media / "p30.png").stat().st_size))
+    assert embed("out") == embed("out") == 38
+    assert not any("media" in np.load(part) for part in tmp_path.glob("out/.parts/*.npz"))
+    shutil.copy(photos[1][30], media)  # The dataset's fingerprint stays, since the size does.
+    assert embed("out") == 39
+    shutil.copy(photos[1][11], media)
+    (media / "p39.png").write_bytes(photos[1][39].read_bytes() + b"edited")
+    with pytest.raises(metaloom.InputError, match="of other media or captions"):
+        embed("out")
+    shutil.copy(photos[1][39], media)
+    assert embed("out") == embed("fresh") == 40
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "fresh")
+
+
+def test_queries_get_the_folders_settings_and_a_cut_text_is_warned_of(towers, command, tmp_path, caplog):
+    video = write_video(tmp_path / "media/a.mp4")
+    video.with_suffix(".txt").write_text(caption := "a red circle rests on sand")
+    settings = "frames=3", "size=32", "crop=pad", "prompt=stone", "max_tokens=6", "workers=0"
+    data = write_yaml(tmp_path, media_folder="media")
+    command("embed", towers["CLIP"], data, "--out", out := tmp_path / "out", *settings)
+    for query in (["--media", video], ["--text", caption, "--among=captions"]):
+        assert json.loads(command("search", out, "--json", *query))["score"] == pytest.approx(1, abs=1e-6)
+    assert f"Cut at 6 tokens: '{caption}" in caplog.text
