@@ -10,7 +10,7 @@ import torch
 from benchmarks.speed.clips import Clips
 
 PARTS = ["loaders", "images", "videos", "steps", "towers", "zero-shot", "saves"]
-MSRVTT = Path("../shared/data/msrvtt")
+MSRVTT = Path(os.environ.get("DATA", "data"), "msrvtt")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all of {', '.join(PARTS)}")
@@ -21,8 +21,18 @@ parser.add_argument(
 parser.add_argument(
     "--peak-tflops", type=float, help="the GPU's rated bf16 speed, such as 989 for an H100 SXM"
 )
-parser.add_argument("--videos", type=Path, default=MSRVTT / "videos", help="a folder of short mp4 files")
-parser.add_argument("--captions", type=Path, default=MSRVTT / "videos_captions.json", help="{stem: [text]}")
+parser.add_argument(
+    "--videos",
+    type=Path,
+    default=MSRVTT / "videos",
+    help="a folder of short mp4 files; by default $DATA/msrvtt/videos",
+)
+parser.add_argument(
+    "--captions",
+    type=Path,
+    default=MSRVTT / "videos_captions.json",
+    help="{stem: [text]}; by default $DATA/msrvtt/videos_captions.json",
+)
 parser.add_argument("--released", type=Path, help="a checkout of commit 64a4913, to time its video reader")
 parser.add_argument("--towers", default="google/siglip2-base-patch16-224", help="a SigLIP's name or folder")
 options = parser.parse_args()
@@ -30,9 +40,7 @@ parts = options.parts or PARTS
 if not set(parts) <= set(PARTS):
     parser.error(f"choose parts from {', '.join(PARTS)}")
 if not (options.captions.is_file() and any(options.videos.glob("*.mp4"))):
-    parser.error(
-        f"it needs mp4 files in {options.videos}, and {options.captions}. Set --videos and --captions"
-    )
+    parser.error(f"it needs mp4 files in {options.videos}, and {options.captions}. Set $DATA, or both flags")
 if options.device == "cuda" and not torch.cuda.is_available():
     parser.error("this torch sees no GPU")
 

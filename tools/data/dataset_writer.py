@@ -29,10 +29,11 @@ def refuse_to_replace(out: Path) -> None:
         is_ours = (
             isinstance(earlier, dict) and "format" in earlier and not STORAGES.keys().isdisjoint(earlier)
         )
-        if not is_ours or "where" in earlier:
-            raise InputError(
-                f"{out} exists and is not from metaloom data. Choose another --out, or remove it."
-            )
+        fix = "Choose another --out, or remove it."
+        if not is_ours:
+            raise InputError(f"{out} exists and is not from metaloom data. {fix}")
+        if added := [key for key in ("where", "similarity", "linelist") if key in earlier]:
+            raise InputError(f"{out} has been given a `{added[0]}`, which would be lost. {fix}")
 
 
 def name_from(out: Path, file: File) -> str:

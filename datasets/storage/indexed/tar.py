@@ -34,7 +34,7 @@ from metaloom.errors import InputError, did_you_mean, some_of
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY&" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
 }
 _TEXTS = ("txt", "text", "caption", "srt", "vtt")

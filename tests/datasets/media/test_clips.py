@@ -66,9 +66,12 @@ def test_a_random_crop_is_pillows_resizing_of_one_square(shape, resample, roundi
     assert sum(np.abs(frame - np.asarray(image)).max() <= rounding for image in resized) == 1
 
 
+@pytest.mark.parametrize("is_real", [False, True])
 @pytest.mark.parametrize(("crop", "levels_off"), [("center", 2.5), ("squash", 1)])
-def test_scaled_decoding_stays_close_to_pillow(shared, crop, levels_off):
-    for path in sorted((shared / "data/coco/val2017").iterdir())[:5]:
+def test_scaled_decoding_stays_close_to_pillow(request, tmp_path, is_real, crop, levels_off):
+    Image.fromarray(noise(0)).resize((1000, 750)).save(tmp_path / "smooth.jpg")
+    folder = request.getfixturevalue("shared") / "data/coco/val2017" if is_real else tmp_path
+    for path in sorted(folder.iterdir())[:5]:
         fast, exact = (
             read_media(source, ClipSampling(1, 112, crop)).frames for source in (path, Image.open(path))
         )
@@ -132,12 +135,13 @@ SIZE_AT = JPEG.index(b"\xff\xc0") + 5
     [
         (JPEG[: len(JPEG) // 2], "cut short"),
         (JPEG[:900] + JPEG[-2:], "cut short"),
+        (saved(Image.fromarray(noise(0, 64, 64)), "JPEG", progressive=True)[:1500], "cut short"),
         (saved(Image.fromarray(noise(0)), "PNG")[:300], "cannot be decoded"),
         (JPEG[:SIZE_AT] + b"\xea\x60" * 2 + JPEG[SIZE_AT + 4 :], "60000x60000 pixels is over the limit"),
         (saved(Image.new("L", (8, 8)), "EPS"), "not an image"),
         (b"", "empty"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_images_are_refused(data, message):
     with pytest.raises(BadSampleError, match=message):

@@ -6,7 +6,8 @@ import struct
 import av
 import pytest
 from PIL import Image
-from tests.datasets.media.video_files import FORMS, Pipe, middles, numbered, numbers, write_numbered
+from tests.datasets.media.video_files import FORMS, RATE, Pipe, middles, numbered, numbers, write_numbered
+from tests.datasets.sample_files import write_video
 
 from metaloom.datasets.captions.caption import WHOLE
 from metaloom.datasets.media.clips import is_image
@@ -143,3 +144,31 @@ def test_pages_are_no_animation(tmp_path, kind):
     first, second = (Image.fromarray(numbered(number)) for number in (5, 6))
     first.save(tmp_path / "a", kind, save_all=True, append_images=[second])
     assert is_image(tmp_path / "a") and numbers(tmp_path / "a", positions=[0]) == [5]
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "pixels"),
+    [("mp4", "libsvtav1", "yuv420p"), ("webm", "libsvtav1", "yuv420p"), ("mp4", "libx264", "yuv420p10le")],
+)
+def test_av1_and_ten_bits(form, codec, pixels):
+    assert numbers(write_numbered(io.BytesIO(), form, range(40), codec=codec, pixels=pixels)) == middles(
+        0, 40
+    )
+
+
+def test_frames_that_an_edit_list_hides_are_not_shown():
+    """A cut between key frames, with no new encoding, keeps the frames that lead up to it."""
+    cut = io.BytesIO()
+    with av.open(io.BytesIO(write_numbered(io.BytesIO(), "mp4"))) as whole, av.open(cut, "w", "mp4") as part:
+        stream = part.add_stream_from_template(whole.streams.video[0])
+        for packet in (each for each in whole.demux() if each.size):
+            shift = int(20 / RATE / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            part.mux(packet)
+    assert numbers(cut.getvalue()) == middles(20, 100)
+
+
+def test_an_mp4_that_ends_before_its_index_is_refused(tmp_path):
+    video = write_video(tmp_path / "a.mp4").read_bytes()
+    with pytest.raises(BadSampleError):
+        numbers(video[: video.index(b"moov") - 4])

@@ -55,14 +55,15 @@ def middles(first, end):
     return [int(first + (part + 0.5) * (end - first) / 32) for part in range(32)]
 
 
-def write_numbered(file, form, shown=range(100), delay=0, sound=0):
+def write_numbered(file, form, shown=range(100), delay=0, sound=0, codec=None, pixels="yuv420p"):
     """Frame n appears n + `delay` frames after the start of `sound` frames of silence."""
-    container_format, codec, sound_codec, options = FORMS[form]
+    container_format, usual, sound_codec, options = FORMS[form]
+    codec = codec or usual
     with av.open(file, "w", container_format, options=options) as container:
-        quick = {"deadline": "realtime"} if codec == "libvpx" else {}
+        quick = {"libvpx": {"deadline": "realtime"}, "libsvtav1": {"preset": "12"}}.get(codec, {})
         video = container.add_stream(codec, rate=RATE, width=64, height=48, options={"g": "12", **quick})
         video.thread_count = 1
-        video.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+        video.pix_fmt = "rgb8" if codec == "gif" else pixels
         if sound := sound if sound_codec else 0:
             audio = container.add_stream(sound_codec, rate=48000, layout="mono", bit_rate=32000)
         for time in range(max(sound, delay + shown[-1] + 1)):

@@ -1,7 +1,5 @@
-import subprocess
-import sys
-
 import pytest
+from tests.engine.jobs import Job
 
 from metaloom.engine.config.reading import from_keywords
 from metaloom.engine.config.settings import ConfigPath, Settings
@@ -84,18 +82,9 @@ def test_letter_case_and_encoding_make_no_difference(write):
 
 def test_all_problems_come_at_once_with_their_places(write):
     path = write("log_evry: 3\ntrain:\n  videos:\n    objectives: [mlm, mvm_hgo]\n    data: gone.yaml\n")
-    command = [
-        sys.executable,
-        "-m",
-        "metaloom",
-        "train",
-        path,
-        "save_every=soon",
-        "model.text.tokenizer=no.txt",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert len(done.stderr.splitlines()) == 5
+    with Job(["train", path, "save_every=soon", "model.text.tokenizer=no.txt"]) as job:
+        errors = job.finish(2)
+    assert len(errors.splitlines()) == 5
     for expected in (
         "mine.yaml, line 2: log_evry: unknown key. Did you mean 'log_every'?",
         "line 5: train.videos.objectives: 'mvm_hgo' is not an objective. Did you mean 'mvm_hog'?",
@@ -103,7 +92,7 @@ def test_all_problems_come_at_once_with_their_places(write):
         "command line: save_every: write a number of steps",
         "no.txt does not exist",
     ):
-        assert expected in done.stderr
+        assert expected in errors
 
 
 @pytest.mark.parametrize(

@@ -241,3 +241,19 @@ def test_lint_says_what_the_swinbert_files_lack(shared, data):
 def test_a_set_with_sidecars_and_no_captions_loads(shared):
     dataset = TsvDataset(shared / "data/tsv/scene_graph_benchmark/train.yaml")
     assert len(dataset) == 3 and dataset[0]["key"] == "000000522418" and dataset[0]["frames"].std() > 10
+
+
+def test_lint_says_which_files_that_rows_name_are_missing(tmp_path, data):
+    write_rows(tmp_path / "a.tsv", [(f"videos/{n}.avi",) * 2 for n in range(3)])
+    status, out, _ = data("lint", write_yaml(tmp_path, img="a.tsv"))
+    assert status == 1 and "row 0: videos/0.avi does not exist" in out and "3 of the 3 rows checked" in out
+
+
+@pytest.mark.parametrize("added", ["where: key != k0", "similarity: similarity.npy", "linelist: rows.txt"])
+def test_yaml_keeps_what_was_added_by_hand(tmp_path, data, added):
+    write_images(tmp_path / "media", 2)
+    command = "yaml", "--from", tmp_path / "media", "--out", (out := tmp_path / "d.yaml")
+    assert data(*command)[0] == data(*command)[0] == 0
+    out.write_text(text := f"{out.read_text()}{added}\n")
+    status, _, errors = data(*command)
+    assert (status, out.read_text()) == (2, text) and f"`{added.partition(':')[0]}`" in errors

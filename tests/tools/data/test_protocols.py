@@ -122,6 +122,39 @@ def karpathy(folder, name, count):
     return [f"val2014/{photo['filename']}" for photo in photos]
 
 
+def msrvtt(folder):
+    lines = (f"ret{n},msr{n},video{n},a cat\n" for n in range(1000))
+    (folder / "MSRVTT_JSFUSION_test.csv").write_text("key,vid_key,video_id,sentence\n" + "".join(lines))
+    return [f"video{n}.mp4" for n in range(1000)]
+
+
+def didemo(folder):
+    names = [f"{n}@N04_1.{'m4v' * (n % 2)}" for n in range(1010)]
+    records = [{"video": name, "description": text} for text in ("a cat. ", "it sits") for name in names]
+    (folder / "test_data.json").write_text(json.dumps(records))
+    (folder / "test_list.txt").write_text("\n".join(names[:1004]))
+    return names
+
+
+def activitynet(folder):
+    videos = {f"v_{n:011}": {"sentences": ["A cat.", " It sits."]} for n in range(4917)}
+    (folder / "val_1.json").write_text(json.dumps(videos))
+    return [f"{key[2:]}.mp4" for key in videos]
+
+
+def ucf101(folder):
+    names = [f"ApplyEye{n % 101}/v_{n}.avi" for n in range(3783)]
+    (folder / "testlist01.txt").write_text("\r\n".join(names))
+    return names
+
+
+def hmdb51(folder):
+    for name in range(51):
+        lines = (f"{n}.avi {min(n, 2)} \n" for n in range(32))
+        (folder / f"brush_{name}_test_split1.txt").write_text("".join(lines))
+    return [f"brush_{name}/{n}.avi" for name in range(51) for n in range(32)]
+
+
 def ssv2(folder):
     videos = [
         {"id": str(n), "label": "moving a cup", "template": f"Moving [something], by {n % 174}"}
@@ -136,6 +169,11 @@ def ssv2(folder):
     [
         ("msvd", lambda folder: msvd(folder, True), 670, 27763, "a cat 0"),
         ("msvd", lambda folder: msvd(folder, False), 670, 27763, "a cat 0"),
+        ("msrvtt-1ka", msrvtt, 1000, 1000, "a cat"),
+        ("didemo", didemo, 1004, 1004, "a cat. it sits"),
+        ("activitynet", activitynet, 4917, 4917, "A cat. It sits."),
+        ("ucf101", ucf101, 3783, 3783, "apply eye0"),
+        ("hmdb51", hmdb51, 1530, 1530, "brush 0"),
         ("vatex", vatex, 1500, 15000, "a cat"),
         ("flickr30k", lambda folder: karpathy(folder, "flickr30k", 1000), 1000, 5000, "A cat."),
         ("coco", lambda folder: karpathy(folder, "coco", 5000), 5000, 25000, "A cat."),

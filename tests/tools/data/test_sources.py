@@ -1,3 +1,4 @@
+import bz2
 import json
 import shutil
 import tarfile
@@ -21,6 +22,7 @@ from tests.datasets.shard_files import (
     write_webdataset,
 )
 
+from metaloom import TsvDataset
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.storage.indexed.tar import TarStorage
 
@@ -190,3 +192,11 @@ def test_real_sources_become_datasets(shared, tmp_path, data, source, name, samp
     assert data("yaml", "--from", shared / "data" / source, "--out", tmp_path / "d.yaml")[0] == 0
     status, out, _ = data("lint", tmp_path / f"{name}.yaml", "--quick", "--json")
     assert (status, json.loads(out)["problems"], json.loads(out)["summary"]["samples"]) == (0, [], samples)
+
+
+@pytest.mark.parametrize("level", [1, 9])
+def test_bzip2_of_any_level_is_packed(tmp_path, data, level):
+    tar = write_tar(tmp_path / "a.tar", [("a.jpg", image_bytes(70)), ("a.txt", "one")])
+    (tmp_path / "b.tar.bz2").write_bytes(bz2.compress(tar.read_bytes(), level))
+    assert data("pack", tmp_path / "b.tar.bz2", "--out", tmp_path / "d.yaml")[0] == 0
+    assert pairs(TsvDataset(tmp_path / "d.yaml")) == [("a", "one")]

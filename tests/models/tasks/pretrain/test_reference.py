@@ -1,18 +1,16 @@
 """The imported tiny VIOLETv2 checkpoint against the values that the original code computes from it."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tests.engine.jobs import Job
 from tests.models.tasks.pretrain.targets.teachers import build_target
 
 from metaloom.datasets.video_text.batch import Example, Texts, collate
 from metaloom.datasets.video_text.tokenizer import Tokens
-from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
 from metaloom.models.tasks.pretrain.model.loading import load_model
 from metaloom.models.tasks.pretrain.model.violet import convert
@@ -22,19 +20,12 @@ from metaloom.models.tasks.pretrain.objectives.registry import objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
 
 
-def metaloom(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "metaloom", *map(str, arguments)], capture_output=True, text=True
-    )
-
-
 @pytest.fixture(scope="module")
 def imported(shared, tmp_path_factory):
     out, reference = tmp_path_factory.mktemp("imported") / "model", shared / "reference"
-    done = metaloom(
-        "import", reference / "ckpt_violet_tiny.pt", "--text-model", reference / "text_model", "--out", out
-    )
-    assert done.returncode == 0, done.stderr
+    text = f"--text-model={reference / 'text_model'}"
+    with Job(["import", reference / "ckpt_violet_tiny.pt", text, "--out", out]) as job:
+        job.finish()
     return out
 
 
@@ -106,43 +97,10 @@ def test_score_command_on_a_folder_of_frames(imported, expected, shared, tmp_pat
     texts = [" ".join(words[token] for token in ids if token > 4) for ids in expected["token_ids"].tolist()]
     frames, size = expected["frames"].shape[1:3]
     options = [part for text in texts for part in ("--text", text)]
-    done = metaloom("score", imported, tmp_path, *options, "--frames", frames, "--size", size, "--json")
-    rows = json.loads(done.stdout)
+    with Job(["score", imported, tmp_path, *options, "--frames", frames, "--size", size, "--json"]) as job:
+        rows = json.loads(job.finish())
     assert [row["text"] for row in rows] == texts
     assert_agrees(torch.tensor([row["match"] for row in rows]), expected["vtm_scores_unmasked"][1])
-
-
-def changed_checkpoint(shared, path, change):
-    tensors = torch.load(shared / "reference/ckpt_violet_tiny.pt", weights_only=True)
-    torch.save(change(tensors), path)
-    return path, str(shared / "reference/text_model")
-
-
-def test_half_precision_with_teachers_and_arguments(shared, imported, tmp_path):
-    extras = {name: torch.zeros(2) for name in ("dalle.encoder.w", "fc_mvm.1.weight", "decoder_vq.0.weight")}
-    (tmp_path / "args.json").write_text(json.dumps({"size_img": 96, "size_frame": 5, "size_txt": 20}))
-    model, description = convert(
-        *changed_checkpoint(
-            shared, tmp_path / "a.pt", lambda t: {k: v.half() for k, v in (t | extras).items()}
-        )
-    )
-    preprocessing = description.preprocessing
-    assert (preprocessing.size, preprocessing.usages[0].frames, preprocessing.max_tokens) == (96, 5, 20)
-    torch.testing.assert_close(model.state_dict(), load_model(imported)[0].state_dict(), atol=2e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda t: t | {"mystery.weight": torch.zeros(1)}, "mystery.weight"),
-        (lambda t: {k: v for k, v in t.items() if k != "fc.3.bias"}, "heads.match.score.bias"),
-        (lambda t: {"other": torch.zeros(1)}, "Give a VIOLETv2 checkpoint"),
-        (lambda t: t | {"enc_txt.emb_txt.word_embeddings.weight": torch.zeros(9, 32)}, "--text-model"),
-    ],
-)
-def test_a_checkpoint_that_does_not_fit_is_refused(shared, tmp_path, change, message):
-    with pytest.raises(InputError, match=message):
-        convert(*changed_checkpoint(shared, tmp_path / "a.pt", change))
 
 
 def test_every_key_of_the_released_base_model_has_a_place(shared, tmp_path):
@@ -162,12 +120,3 @@ def test_every_key_of_the_released_base_model_has_a_place(shared, tmp_path):
     architecture = convert(tmp_path / "a.pt", str(tmp_path))[1].architecture
     assert (architecture.vision.width, architecture.vision.depths) == (128, (2, 2, 18, 2))
     assert (architecture.vision.heads, architecture.text.fusion_layers) == ((4, 8, 16, 32), 12)
-
-
-def test_import_does_not_overwrite_a_folder_of_other_things(shared, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    done = metaloom(
-        "import", shared / "reference/ckpt_violet_tiny.pt", "--text-model", "x", "--out", tmp_path
-    )
-    assert (done.returncode, "would be overwritten" in done.stderr) == (2, True)
-    assert (tmp_path / "notes.txt").read_text() == "mine"

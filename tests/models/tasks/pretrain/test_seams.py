@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from tests.engine.jobs import Run
 from tests.models.tasks.pretrain.seams.brightness import Brightness
 from tests.models.tasks.pretrain.seams.conv_encoder import ConvShape
 from tests.models.tasks.pretrain.seams.gru_encoder import GruShape
+from tests.tiny_towers import LAYERS
 
 import metaloom
 from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES
@@ -54,8 +56,11 @@ def test_a_new_text_encoder_trains_and_loads(train_tiny, monkeypatch):
     assert first @ second < 0.999
 
 
-def test_fusion_is_built_when_an_objective_first_needs_it(train_tiny, tiny_data, shared):
-    bert = shared / "reference/text_model"
+def test_fusion_is_built_when_an_objective_first_needs_it(train_tiny, tiny_data, tmp_path):
+    words, bert = (tiny_data / "data/vocab.txt").read_text(), tmp_path
+    config = transformers.BertConfig(vocab_size=len(words.split()), **LAYERS)
+    transformers.BertForMaskedLM(config).save_pretrained(bert)
+    (bert / "vocab.txt").write_text(words)
     text = ("model.text=null", f"model.text.pretrained={bert}", "val=null", "train.videos=null")
     run = train_tiny(*text, "train.images.objectives=[vtc]", "optimizer.groups.fusion.lr_scale=2", "steps=1")
     assert not [name for name in weights(run) if name.startswith("fusion.")]

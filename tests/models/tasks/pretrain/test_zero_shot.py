@@ -2,18 +2,18 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
 import metaloom
 from metaloom.datasets.media.clips import read_media
 from metaloom.models.tasks.pretrain.evaluation import scoring
 from metaloom.models.tasks.pretrain.model.loading import load_model
+from metaloom.tools.cli import app
 from metaloom.tools.commands.score_table import protocol_note
 from metaloom.tools.data.pack import pack
 
@@ -204,13 +204,29 @@ def test_open_answers_and_blanks(train_tiny, tiny_data, gallery, tmp_path):
     assert (result["answer_accuracy"], result["protocol"]["answers_outside_vocabulary"]) == (0.5, 1)
 
 
+@pytest.mark.parametrize("is_real", [False, True])
 @pytest.mark.parametrize(
-    ("file", "metric"),
-    [("msvd-qa", "answer_accuracy"), ("tgif-action", "choice_accuracy"), ("msrvtt-retrieval", "t2v_r1")],
+    ("file", "metric", "record"),
+    [
+        ("msvd-qa", "answer_accuracy", {"question": "what moves?", "answer": 1}),
+        (
+            "tgif-action",
+            "choice_accuracy",
+            {"question": "?", "option_0": "red", "option_1": "a", "answer": 1},
+        ),
+        ("msrvtt-retrieval", "t2v_r1", {"caption": "a ring"}),
+    ],
 )
-def test_violet_annotation_files_load_as_they_are(tiny_run, tiny_data, shared, tmp_path, file, metric):
+def test_violet_annotation_files_load_as_they_are(
+    tiny_run, tiny_data, request, tmp_path, file, metric, record, is_real
+):
     """The files come without their videos, so three of their keys get one of ours."""
-    annotations = shared / f"data/tsv/violet/txt_{file}.json"
+    annotations = (
+        request.getfixturevalue("shared") / "data/tsv/violet" if is_real else tmp_path
+    ) / f"txt_{file}.json"
+    if not is_real:
+        splits = {split: [{"video": f"{split}{n}", **record} for n in range(4)] for split in ("train", "val")}
+        annotations.write_text(json.dumps(splits | ({"vocab": ["red", "ring"]} if "qa" in file else {})))
     records = json.loads(annotations.read_text())["train"]
     keys = list(dict.fromkeys(record["video"] for record in records))[:3]
     (tmp_path / "img.tsv").write_text(
@@ -235,8 +251,8 @@ def test_an_unreadable_video_is_counted_and_left_out(tiny_run, gallery, tmp_path
 
 def test_the_command_repeats_the_last_validation_of_training(tiny_run, tiny_data):
     data = [str(tiny_data / f"data/{name}.val.yaml") for name in ("images", "videos")]
-    command = [sys.executable, "-m", "metaloom", "eval", tiny_run, *data, "threads=1", "--json"]
-    results = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
+    command = ["eval", str(tiny_run), *data, "threads=1", "--json"]
+    results = map(json.loads, CliRunner().invoke(app, command, catch_exceptions=False).stdout.splitlines())
     last = json.loads((tiny_run / "metrics.jsonl").read_text().splitlines()[-1])
     for name, result in zip(("images", "videos"), results, strict=True):
         logged = {key.split("/")[2]: value for key, value in last.items() if key.startswith(f"val/{name}/")}
