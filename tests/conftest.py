@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,13 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A full garbage collection walks all that has been imported, which takes half a second."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     # The longest test goes first, so that the other worker is not left idle at the end.
     items.sort(key=lambda item: item.path.name != "test_demo.py")
@@ -120,5 +128,6 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)
     # The engine filters this out on import, and pytest resets the filters for each test.
     config.addinivalue_line("filterwarnings", "ignore:torch.distributed is disabled")

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -52,12 +50,12 @@ def test_every_recipe_is_a_valid_config(recipe, monkeypatch):
     assert config_class.model_validate(source.merged(config_class).values).train
 
 
-def test_the_python_examples_run(tiny_data, tmp_path):
+def test_the_python_examples_run(tiny_data, tmp_path, monkeypatch, capsys):
     (tmp_path / "demo").mkdir()
     (tmp_path / "demo/data").symlink_to(tiny_data / "data")
     (tmp_path / "demo/config.yaml").write_text((tiny_data / "config.yaml").read_text())
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/use/python.md").read_text(), re.DOTALL)
     script = "\n".join(["import metaloom", "metaloom.train('demo/config.yaml')", *blocks])
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("torch.Size") == 6
+    monkeypatch.chdir(tmp_path)
+    exec(script, {})
+    assert capsys.readouterr().out.count("torch.Size") == 6

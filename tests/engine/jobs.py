@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import signal
@@ -23,16 +23,7 @@ PATIENCE_SECONDS = 180
 # A rank sets this before it imports torch, which these have imported already.
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 _WARM = multiprocessing.get_context("forkserver")
-_WARM.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "metaloom.engine.job",
-        "metaloom.models.tasks.pretrain.task",
-        "metaloom.tools.cli",
-        "metaloom.tools.commands.evaluate",
-    ]
-)
+_WARM.set_forkserver_preload(["tests.engine.warm"])
 
 
 def wait_until(condition):
@@ -47,6 +38,8 @@ class Job:
     """One process per rank, each leading a session of its own."""
 
     def __init__(self, arguments, ranks=1, environment=None, console=None):
+        with contextlib.chdir(Path(__file__).parents[2]):  # It finds `tests` in its working folder.
+            multiprocessing.forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         self._console = Path(self._folder.name, "console")
         self.processes = []

@@ -1,23 +1,44 @@
 """The `metaloom` command with the test tasks registered. `jobs.Job` runs it, and supplies `launch`."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
-from pathlib import Path
+from multiprocessing import popen_fork
+from types import SimpleNamespace
 
+from metaloom.engine.distributed import launch as launcher
 from metaloom.models.tasks.registry import TASKS
 from metaloom.tools.cli import main
+
+
+def run(arguments, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = ["metaloom", *(each.replace("{rank}", os.environ.get("RANK", "0")) for each in arguments)]
+    main()
+
+
+class ForkedRank(popen_fork.Popen):
+    """Stands for `subprocess.Popen` under `--nproc`, and spares each rank ten seconds of imports."""
+
+    def __init__(self, command, env, stdout):
+        assert command[:3] == [sys.executable, "-m", "metaloom"] and stdout is None
+        super().__init__(multiprocessing.get_context("fork").Process(target=run, args=(command[3:], env)))
+
+    def send_signal(self, number):
+        self._send_signal(number)
+
 
 arguments, environment, console = globals()["launch"]
 os.setsid()
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup
-os.environ.clear()
-os.environ.update(environment)
 descriptor = os.open(console, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
 for stream in (1, 2):
     os.dup2(descriptor, stream)
 
-sys.path.append(str(Path(__file__).parent))
-TASKS.update(toy="toy:ToyTask", pretrain="toy:WatchedPretrainTask")
-sys.argv = ["metaloom", *(argument.replace("{rank}", os.environ.get("RANK", "0")) for argument in arguments)]
-main()
+TASKS.update(toy="tests.engine.toy:ToyTask", pretrain="tests.engine.toy:WatchedPretrainTask")
+if "FORK_RANKS" in environment:
+    launcher.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedRank})
+run(arguments, environment)

@@ -4,18 +4,26 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+from typer.testing import CliRunner
 
-def metaloom(*arguments, folder):
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "metaloom", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+from metaloom import InputError
+from metaloom.tools.cli import app
 
 
-def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path):
-    metaloom("demo", "--no-train", folder=tmp_path)
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: CliRunner().invoke(app, words, catch_exceptions=False).stdout
+
+
+def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path, command):
+    command("demo", "--no-train")
     config = tmp_path / "demo/config.yaml"
     config.write_text(config.read_text().replace("steps: 600", "steps: 300"))  # Half of it is enough to tell.
-    done = metaloom("demo", folder=tmp_path)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    demo = [sys.executable, "-m", "metaloom", "demo"]
+    done = subprocess.run(demo, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     records = map(json.loads, (tmp_path / "demo/run/metrics.jsonl").read_text().splitlines())
     before, *_, after = [record for record in records if "val/score" in record]
@@ -29,14 +37,13 @@ def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path):
 
     assert "chance" in done.stdout
     assert "Top retrievals" in (tmp_path / "demo/report.html").read_text()
-    scored = metaloom(*shlex.split(done.stdout.splitlines()[-1])[1:], "--json", folder=tmp_path)
-    own, other = json.loads(scored.stdout)
+    own, other = json.loads(command(*shlex.split(done.stdout.splitlines()[-1])[1:], "--json"))
     assert own["match"] > other["match"]
-    assert metaloom("demo", folder=tmp_path).stdout == done.stdout
+    assert command("demo") == done.stdout
 
 
-def test_the_demo_leaves_another_config_alone(tmp_path):
+def test_the_demo_leaves_another_config_alone(tmp_path, command):
     (tmp_path / "config.yaml").write_text("mine")
-    done = metaloom("demo", ".", folder=tmp_path)
-    assert (done.returncode, (tmp_path / "config.yaml").read_text()) == (2, "mine")
-    assert "Choose another folder" in done.stderr
+    with pytest.raises(InputError, match="Choose another folder"):
+        command("demo", ".")
+    assert (tmp_path / "config.yaml").read_text() == "mine"

@@ -1,4 +1,4 @@
-"""`--nproc` and torchrun, whose ranks are interpreters started afresh."""
+"""`--nproc` and torchrun, whose ranks are interpreters started afresh, or with FORKED, forks."""
 
 import os
 import signal
@@ -14,6 +14,7 @@ from tests.engine.jobs import PATIENCE_SECONDS, wait_until
 from metaloom.engine.distributed.ranks import _find_attempt, _open_attempt
 
 ENDLESS = ("steps=1000000", "val=null", "workers=1", "--nproc=2")
+FORKED = {"FORK_RANKS": "1"}
 
 
 def has_trained(run):
@@ -23,9 +24,9 @@ def has_trained(run):
 
 def test_signals_to_the_launcher_or_its_group_save_and_keep_their_status(pretrain):
     run = pretrain(*ENDLESS)
-    for send, number in ((os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)):
+    for send, number, ranks in ((os.kill, signal.SIGTERM, FORKED), (os.killpg, signal.SIGINT, {})):
         progress = has_trained(run)
-        with run.start() as job:
+        with run.start(environment=ranks) as job:
             wait_until(progress)
             send(job.processes[0].pid, number)
             output = job.finish(128 + number)
@@ -36,7 +37,7 @@ def test_signals_to_the_launcher_or_its_group_save_and_keep_their_status(pretrai
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_a_killed_process_leaves_none_behind(pretrain, victim):
     run = pretrain(*ENDLESS)
-    with run.start() as job:
+    with run.start(environment=FORKED) as job:
         wait_until(has_trained(run))
         launcher, members = job.processes[0].pid, job.members()
         assert len(members) == 5
@@ -59,7 +60,7 @@ def test_a_rank_that_dies_before_the_ranks_meet_ends_the_job(pretrain):
 
 
 def test_a_wrong_config_is_reported_once(pretrain):
-    run = pretrain("optimizer.lrr=1", "--nproc=2").train(status=2)
+    run = pretrain("optimizer.lrr=1", "--nproc=2").train(status=2, environment=FORKED)
     assert run.output.count("Did you mean 'lr'?") == 1
     assert not run.folder.exists()
 
