@@ -2,6 +2,7 @@
 
 import io
 import struct
+from pathlib import Path
 
 import av
 import pytest
@@ -146,20 +147,21 @@ def test_pages_are_no_animation(tmp_path, kind):
     assert is_image(tmp_path / "a") and numbers(tmp_path / "a", positions=[0]) == [5]
 
 
-@pytest.mark.parametrize(
-    ("form", "codec", "pixels"),
-    [("mp4", "libsvtav1", "yuv420p"), ("webm", "libsvtav1", "yuv420p"), ("mp4", "libx264", "yuv420p10le")],
-)
-def test_av1_and_ten_bits(form, codec, pixels):
-    assert numbers(write_numbered(io.BytesIO(), form, range(40), codec=codec, pixels=pixels)) == middles(
-        0, 40
-    )
+def test_av1():
+    """The file is stored, since as root the AV1 encoder gives its caller real-time priority for good."""
+    assert numbers(Path(__file__).with_name("numbered-av1.webm").read_bytes()) == middles(0, 40)
 
 
-def test_frames_that_an_edit_list_hides_are_not_shown():
+def test_ten_bits(tmp_path):
+    video = write_numbered(tmp_path / "a.mp4", "mp4", range(40), pixels="yuv420p10le")
+    assert numbers(video) == middles(0, 40)
+
+
+def test_frames_that_an_edit_list_hides_are_not_shown(tmp_path):
     """A cut between key frames, with no new encoding, keeps the frames that lead up to it."""
     cut = io.BytesIO()
-    with av.open(io.BytesIO(write_numbered(io.BytesIO(), "mp4"))) as whole, av.open(cut, "w", "mp4") as part:
+    write_numbered(tmp_path / "a.mp4", "mp4")
+    with av.open(tmp_path / "a.mp4") as whole, av.open(cut, "w", "mp4") as part:
         stream = part.add_stream_from_template(whole.streams.video[0])
         for packet in (each for each in whole.demux() if each.size):
             shift = int(20 / RATE / packet.time_base)

@@ -55,12 +55,11 @@ def middles(first, end):
     return [int(first + (part + 0.5) * (end - first) / 32) for part in range(32)]
 
 
-def write_numbered(file, form, shown=range(100), delay=0, sound=0, codec=None, pixels="yuv420p"):
+def write_numbered(file, form, shown=range(100), delay=0, sound=0, pixels="yuv420p"):
     """Frame n appears n + `delay` frames after the start of `sound` frames of silence."""
-    container_format, usual, sound_codec, options = FORMS[form]
-    codec = codec or usual
+    container_format, codec, sound_codec, options = FORMS[form]
     with av.open(file, "w", container_format, options=options) as container:
-        quick = {"libvpx": {"deadline": "realtime"}, "libsvtav1": {"preset": "12"}}.get(codec, {})
+        quick = {"deadline": "realtime"} if codec == "libvpx" else {}
         video = container.add_stream(codec, rate=RATE, width=64, height=48, options={"g": "12", **quick})
         video.thread_count = 1
         video.pix_fmt = "rgb8" if codec == "gif" else pixels

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from tests.engine.jobs import Job
 from tests.models.tasks.pretrain.targets.teachers import build_target
+from typer.testing import CliRunner
 
 from metaloom.datasets.video_text.batch import Example, Texts, collate
 from metaloom.datasets.video_text.tokenizer import Tokens
@@ -18,6 +19,7 @@ from metaloom.models.tasks.pretrain.objectives.base import MatchingConfig
 from metaloom.models.tasks.pretrain.objectives.forward import ForwardPass, Pool
 from metaloom.models.tasks.pretrain.objectives.registry import objectives_named
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig
+from metaloom.tools.cli import app
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +99,8 @@ def test_score_command_on_a_folder_of_frames(imported, expected, shared, tmp_pat
     texts = [" ".join(words[token] for token in ids if token > 4) for ids in expected["token_ids"].tolist()]
     frames, size = expected["frames"].shape[1:3]
     options = [part for text in texts for part in ("--text", text)]
-    with Job(["score", imported, tmp_path, *options, "--frames", frames, "--size", size, "--json"]) as job:
-        rows = json.loads(job.finish())
+    command = ["score", imported, tmp_path, *options, "--frames", frames, "--size", size, "--json"]
+    rows = json.loads(CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).stdout)
     assert [row["text"] for row in rows] == texts
     assert_agrees(torch.tensor([row["match"] for row in rows]), expected["vtm_scores_unmasked"][1])
 
