@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
+from typer.testing import CliRunner
 
 from metaloom.engine.config.source import ConfigSource
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.registry import task_class_in
+from metaloom.tools.cli import app
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = sorted(set(ROOT.glob("yaml/**/*.yaml")) - set(ROOT.glob("yaml/datasets/*")))
@@ -59,3 +61,9 @@ def test_the_python_examples_run(tiny_data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(script, {})
     assert capsys.readouterr().out.count("torch.Size") == 6
+
+
+@pytest.mark.parametrize(("group", "command"), [([], "train"), (["data"], "pack")])
+def test_help_cuts_no_summary_short(group, command):
+    listed = CliRunner().invoke(app, [*group, "--help"], terminal_width=78).stdout.partition("Commands:")[2]
+    assert f"  {command} " in listed and "..." not in listed

@@ -130,7 +130,8 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> int:
         for rank in [rank for rank, process in running.items() if process.poll() is not None]:
             code = running.pop(rank).returncode
             if code < 0:
-                logger.error("Rank %d was ended by %s.", rank, signal.Signals(-code).name)
+                hint = " The system sends that when memory runs out." * (-code == signal.SIGKILL)
+                logger.error("Rank %d was ended by %s.%s", rank, signal.Signals(-code).name, hint)
                 code = 128 - code if -code in STOP_SIGNALS else 1
             if code and not status:
                 grace = _GRACE_SECONDS if (folder / "joined").exists() else _EARLY_GRACE_SECONDS

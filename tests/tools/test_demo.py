@@ -20,7 +20,8 @@ def command(tmp_path, monkeypatch):
 def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path, command):
     command("demo", "--no-train")
     config = tmp_path / "demo/config.yaml"
-    config.write_text(config.read_text().replace("steps: 600", "steps: 300"))  # Half of it is enough to tell.
+    half = config.read_text().replace("steps: 600", "steps: 300")  # Half of it is enough to tell.
+    config.write_text(half.replace("eval_every: 200", "eval_every: 300"))
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     demo = [sys.executable, "-m", "metaloom", "demo"]
     done = subprocess.run(demo, env=offline, capture_output=True, text=True)
@@ -36,6 +37,7 @@ def test_the_demo_learns_and_its_last_line_is_a_command_that_works(tmp_path, com
     assert [key for key in losses if not after[key] < 0.7 * before[key]] == []
 
     assert "chance" in done.stdout
+    assert done.stderr.count("bag of words") == 1
     assert "Top retrievals" in (tmp_path / "demo/report.html").read_text()
     own, other = json.loads(command(*shlex.split(done.stdout.splitlines()[-1])[1:], "--json"))
     assert own["match"] > other["match"]

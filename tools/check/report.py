@@ -40,7 +40,8 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
     for name, each in report["validations"].items():
         seconds, peak = _shown(each.get("seconds"), "~{:.3f}"), _shown(each.get("peak_gb"), "{:.2f}")
         rows.append([f"val.{name}", f"{report['evaluations']:,}", seconds, "", peak, "", ""])
-    yield from table(["", "times", "seconds", "reading", "peak GB", "micro-batch", "largest that fits"], rows)
+    header = ["", "how many", "seconds each", "reading", "peak GB", "micro-batch", "largest that fits"]
+    yield from table(header, rows)
     yield ""
     yield _MEMORY.format(**report["memory"])
     if times := report["time"]:

@@ -49,7 +49,7 @@ def export(
         int | None, Option(min=1, max=1024, help="For onnx: frames per clip.", show_default="the model's")
     ] = None,
 ) -> None:
-    """Write a model with its model card, for metaloom, transformers or an ONNX runtime.
+    """Write a model for metaloom, transformers or ONNX. It gets a model card.
 
     Example: metaloom export runs/mine --best --format transformers --out mine
     """
@@ -66,7 +66,7 @@ def convert(
     out: Annotated[Path, Option(metavar="CONFIG", help="The config to write.")],
     data_dir: Annotated[Path | None, Option(help="Where its yamls are.", show_default="its data_dir")] = None,
 ) -> None:
-    """Turn the original's arguments into a config, and say what could not be carried over.
+    """Turn VIOLETv2's arguments into a config. It says what could not be carried over.
 
     Example: metaloom convert args_pretrain.json --gpus 8 --out config.yaml
     """

@@ -46,7 +46,7 @@ def evaluate(
     nproc: Nproc = 1,
     as_json: Json = False,
 ) -> None:
-    """Evaluate models: zero-shot retrieval, classification, questions, captions, or a task's own metrics.
+    """Evaluate models on datasets. It scores retrieval, classes, questions, captions or a task's metrics.
 
     Example: metaloom eval demo/run demo/data/videos.val.yaml shortlist=32
 
@@ -106,7 +106,7 @@ def compare(
     tables: Tables = None,
     nproc: Nproc = 1,
 ) -> None:
-    """Train a config and variants of it over several seeds, and print paired differences. It resumes.
+    """Train variants of a config over several seeds. It prints paired differences, and resumes.
 
     Example: metaloom compare demo/config.yaml --variant "slow: optimizer.lr=1e-4" --out runs/rates
     """
@@ -124,7 +124,7 @@ def report(
     runs: Annotated[list[Path], Argument(metavar="RUN ...", help="Run folders, finished or under way.")],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")] = Path("report.html"),
 ) -> None:
-    """Write one page of a run's curves, mix, speed, faults and examples. Several runs are overlaid.
+    """Write one page about a run, or several. It has the curves, mix, speed, faults and examples.
 
     Example: metaloom report demo/run runs/try --out report.html
     """

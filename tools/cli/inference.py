@@ -65,7 +65,7 @@ def caption(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Write captions, with a model that was trained with causal_mlm and masks.end_token.
+    """Write captions. The model must have been trained with causal_mlm and masks.end_token.
 
     Example: metaloom caption runs/captioner clip.mp4 photo.jpg
     """
@@ -132,7 +132,7 @@ def predict(
     out: Annotated[Path, Option(metavar="DIR", help="Where its files go.")] = Path("predictions"),
     as_json: Json = False,
 ) -> None:
-    """Run a retrieval, motion, segmentation or colorization model on new input.
+    """Run another task's model on new input. Those are retrieval, motion, segmentation and colorization.
 
     Example: metaloom predict runs/colorization old-photo.jpg --out coloured
     """

@@ -41,7 +41,7 @@ def demo(
 
 @app.command()
 def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1) -> None:
-    """Train. The same command again resumes.
+    """Train, or resume the run that the same command began.
 
     Example: metaloom train demo/config.yaml steps=500 optimizer.lr=1e-3 output=runs/try --nproc 2
     """
@@ -89,7 +89,7 @@ def check(
     seconds: Annotated[float, Option(min=0, help="How long to time each entry, for a step at least.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Try a step of every entry and a batch of every validation set, and say what the run will cost.
+    """Say what a run will cost. It tries a step of every entry and a batch of every validation set.
 
     Example: metaloom check demo/config.yaml steps=5000 --ranks 4 --memory 16
     """
@@ -133,7 +133,7 @@ def bench(
     tokenizer: Annotated[str | None, Option(help="A name or folder.", show_default="the demo's")] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure the training loader on a dataset: decoding, cropping, tokenising and masking.
+    """Time the training loader on a dataset. It decodes, crops, tokenises and masks.
 
     Example: metaloom bench demo/data/videos.train.yaml --frames 4 --size 64 --workers 2
     """
@@ -158,7 +158,7 @@ def recipes(folder: Annotated[Path, Argument(metavar="DIR", help="Where they go.
 
 @app.command()
 def schema(name: Annotated[str, Argument(metavar="NAME", help="A task, or `dataset`.")] = "pretrain") -> None:
-    """Print the JSON Schema of a task's config or of a dataset yaml, for completion in an editor.
+    """Print the JSON Schema of a config or a dataset yaml. Editors complete keys from it.
 
     Example: metaloom schema pretrain > config.schema.json
     """

@@ -158,7 +158,7 @@ def yaml(
         int | None, Option(min=0, help="Indexing processes.", show_default="one per core")
     ] = None,
 ) -> None:
-    """Index data where it lies, on a disk or in an object store, and write its yaml.
+    """Index data where it lies, and write its yaml. It may be on a disk or in an object store.
 
     With splits, there is also NAME.train.yaml, NAME.val.yaml and so on.
 
@@ -195,7 +195,7 @@ def protocol(
     out: _Out,
     encoding: _Encoding = None,
 ) -> None:
-    """Build a published benchmark from its own annotation files, with the media where it lies.
+    """Build a published benchmark from its own annotation files. The media stays where it lies.
 
     Example: metaloom data protocol ucf101 --media UCF-101 --annotations ucfTrainTestlist --out ucf101.yaml
     """
@@ -226,7 +226,7 @@ def show(
     limit: Annotated[int | None, Option(min=0, help="Stop after this many lines.")] = None,
     as_json: _Json = False,
 ) -> None:
-    """Print a line per sample: its key, how many frames are stored, and its caption.
+    """Print each sample's key, count of frames and caption.
 
     Example: metaloom data show data/clips.yaml --limit 10
     """
@@ -259,7 +259,7 @@ def preview(
     ] = None,
     seed: Annotated[int, Option(min=0, help="Decides the samples, crops and masks.")] = 0,
 ) -> None:
-    """Draw samples as the model will see them, with their crops, masks and HOG targets.
+    """Draw samples as the model will see them. It shows their crops, masks and HOG targets.
 
     Example: metaloom data preview data/clips.yaml --out preview.png
     """

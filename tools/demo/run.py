@@ -7,9 +7,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Protocol, cast
 
+from metaloom.engine.config.source import ConfigSource
 from metaloom.engine.run_folder import RunFolder
 from metaloom.errors import InputError, did_you_mean
-from metaloom.models.tasks.registry import open_task
+from metaloom.models.tasks.registry import task_class_in
 from metaloom.tools import api
 from metaloom.tools.report.page import write_report
 from metaloom.tools.terminal import table
@@ -51,11 +52,19 @@ def run_demo(folder: Path, task: str, train: bool) -> list[str]:
     if not train:
         return [f"Wrote {config}. Train with: metaloom train {shlex.quote(str(config))}"]
     api.train(config)
-    run = RunFolder(open_task(config, (), ranks=None).config.output)
+    run = RunFolder(_output_of(config))
     command = shlex.join(["metaloom", *demo.next_command(Path(os.path.relpath(run.path)), data)])
     write_report([run.path], folder / "report.html")
     report = f"Its curves and examples are in {folder / 'report.html'}."
     return ["", *_score_table(demo, run), "", report, "Try the model on held-out input:", f"  {command}"]
+
+
+def _output_of(config: Path) -> Path:
+    """Opening the task again would repeat its warnings."""
+    source = ConfigSource(str(config))
+    source.add_file(config)
+    config_class = task_class_in(source).config_class
+    return Path(config_class.model_validate(source.merged(config_class).values).output)
 
 
 def _score_table(demo: Demo, run: RunFolder) -> list[str]:

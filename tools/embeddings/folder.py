@@ -65,7 +65,9 @@ class EmbeddingFolder:
             earlier, now = dict(flattened(_read(found))), dict(flattened(job))
             is_other_data = has_parts and earlier.pop("samples", None) != now.pop("samples")
             changed = [
-                f"{key} {earlier.get(key)!r}, not {now.get(key)!r}"
+                "other media or captions"
+                if key == "samples"
+                else f"{key} {earlier.get(key)!r}, not {now.get(key)!r}"
                 for key in earlier | now
                 if not key.startswith(_NOT_THE_JOB) and earlier.get(key) != now.get(key)
             ]
