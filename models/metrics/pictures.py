@@ -1,4 +1,4 @@
-"""PSNR, SSIM and the distance in CIELAB (under D65), for sRGB pictures [N, 3, H, W] from 0 to 1."""
+"""PSNR, SSIM, colourfulness and CIELAB (under D65), for sRGB pictures [N, 3, H, W] from 0 to 1."""
 
 import math
 from collections.abc import Sequence
@@ -65,6 +65,13 @@ def chroma_error(picture: Tensor, truth: Tensor) -> Tensor:
     """The mean distance in CIELAB's (a, b) plane."""
     _, a, b = (rgb_to_lab(picture) - rgb_to_lab(truth)).unbind(1)
     return torch.hypot(a, b).mean((1, 2))
+
+
+def colourfulness(picture: Tensor) -> Tensor:
+    """Hasler and Süsstrunk (2003), in 8-bit levels. It is mostly the spread of colours, so a tint is low."""
+    opponents = 255 * mix_channels(picture, [(1, -1, 0), (0.5, 0.5, -1)])
+    variances, means = torch.var_mean(opponents, (2, 3), correction=0)
+    return variances.sum(1).sqrt() + 0.3 * means.square().sum(1).sqrt()
 
 
 def _blurred(images: Tensor) -> Tensor:

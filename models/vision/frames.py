@@ -21,6 +21,12 @@ def normalize(frames: Tensor) -> Tensor:
     return planes.div_(255).sub_(mean).div_(std)
 
 
+def standardize(images: Tensor) -> Tensor:
+    """[..., 1 or 3, H, W] from 0 to 1 -> normalised [..., 3, H, W]."""
+    mean, std = _mean_and_std(images.device)
+    return (images - mean) / std
+
+
 def denormalize(frames: Tensor) -> Tensor:
     """Normalised [..., 3, H, W] -> the same shape in float32, from 0 to 1."""
     mean, std = _mean_and_std(frames.device)

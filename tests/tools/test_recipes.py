@@ -11,7 +11,11 @@ def test_recipes_are_copied_and_an_edited_one_is_kept(tmp_path):
     assert [line for line in lines if "kept" in line] == [f"{tmp_path / 'joint.yaml'} differs, and was kept"]
     assert (tmp_path / "joint.yaml").read_text() == "mine"
     assert "webvid" in (tmp_path / "violetv2.yaml").read_text()
-    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["datasets", "towers"]
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == [
+        "datasets",
+        "towers",
+        "tuned",
+    ]
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it():

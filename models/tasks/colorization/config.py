@@ -1,7 +1,7 @@
 """The config of colorization, and the shape that a saved model records."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,15 +14,17 @@ from metaloom.engine.config.settings import (
     Count,
     CountOrZero,
     Fraction,
+    NameOrPath,
     Settings,
 )
+from metaloom.models.vision.image_model import ImageModelShape
 
 _TASK = "colorization"
 
 
 class Shape(Settings):
-    network: Annotated[Literal["basic", "large"], AnyCase] = "basic"
-    """`basic` is half a ResNet-18 with a small decoder, and `large` the network of Zhang et al."""
+    network: Annotated[Literal["basic", "large", "pretrained"], AnyCase] = "basic"
+    """`basic` is half a ResNet-18, `large` the network of Zhang et al., and `pretrained` has `encoder`."""
     space: Annotated[Literal["lab", "rgb"], AnyCase] = "lab"
     """`lab` predicts chroma from lightness, and `rgb` all three channels from luma."""
     size: Annotated[int, Field(ge=16, le=4096, multiple_of=8)] = 256
@@ -36,24 +38,40 @@ class Shape(Settings):
             raise ValueError("the large network predicts chroma only. Set `space: lab`, or `network: basic`")
         return self
 
+
+class Architecture(Shape):
+    vision: ImageModelShape | None = None
+    """The pretrained network's encoder."""
+
     @staticmethod
-    def read(folder: Path) -> "Shape":
+    def read(folder: Path) -> "Architecture":
         with reading_description(folder, _TASK) as values:
-            return Shape(**{key: values["model"][key] for key in Shape.model_fields})
+            shape = {key: values["model"][key] for key in Shape.model_fields}
+            vision = values["model"]["vision"] if shape["network"] == "pretrained" else None
+            return Architecture(**shape, vision=vision)
+
+    def stored(self) -> dict[str, Any]:
+        return {"model": self.model_dump(mode="json", exclude=None if self.vision else {"vision"})}
 
     def write(self, folder: Path) -> None:
-        write_description(folder, _TASK, {"model": self.model_dump()})
+        write_description(folder, _TASK, self.stored())
 
 
 class ModelConfig(Shape):
+    encoder: NameOrPath = "facebook/dinov2-small"
+    """The transformers image model that the pretrained network starts from."""
     init: ConfigPath | None = None
     """A model or run folder to start from. Its `network` and `space` must be the same."""
     weights: ConfigPath | None = None
     """The state dict that Zhang et al. published, for the large network to start from."""
 
-    @property
-    def shape(self) -> Shape:
-        return Shape(**self.model_dump(include=set(Shape.model_fields)))
+    def architecture(self, vision: ImageModelShape | None) -> Architecture:
+        return Architecture(**self.model_dump(include=set(Shape.model_fields)), vision=vision)
+
+    def unused_keys(self) -> dict[str, str]:
+        if self.network != "pretrained":
+            return {"encoder": f"the {self.network} network has its own. Set `network: pretrained`"}
+        return {"encoder": "`init` gives the encoder"} if self.init else {}
 
 
 class PhotoEntry(TrainEntry):

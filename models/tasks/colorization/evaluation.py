@@ -19,14 +19,19 @@ from metaloom.engine.evaluation.evaluator import (
 )
 from metaloom.engine.evaluation.outputs import picture_address, png_file
 from metaloom.models.metrics.bootstrap import bootstrapped
-from metaloom.models.metrics.pictures import PSNR_CAP, chroma_error, psnr, ssim
+from metaloom.models.metrics.pictures import PSNR_CAP, chroma_error, colourfulness, psnr, ssim
 from metaloom.models.tasks.colorization.config import EvaluationSettings
 from metaloom.models.tasks.colorization.data import Photos, PhotoSource, reading_problems
 from metaloom.models.tasks.colorization.model import Colorizer
 from metaloom.models.tasks.colorization.spaces import as_pictures, as_pixels
 
 METRICS = {"psnr": psnr, "ssim": ssim, "chroma_error": chroma_error}
-_FIGURES = ["loss", *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain"))]
+_FIGURES = [
+    "loss",
+    *(form.format(name) for name in METRICS for form in ("{}", "grey_{}", "{}_gain")),
+    "colourfulness",
+    "true_colourfulness",
+]
 _UNSEEN_CHROMA = 1.0
 _PANELS = ("grey", "truth", "prediction")
 _MOST_EXAMPLES = 8
@@ -77,7 +82,8 @@ class PhotoValidation(Validation):
             "already_grey": int((table[:, _FIGURES.index("grey_chroma_error")] < _UNSEEN_CHROMA).sum()),
             "score": -scores.values["chroma_error"],
         }
-        scores.protocol = model.shape.model_dump() | {"scored_size": size, "psnr_cap": round(PSNR_CAP, 1)}
+        scoring = {"scored_size": size, "psnr_cap": round(PSNR_CAP, 1)}
+        scores.protocol = model.shape.model_dump(exclude={"vision"}) | scoring
         scores.predictions = [
             {"key": source.key(index), **_named(row)} for index, row in zip(indices, table, strict=True)
         ]
@@ -104,6 +110,7 @@ class PhotoValidation(Validation):
         for name, metric in METRICS.items():
             ours, baseline = metric(coloured, truth), metric(plain, truth)
             columns += [ours, baseline, baseline - ours if name.endswith("error") else ours - baseline]
+        columns += [colourfulness(coloured), colourfulness(truth)]
         strips = {}
         for slot, index in enumerate(loaded.indices):
             if index < self.settings.strips:

@@ -13,7 +13,7 @@ from metaloom.engine.evaluation.outputs import png_file
 from metaloom.engine.task import Prediction, Trained, going_on
 from metaloom.errors import BadSampleError, InputError
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.colorization.config import EvaluationSettings, PredictSettings, Shape
+from metaloom.models.tasks.colorization.config import Architecture, EvaluationSettings, PredictSettings
 from metaloom.models.tasks.colorization.data import open_photos, photo_files, read_photo
 from metaloom.models.tasks.colorization.evaluation import PhotoValidation
 from metaloom.models.tasks.colorization.model import Colorizer
@@ -29,7 +29,7 @@ class TrainedColorizer(Trained):
     module: Colorizer
 
     def __init__(self, folder: Path) -> None:
-        self.module = Colorizer(Shape.read(folder)).eval()
+        self.module = Colorizer(Architecture.read(folder)).eval()
         take_saved_weights(self.module, folder)
 
     def colorize(self, photo: str | os.PathLike[str] | Image.Image) -> Image.Image:

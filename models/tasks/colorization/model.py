@@ -1,16 +1,22 @@
-"""The two networks, with the colour space and the loss that either is trained in."""
+"""The three networks, with the colour space and the loss that each is trained in."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
+from metaloom.models.nn.resizing import separably
 from metaloom.models.pretrained.weights import read_tensors, take_weights
-from metaloom.models.tasks.colorization.config import Shape
+from metaloom.models.tasks.colorization.config import Architecture
 from metaloom.models.tasks.colorization.spaces import SPACES, Lab, as_pictures
+from metaloom.models.vision.frames import resize, standardize
+from metaloom.models.vision.image_model import ImageModel, ImageModelShape, token_stride
 
 _HINT_CHANNELS = 3
 _CHROMA_UNIT = 110
+_CELLS = 4
 
 
 def basic_encoder() -> nn.Module:
@@ -128,18 +134,51 @@ def _skip(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, width, 3, padding=1))
 
 
+class PretrainedEncoder(nn.Module):
+    def __init__(self, shape: ImageModelShape) -> None:
+        super().__init__()
+        self.vision = ImageModel(shape, token_stride(shape.config) or shape.patch)
+
+    def forward(self, grey: Tensor) -> Tensor:
+        """[N, 1, H, W] in [-1, 1], stretched to the nearest whole number of patches, to [N, width, h, w]."""
+        patch = self.vision.patch
+        rows, columns = (max(1, round(side / patch)) for side in grey.shape[2:])
+        frames = standardize(resize((grey + 1) / 2, (rows * patch, columns * patch)))
+        patches: Tensor = self.vision(frames[:, None])[:, 0, 1:]
+        return rearrange(patches, "n (h w) c -> n c h w", h=rows)
+
+
+def patch_decoder(inputs: int, channels: int) -> nn.Module:
+    """[N, inputs, h, w] to [N, channels, 4 h, 4 w]. It starts at zero, which in Lab leaves a photo grey."""
+    last = nn.Conv2d(128, channels * _CELLS**2, 1)
+    for parameter in last.parameters():
+        nn.init.zeros_(parameter)
+    layers = _normed(inputs, 128, kernel=1), nn.ReLU(), _normed(128, 128), nn.ReLU()
+    return nn.Sequential(*layers, last, nn.PixelShuffle(_CELLS))
+
+
 class Colorizer(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    encoder: nn.Module
+    decoder: nn.Module
+
+    def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape, self.space = shape, SPACES[shape.space]
-        is_large = shape.network == "large"
-        self.encoder = LargeEncoder() if is_large else basic_encoder()
-        self.decoder = LargeDecoder() if is_large else basic_decoder(self.space.target_channels)
+        if shape.vision:
+            self.encoder = PretrainedEncoder(shape.vision)
+            self.decoder = patch_decoder(self.encoder.vision.width, self.space.target_channels)
+        elif shape.network == "large":
+            self.encoder, self.decoder = LargeEncoder(), LargeDecoder()
+        else:
+            self.encoder, self.decoder = basic_encoder(), basic_decoder(self.space.target_channels)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """From uint8 [N, H, W, 3], of which the network sees the grey: its prediction, and each loss [N]."""
         grey, target = self.space.split(as_pictures(pixels))
         output = self.decoder(self.encoder(grey)).float()
+        if self.shape.vision:
+            stretch = partial(nn.functional.interpolate, size=grey.shape[2:], mode="bilinear")
+            output = separably(stretch, output)
         errors = (output - target).abs() if self.shape.loss == "l1" else (output - target).square()
         return output, errors.mean((1, 2, 3))
 

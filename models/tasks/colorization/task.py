@@ -14,12 +14,13 @@ from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.colorization.config import ColorizationConfig, ModelConfig, Shape
+from metaloom.models.tasks.colorization.config import Architecture, ColorizationConfig, ModelConfig
 from metaloom.models.tasks.colorization.data import Photos, PhotoSource, open_photos, reading_problems
 from metaloom.models.tasks.colorization.evaluation import PhotoValidation
 from metaloom.models.tasks.colorization.inference import TrainedColorizer
-from metaloom.models.tasks.colorization.model import Colorizer, take_published_weights
+from metaloom.models.tasks.colorization.model import Colorizer, PretrainedEncoder, take_published_weights
 from metaloom.models.tasks.originals import Originals
+from metaloom.models.vision.image_model import ImageModelShape
 
 _OBJECTIVE = "colour"
 
@@ -47,8 +48,8 @@ class ColorizationTask(Task[Colorizer]):
             with problems.at("val", name, "data"):
                 self.validations[name] = PhotoValidation(name, open_photos(settings.data), settings)
         originals = Originals(config.output, problems)
-        with problems.at("model", "init"):
-            _check_init(config.model, originals)
+        with problems.at("model", "init" if config.model.init else "encoder"):
+            self._architecture = config.model.architecture(_starting_vision(config.model, originals))
         with problems.at("model", "weights"):
             _check_weights(config.model, originals)
         if config.activation_checkpointing:
@@ -60,17 +61,21 @@ class ColorizationTask(Task[Colorizer]):
         return found + super().check_files()
 
     def identity(self) -> dict[str, Any]:
-        return {"model": self.config.model.shape.model_dump()}
+        return self._architecture.stored()
 
     def bare_model(self) -> Colorizer:
-        return Colorizer(self.config.model.shape)
+        return Colorizer(self._architecture)
 
     def build_model(self, checkpoint: Path | None) -> Colorizer:
         settings, model = self.config.model, self.bare_model()
-        if settings.init and not checkpoint:
+        if checkpoint:
+            return model
+        if settings.init:
             take_saved_weights(model, find_model(settings.init))
-        if settings.weights and not checkpoint:
+        elif settings.weights:
             take_published_weights(model.encoder, model.decoder, settings.weights)
+        elif isinstance(model.encoder, PretrainedEncoder):
+            model.encoder.vision.load_published(settings.encoder, allow_mismatch=False)
         return model
 
     def blocks(self, model: Colorizer) -> list[nn.Module]:
@@ -87,18 +92,26 @@ class ColorizationTask(Task[Colorizer]):
         return {_OBJECTIVE: {"loss": losses.sum()}}
 
     def describe(self, folder: Path) -> None:
-        self.config.model.shape.write(folder)
+        self._architecture.write(folder)
 
 
-def _check_init(settings: ModelConfig, originals: Originals) -> None:
-    if settings.init is None:
-        return
-    if settings.init.is_file():
-        raise InputError(f"{settings.init} is a file. Give a model's folder, or use `model.weights`.")
-    stored = originals.read_init(settings.init, Shape.read)
+def _starting_vision(settings: ModelConfig, originals: Originals) -> ImageModelShape | None:
+    if settings.init:
+        return _read_init(settings.init, settings, originals).vision
+    if settings.network != "pretrained":
+        return None
+    published = partial(ImageModelShape.read, settings.encoder, subdivide=1)
+    return originals.read(published, lambda saved: Architecture.read(saved).vision, "model", "encoder")
+
+
+def _read_init(init: Path, settings: ModelConfig, originals: Originals) -> Architecture:
+    if init.is_file():
+        raise InputError(f"{init} is a file. Give a model's folder, or use `model.weights`.")
+    stored = originals.read_init(init, Architecture.read)
     if (stored.network, stored.space) != (settings.network, settings.space):
         fix = f"Set model.network={stored.network} and model.space={stored.space}."
-        raise InputError(f"{settings.init} is another kind of model. {fix}")
+        raise InputError(f"{init} is another kind of model. {fix}")
+    return stored
 
 
 def _check_weights(settings: ModelConfig, originals: Originals) -> None:
@@ -108,7 +121,7 @@ def _check_weights(settings: ModelConfig, originals: Originals) -> None:
         raise InputError("`init` gives starting weights too. Remove one of them.")
     if settings.network != "large":
         raise InputError("these are for `network: large`. Set that, or remove them.")
-    originals.read(partial(_require_file, settings.weights), Shape.read, "model", "weights")
+    originals.read(partial(_require_file, settings.weights), Architecture.read, "model", "weights")
 
 
 def _require_file(path: Path) -> object:

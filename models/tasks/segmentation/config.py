@@ -31,6 +31,8 @@ class Shape(Settings):
     heads: Depth = 2
     window: Annotated[int, Field(ge=2, le=2**16)] = 500
     """The most frames that the model sees at once."""
+    taps: Annotated[int, Field(ge=0, le=2**16)] = 0
+    """Above 0, a linear filter over this many frames on each side predicts, and the network corrects it."""
 
 
 class Architecture(Shape):

@@ -3,7 +3,7 @@
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import normalize, scaled_dot_product_attention
+from torch.nn.functional import conv1d, normalize, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from metaloom.models.nn.functional import full_precision, without_padding
@@ -76,6 +76,34 @@ class ClipHead(nn.Module):
         return terms
 
 
+class LinearFilter(nn.Module):
+    """Predicts a frame from `taps` frames on each side, with weights that sum to 1 and suit all features.
+
+    It starts as the mean of the two neighbours, and adds multiples of the steps from frame to frame. Those
+    are nearly independent where the frames themselves are nearly equal, so gradient descent is quick.
+    """
+
+    def __init__(self, taps: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(2 * taps - 1))
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """[B, T, D] to the same. Padding gives 0."""
+        _, frames, width = features.shape
+        weight, side = self.weight.float(), len(self.weight) // 2
+        # A first or last frame has one neighbour, which stands for both.
+        before = features[:, (torch.arange(frames, device=lengths.device) - 1).abs()]
+        has_after = frame_mask(lengths - 1, frames)[..., None]
+        after = torch.where(has_after, features.roll(-1, 1), before)
+        # The two steps that touch the frame itself get no weight.
+        kernel = torch.cat([weight[:side], weight.new_zeros(2), weight[side + 1 :]])
+        steps = pad(torch.where(has_after, after - features, 0).mT, (side + 1, side))
+        with full_precision(features):
+            further = conv1d(steps, kernel.expand(width, 1, -1), groups=width).mT
+        predicted = before + (0.5 + weight[side]) * (after - before) + further
+        return torch.where(frame_mask(lengths, frames)[..., None], predicted, 0)
+
+
 class FramePredictor(nn.Module):
     def __init__(self, architecture: Architecture, dropout: float = 0.0, recompute: bool = False) -> None:
         super().__init__()
@@ -87,6 +115,10 @@ class FramePredictor(nn.Module):
         self.restore = _mlp(width, features, features)
         self.merge = _mlp(features, features, features)
         self.clips = ClipHead(features, width)
+        self.filter = LinearFilter(architecture.taps) if architecture.taps else None
+        if self.filter:
+            for parameter in self.merge[-1].parameters():  # The network starts with nothing to correct.
+                nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Frames [B, T, D], of which each row has `lengths` [B], to their predictions. Padding gives 0."""
@@ -96,11 +128,12 @@ class FramePredictor(nn.Module):
         outputs = [self.forwards(states[:, :-1]), self.backwards(_reversed(states, lengths)[:, :-1])]
         restored = without_padding(self.restore, torch.cat(outputs), mask[:, 1:].repeat(2, 1))
         # A direction has nothing to say about the frame that it starts from.
-        from_before, from_after = nn.functional.pad(restored, (0, 0, 1, 0)).chunk(2)
+        from_before, from_after = pad(restored, (0, 0, 1, 0)).chunk(2)
         has_before = mask & (torch.arange(mask.shape[1], device=mask.device) > 0)
         has_both = has_before & frame_mask(lengths - 1, mask.shape[1])
         mean = (from_before + _reversed(from_after, lengths)) / (1 + has_both[..., None])
-        return without_padding(self.merge, mean, mask)
+        predicted = without_padding(self.merge, mean, mask)
+        return predicted + self.filter(features, lengths) if self.filter else predicted
 
     def blocks(self) -> list[nn.Module]:
         return [*self.forwards.layers, *self.backwards.layers]

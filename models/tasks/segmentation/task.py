@@ -34,7 +34,7 @@ from metaloom.models.tasks.segmentation.model import (
 
 
 class SegmentationTask(Task[FramePredictor]):
-    parts = ("project", "forwards", "backwards", "restore", "merge", "clips")
+    parts = ("project", "forwards", "backwards", "restore", "merge", "clips", "filter")
     new_parts = ()
     config_class = SegmentationConfig
     trained_class = Segmenter
@@ -86,6 +86,8 @@ class SegmentationTask(Task[FramePredictor]):
                         problems.add([f"it is {theirs} in {model.init}. Leave it out here."], "model", key)
         if shape.width % shape.heads:
             problems.add([f"make it a divisor of model.width, which is {shape.width}."], "model", "heads")
+        if shape.taps >= shape.window:
+            problems.add([f"make it less than model.window, which is {shape.window}."], "model", "taps")
         return shape
 
     def _window_problems(self, span: int, stride: int) -> list[str]:
@@ -100,7 +102,8 @@ class SegmentationTask(Task[FramePredictor]):
         return problems
 
     def identity(self) -> dict[str, Any]:
-        return {"model": self._architecture.model_dump()}
+        shape = self._architecture  # Older checkpoints say nothing of taps.
+        return {"model": shape.model_dump(exclude=None if shape.taps else {"taps"})}
 
     def bare_model(self) -> FramePredictor:
         config = self.config

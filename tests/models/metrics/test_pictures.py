@@ -5,7 +5,7 @@ import pytest
 import torch
 from skimage import color, metrics
 
-from metaloom.models.metrics.pictures import chroma_error, lab_to_rgb, psnr, rgb_to_lab, ssim
+from metaloom.models.metrics.pictures import chroma_error, colourfulness, lab_to_rgb, psnr, rgb_to_lab, ssim
 
 
 def tensor(images):
@@ -24,6 +24,13 @@ def test_lab_agrees_both_ways(cube):
     torch.testing.assert_close(rgb_to_lab(tensor(cube)), tensor(color.rgb2lab(cube)), rtol=0, atol=0.01)
     torch.testing.assert_close(lab_to_rgb(tensor(color.rgb2lab(cube))), tensor(cube), rtol=0, atol=2e-3)
     torch.testing.assert_close(lab_to_rgb(rgb_to_lab(tensor(cube))), tensor(cube), rtol=0, atol=1e-4)
+
+
+def test_colourfulness_counts_a_mix_of_colours_above_a_tint():
+    grey, red, green = [0.5, 0.5, 0.5], [1, 0, 0], [0, 1, 0]
+    pictures = tensor(np.array([[[grey, [1, 1, 1]]], [[red, red]], [[red, green]]]))
+    expected = [0, 0.3 * np.hypot(255, 127.5), 255 + 0.3 * 127.5]
+    assert colourfulness(pictures).tolist() == pytest.approx(expected)
 
 
 def test_colours_outside_srgb_are_clipped():

@@ -20,6 +20,7 @@ from metaloom.models.tasks.registry import open_task
         ("motion", "motion/t5", "model.t5={}"),
         ("motion", "motion/experts.pkl", "model.experts={}"),
         ("segmentation", "segmentation", "model=null model.init={}"),
+        ("colorization", "vit", "model.network=pretrained model.encoder={}"),
         ("joint", "retrieval", "tasks.retrieval.model.init={}"),
     ],
 )

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from metaloom.errors import InputError
 from metaloom.models.pretrained.weights import idle_parameters
-from metaloom.models.tasks.colorization.config import Shape
+from metaloom.models.tasks.colorization.config import Architecture
 from metaloom.models.tasks.colorization.model import Colorizer, take_published_weights
 from metaloom.models.tasks.colorization.spaces import as_pictures
 
@@ -30,7 +30,7 @@ def test_inputs_targets_and_losses(pixels, space, loss, power):
         grey, target = lab[..., :1] / 50 - 1, (lab[..., 1:] + 128) / 127.5 - 1
     else:
         grey, target = 2 * rgb @ [[0.299], [0.587], [0.114]] - 1, 2 * rgb - 1
-    model, seen = Colorizer(Shape(space=space, loss=loss)), []
+    model, seen = Colorizer(Architecture(space=space, loss=loss)), []
     model.encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     output, losses = model(pixels)
     np.testing.assert_allclose(seen[0].permute(0, 2, 3, 1), grey, atol=1e-4)
@@ -50,7 +50,7 @@ def test_the_basic_encoder_is_half_a_resnet_18():
     from transformers import ResNetConfig, ResNetModel
 
     torch.manual_seed(0)
-    ours, grey = Colorizer(Shape()).encoder, torch.randn(2, 1, 32, 24)
+    ours, grey = Colorizer(Architecture()).encoder, torch.randn(2, 1, 32, 24)
     theirs = ResNetModel(
         ResNetConfig(num_channels=1, hidden_sizes=[64, 128], depths=[2, 2], layer_type="basic")
     )
@@ -99,7 +99,7 @@ def published_network(lightness):
 def test_the_large_network_takes_a_file_of_the_published_form(pixels, tmp_path):
     lightness = torch.tensor(color.rgb2lab(pixels.numpy())[:, None, ..., 0], dtype=torch.float32)
     tensors, chroma = published_network(lightness)
-    model, path = Colorizer(Shape(network="large")).eval(), tmp_path / "siggraph17.pth"
+    model, path = Colorizer(Architecture(network="large")).eval(), tmp_path / "siggraph17.pth"
     torch.save(tensors, path)
     take_published_weights(model.encoder, model.decoder, path)
     torch.testing.assert_close(model.space.chroma(model(pixels)[0]), chroma, rtol=0, atol=0.01)

@@ -151,12 +151,39 @@ def test_a_run_starts_from_an_earlier_one_of_its_kind(config, learned):
         open_task(config, [start, "model.space=rgb"], 1)
 
 
+def test_a_pretrained_encoder_sees_the_grey_photo_and_is_saved_with_the_model(config, tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vit = ViTModel(ViTConfig(image_size=24, patch_size=6, initializer_range=0.2, **sizes)).eval()
+    vit.save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit/preprocessor_config.json").write_text(
+        '{"image_mean": [0, 0, 1], "image_std": [1, 2, 1]}'
+    )
+    start = "model.network=pretrained", f"model.encoder={tmp_path / 'vit'}", "freeze=encoder"
+    longer = "steps=30", "eval_every=0", "train.drawn.batch=6", "optimizer.kind=adamw"
+    run = Run(config, tmp_path / "run").train_here(*start, *longer)
+    errors, grey = (run.series(f"val/drawn/{name}") for name in ("chroma_error", "grey_chroma_error"))
+    assert errors[0] == pytest.approx(grey[0], rel=0.03) and errors[30] < 0.7 * grey[30]
+    assert run.series("val/drawn/colourfulness")[0] < 2 < run.series("val/drawn/colourfulness")[30]
+
+    shutil.rmtree(tmp_path / "vit")
+    model, light = metaloom.load(run.folder).module, torch.rand(2, 1, 24, 24)
+    expected = vit(torch.cat([light, light / 2, light - 1], 1)).last_hidden_state[:, 1:]
+    torch.testing.assert_close(model.encoder(2 * light - 1).flatten(2).mT, expected, rtol=0, atol=1e-4)
+    again = open_task(config, [start[0], f"model.init={run.folder}", "model.size=32"], 1).build_model(None)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert again(torch.zeros(2, 32, 32, 3, dtype=torch.uint8))[0].shape == (2, 2, 32, 32)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ("model.size=100", "multiple of 8"),
         ("model.loss=huber", "'l2' or 'l1'"),
         ("model.network=large model.space=rgb", "chroma only"),
+        ("model.network=pretrained model.encoder=./nowhere", "model.encoder.*nowhere"),
         ("model.weights=a.pth", "for `network: large`"),
         ("model.network=large model.weights=a.pth", "a.pth does not exist"),
         ("val.drawn.data=nowhere", "val.drawn.data.*nowhere does not exist"),

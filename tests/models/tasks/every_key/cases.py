@@ -135,7 +135,7 @@ ACTS = {
             val.a.mapping=coarse.txt val.a.tolerance=0 val.a.pictures=1 model.width=4 model.layers=2
             model.heads=1 model.window=30 model.dropout=0.5 model.init=segmentation-run contrast.clip=2
             contrast.temperature=2 loss_weights.prediction=1 loss_weights.contrast=1 segments.clusters=2
-            segments.radius=30 segments.error_weight=0 activation_checkpointing=true
+            segments.radius=30 segments.error_weight=0 activation_checkpointing=true model.taps=2
         with train.a.data=square val.a.data=square:
             frames_in=columns val.a.frames_in=columns
     """,
@@ -144,6 +144,8 @@ ACTS = {
             train.a.data=colorization/val train.a.flip=1 train.a.jitter=0.5 val.a.data=colorization/train
             val.a.size=24 val.a.batch=1 val.a.limit=1 val.a.strips=0 model.network=large model.space=rgb
             model.size=24 model.loss=l1 model.init=colorization-run
+        with model.network=pretrained model.encoder=vit:
+            model.encoder=other-vit
     """,
     "joint": """
         with nothing:
@@ -215,11 +217,11 @@ IDLE = {
         with loss_weights.contrast=0 model.window=500 val.a.data=segmentation/train train.a.stride=null:
             contrast.* train.a.stride val.a.tolerance val.a.mapping
         with model.init=segmentation-run:
-            model.width model.layers model.heads model.window
+            model.width model.layers model.heads model.window model.taps
     """,
     "colorization": """
         with nothing:
-            activation_checkpointing=true model.weights=swin.pt
+            activation_checkpointing=true model.weights=swin.pt model.encoder=vit
     """,
     "joint": """
         with nothing:

@@ -14,6 +14,7 @@ from metaloom.models.tasks.segmentation.config import Architecture, SegmentsConf
 from metaloom.models.tasks.segmentation.model import (
     CausalLayer,
     FramePredictor,
+    LinearFilter,
     contrast_losses,
     frame_mask,
 )
@@ -51,6 +52,37 @@ def test_each_frame_is_predicted_from_the_others_alone(model):
         outputs = [model.restore(side(context[None])[:, -1]) for side, context in sides if len(context)]
         expected.append(model.merge(sum(outputs) / len(outputs)))
     torch.testing.assert_close(model(features[None], torch.tensor([7]))[0], torch.cat(expected))
+
+
+@pytest.mark.parametrize("taps", [1, 2, 9])
+def test_the_filter_reads_its_taps_and_never_the_frame_itself(taps):
+    torch.manual_seed(0)
+    layer, lengths = LinearFilter(taps), torch.tensor([12])
+    nn.init.normal_(layer.weight)
+    matrix = layer(torch.eye(15)[None], lengths)[0]  # Row t: what frame t takes from each frame.
+    gaps = (torch.arange(12)[:, None] - torch.arange(12)).abs()
+    assert torch.equal(matrix[:12, :12].abs() > 1e-6, (gaps > 0) & (gaps <= taps))
+    torch.testing.assert_close(matrix[:12].sum(1), torch.ones(12))
+    assert not matrix[12:].any() and not matrix[:, 12:].any()
+
+
+def test_a_filtered_model_starts_at_the_neighbours_mean_and_can_reach_least_squares():
+    torch.manual_seed(0)
+    frames = torch.randn(1, 304, 6).unfold(1, 3, 1).sum(-1).cumsum(1)
+    model = FramePredictor(Architecture(features=6, width=4, layers=1, window=302, taps=3))
+    lengths = torch.tensor([302])
+    torch.testing.assert_close(model(frames, lengths)[:, 1:-1], (frames[:, :-2] + frames[:, 2:]) / 2)
+
+    def error():
+        model.zero_grad()
+        (loss := (model.filter(frames, lengths) - frames)[:, 3:-3].square().mean()).backward()
+        return loss
+
+    torch.optim.LBFGS(model.filter.parameters(), line_search_fn="strong_wolfe").step(error)
+    context = frames.unfold(1, 7, 1).reshape(-1, 7).double().numpy()
+    context = context - context[:, :1]  # For weights that sum to 1.
+    _, [least], *_ = np.linalg.lstsq(context[:, [1, 2, 4, 5, 6]], context[:, 3])
+    assert error().item() == pytest.approx(least / len(context), rel=1e-3)
 
 
 def test_padding_changes_no_output_gradient_or_statistic(model):

@@ -124,6 +124,7 @@ def test_a_wrong_video_or_setting_is_refused(run, shape, settings, message):
     [
         ("frames_in=null", "say which way time runs"),
         ("model.heads=3", "model.heads: make it a divisor"),
+        ("model.taps=24", "model.taps: make it less than model.window"),
         ("model.window=19", "contrast needs 4 clips of 5 frames"),
         ("train.actions.stride=25", "skips frames"),
         ("train.actions.only=tea*", "matches no video"),
@@ -152,6 +153,18 @@ def test_a_run_starts_from_another_and_keeps_its_shape(data, run, tmp_path):
         train(data, tmp_path, f"model.init={run.folder}", "model.width=16")
     with pytest.raises(InputError, match=r"model\.layers was 1, and is now 2"):
         train(data, tmp_path, "model.layers=2")
+
+
+def test_a_filter_learns_and_is_saved(data, tmp_path):
+    settings = "model.taps=3", "steps=20", "eval_first=true", "precision=bf16"
+    filtered = train(data, tmp_path, *settings, "loss_weights.contrast=0", "optimizer.lr=0.03")
+    errors = filtered.series("val/actions/prediction_loss")
+    assert errors[0] == pytest.approx(filtered.series("val/actions/neighbours_loss")[0], rel=0.05)
+    assert errors[20] < 0.7 * errors[0]
+    [result] = metaloom.evaluate(tmp_path, data / "val")
+    assert result["prediction_loss"] == pytest.approx(errors[20], rel=0.02)
+    # Checkpoints of the first release must resume, and they do not name the setting.
+    assert "taps" not in open_task(data / "config.yaml", [], ranks=1).identity()["model"]
 
 
 def test_positions_that_training_never_reached_are_not_used(data, tmp_path):
