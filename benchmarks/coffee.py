@@ -44,7 +44,7 @@ def read_columns(path: Path) -> Columns:
     names = [name for name in rows[0] if name.endswith((*SCORES, "loss"))]
     columns = {name: np.array([float(row[name]) for row in rows]) for name in names}
     if "mof" in columns:
-        columns["auc"] = np.array([boundary_auc(path.parent / f"{row['key']}.frames.csv") for row in rows])
+        columns["auc"] = np.array([boundary_auc(each) for each in sorted(path.parent.glob("*.frames.csv"))])
     return columns
 
 
