@@ -14,6 +14,7 @@ from PIL import Image
 
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from benchmarks.speed.sampler import show_shares
 from metaloom import ClipSampling, Entry, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.media.clips import cut_clip
@@ -42,13 +43,14 @@ def compare_image_loaders(clips: Clips, rounds: int) -> None:
         ):
             write_yaml(data := tar.with_suffix(f".{title}.yaml"), ours)
             peers = {f"{peer}, as usual": pipeline(True), f"{peer}, with our decoder": pipeline(False)}
-            rates = take_turns({**peers, "metaloom": _ours(data, clips)}, rounds, 0.4)
+            rates = take_turns({**peers, "metaloom": (loader := _ours(data, clips))}, rounds, 0.4)
             rows = [
                 [name, spread(own, ",.0f"), spread(ratios(rates["metaloom"], own), ".2f")]
                 for name, own in rates.items()
             ]
             header = ["loader", "images per CPU-second", "metaloom's ratio to it"]
             show(f"{width}x{height} JPEGs from {title}", header, rows)
+            show_shares(loader, 0.4 * rounds)
 
 
 def _write(clips: Clips, width: int, height: int) -> tuple[Path, Path]:

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
 from benchmarks.speed.clips import Clips
 from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from benchmarks.speed.sampler import show_shares
 from metaloom import ClipSampling, Entry, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
 from metaloom.datasets.media.clips import cut_clip
@@ -45,6 +46,7 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
         _show(title, rates := take_turns(contenders, rounds, 0.5))
         shares = [1 - share for share in ratios(rates["metaloom, through a worker"], rates["metaloom"])]
         print(f"\nHanding batches over costs {spread(shares, '.0%')}.")
+        show_shares(contenders["metaloom"], 0.5 * rounds)
 
     data, _ = clips.stored(398, 224, 4)
     source = VideoTextSource(MediaDataset(data), clips.tokenizer, SAMPLING)

@@ -26,14 +26,15 @@ def take_turns(
         for _ in range(_WARM_UP if helpers[name] else 0):
             next(work)
         counted[name] = _cpu_seconds(helpers[name])
-    for _ in range(rounds):
+    # In a first round, helpers would be charged for filling their queues and get no samples for it.
+    for number in range(-1 if any(helpers.values()) else 0, rounds):
         spent, samples = dict.fromkeys(contenders, 0.0), dict.fromkeys(contenders, 0)
         while spent[name := min(spent, key=spent.__getitem__)] < seconds:
             start = time.process_time() + counted[name]
             samples[name] += next(contenders[name])
             counted[name] = _cpu_seconds(helpers[name])
             spent[name] += time.process_time() + counted[name] - start
-        for name in contenders:
+        for name in contenders if number >= 0 else ():
             rates[name].append(samples[name] / spent[name])
     return rates
 

@@ -1,5 +1,6 @@
 """The step plan: for any step, the dataset and the samples of its global batch. It knows nothing of ranks."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +22,23 @@ Order = Literal["weighted", "sequential"]
 Shuffle = Callable[[NDArray[np.int64], range, tuple[int | str, ...]], NDArray[np.int64]]
 """For some places in one pass over a range of samples, and that pass's random keys: the samples there."""
 
+_RUN = 1024
+"""Places that are shuffled at once and remembered. That takes about as long as shuffling one batch's."""
+
 
 def _exact_shuffle(
     places: NDArray[np.int64], samples: range, keys: tuple[int | str, ...]
 ) -> NDArray[np.int64]:
-    return samples.start + shuffled(places, len(samples), *keys)
+    runs, offsets = np.divmod(places, _RUN)
+    found = np.empty_like(places)
+    for run in set(runs.tolist()):
+        found[runs == run] = _shuffled_run(run, len(samples), keys)[offsets[runs == run]]
+    return samples.start + found
+
+
+@functools.lru_cache(64)
+def _shuffled_run(run: int, length: int, keys: tuple[int | str, ...]) -> NDArray[np.int64]:
+    return shuffled(np.arange(run * _RUN, min((run + 1) * _RUN, length)), length, *keys)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metaloom.errors import RunError
@@ -37,15 +38,39 @@ _received: dict[tuple[int, int], mmap.mmap] = {}
 """The blocks that this process has been sent before, by their worker's process id and their number there."""
 
 
+class Stack:
+    """A batch's pixels, which are decoded where they will stay. In a worker, that is the batch's block."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._whole: NDArray[np.uint8] | None = None
+
+    def row(self, number: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        if self._whole is None:
+            self._whole = _empty((self._rows, *shape), np.dtype(np.uint8))
+        assert self._whole.shape[1:] == shape
+        row: NDArray[np.uint8] = self._whole[number]
+        return row
+
+
 def stacked(arrays: Sequence[np.ndarray]) -> Tensor:
-    """For a `collate` that keeps nothing. In a worker, the result lies in the batch's block already."""
-    block = _filling.get()
-    if block is None:
-        return torch.from_numpy(np.stack(arrays))
-    dtype = torch.from_numpy(np.empty(0, np.result_type(*{array.dtype for array in arrays}))).dtype
-    tensor = block.new(dtype, (len(arrays), *arrays[0].shape))
-    np.stack(arrays, out=tensor.numpy())
-    return tensor
+    """For a `collate` that keeps nothing. A Stack's rows are not copied, and others only once."""
+    whole = arrays[0].base
+    if not (isinstance(whole, np.ndarray) and whole.flags.writeable and _starts_with(whole, arrays)):
+        whole = _empty((len(arrays), *arrays[0].shape), np.result_type(*{array.dtype for array in arrays}))
+        np.stack(arrays, out=whole)
+    return torch.from_numpy(whole[: len(arrays)])
+
+
+def _starts_with(whole: np.ndarray, rows: Sequence[np.ndarray]) -> bool:
+    fits = whole.shape[1:] == rows[0].shape and len(rows) <= len(whole)
+    return fits and all(row.__array_interface__ == whole[n].__array_interface__ for n, row in enumerate(rows))
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    if block := _filling.get():
+        return block.new(torch.from_numpy(np.empty(0, dtype)).dtype, shape).numpy()
+    return np.empty(shape, dtype)
 
 
 class SharedBatch(NamedTuple):
@@ -108,18 +133,19 @@ class _Block:
 
     def clear(self) -> None:
         self._size = _ALIGNMENT
-        self._placed: dict[int, tuple[Tensor, _Place]] = {}
+        self._placed: dict[int, tuple[Tensor, int]] = {}
+        """The tensors made here and their starts, by address."""
 
     def new(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         place = self._reserve(dtype, shape)
         tensor = _view(torch.frombuffer(self._mapping, dtype=torch.uint8), *place)
-        self._placed[id(tensor)] = tensor, place
+        self._placed[tensor.data_ptr()] = tensor, place[0]
         return tensor
 
     def place_of(self, tensor: Tensor) -> _Place:
         """Copies it in, unless it was made here."""
-        if id(tensor) in self._placed:
-            return self._placed[id(tensor)][1]
+        if (placed := self._placed.get(tensor.data_ptr())) and tensor.is_contiguous():
+            return placed[1], tensor.dtype, tuple(tensor.shape)
         place = self._reserve(tensor.dtype, tuple(tensor.shape))
         self._mapping[place[0] : place[0] + tensor.nbytes] = _bytes_of(tensor)
         return place

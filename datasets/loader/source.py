@@ -1,17 +1,27 @@
 """What the loader needs from a dataset, and how one batch is read from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from metaloom.datasets.loader.shared_batch import Stack
 from metaloom.datasets.sampling import at_most, keyed_rng
 from metaloom.errors import BadSampleError, RunError
 
 _MOST_ATTEMPTS = 50
 _SAMPLES_TO_TRY = 8
+_BEGUN_AT_ONCE = 32
+"""Each holds its encoded media until it is finished."""
+
+_Example = TypeVar("_Example")
+Room = Callable[[tuple[int, ...]], NDArray[np.uint8]]
+"""Gives the place in the batch for an example's pixels of this shape."""
+Stages = Generator[None, None, Callable[[Room], _Example]]
+"""Reads an example up to its decoding, which it returns. It yields between one kind of work and the next."""
 
 
 class Source(Protocol):
@@ -22,6 +32,7 @@ class Source(Protocol):
       and neither waits nor raises.
     - `watch(since_ns)`, which is told when the run first started, so that it can notice files written since.
     - `order`, a `plan.Shuffle` to use in place of the exact one, or None.
+    - `begin(index, rng)`, which is `example` as `Stages`.
     """
 
     @property
@@ -67,20 +78,19 @@ class Job:
 
     def read(self, source: Source, announce: Callable[[int], None]) -> Loaded:
         """`announce` hears of each index before it is read."""
-        examples, indices, bad = [], [], []
-        begun = []
-        for index, position in zip(self.indices, self.positions, strict=True):
-            announce(index)
-            begun.append(_begin(source, index, keyed_rng(*self.keys, position, 0)))
+        examples: list[Any] = []
+        indices, bad = [], []
+        stack = Stack(len(self.indices))
+        begun = self._begun(source, announce)
         for index, position, finish in zip(self.indices, self.positions, begun, strict=True):
             for attempt in range(_MOST_ATTEMPTS):
                 if attempt:
                     rng = keyed_rng(*self.keys, position, attempt)
                     index = int(rng.integers(len(source)))
-                    finish = partial(source.example, index, rng)
+                    [finish] = _begin(source, [index], [rng], announce)
                 announce(index)
                 try:
-                    examples.append(finish())
+                    examples.append(finish(partial(stack.row, len(examples))))
                     indices.append(index)
                     break
                 except BadSampleError as error:
@@ -93,6 +103,20 @@ class Job:
                     f"Mend its data, or leave it out. The last was {bad[-1].key}: {bad[-1].reason}"
                 )
         return Loaded(source.collate(examples) if examples else None, indices, bad)
+
+    def _begun(self, source: Source, announce: Callable[[int], None]) -> Iterator[Callable[[Room], Any]]:
+        for first in range(0, len(self.indices), _BEGUN_AT_ONCE):
+            some = slice(first, first + _BEGUN_AT_ONCE)
+            rngs = [keyed_rng(*self.keys, position, 0) for position in self.positions[some]]
+            yield from _begin(source, self.indices[some], rngs, announce)
+
+
+def at_once(stages: Stages[_Example]) -> _Example:
+    while True:
+        try:
+            next(stages)
+        except StopIteration as end:
+            return end.value(partial(np.empty, dtype=np.uint8))  # type: ignore[no-any-return]
 
 
 def none_readable(name: object, count: int, read: Callable[[int], object]) -> list[str]:
@@ -107,20 +131,35 @@ def none_readable(name: object, count: int, read: Callable[[int], object]) -> li
     return [f"{name}: none of the {len(errors)} samples tried can be read. Replace them. {errors[0]}"]
 
 
-def _begin(source: Source, index: int, rng: np.random.Generator) -> Callable[[], Any]:
-    """A source with `begin` does its small work for the whole batch first, and returns the decoding.
+def _begin(
+    source: Any, indices: Sequence[int], rngs: list[np.random.Generator], announce: Callable[[int], None]
+) -> list[Callable[[Room], Any]]:
+    """Takes the samples through each of their stages together, and returns the calls that finish them.
 
-    Between two decodes, which empty the processor's caches, that work takes three times as long.
+    Code that runs many times in a row stays in the processor's caches. Between decodes it is far slower.
     """
     # A subclass that overrides only `example` means that to be called.
-    defining = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), None)
-    if defining and "begin" in defining:
-        try:
-            return source.begin(index, rng)  # type: ignore[attr-defined, no-any-return]
-        except BadSampleError as error:
-            return partial(_raise, error)
-    return partial(source.example, index, rng)
+    defining = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), {})
+    if "begin" not in defining:
+        return [partial(_plain_example, source, *each) for each in zip(indices, rngs, strict=True)]
+    waiting, finishes = dict(enumerate(map(source.begin, indices, rngs))), {}
+    while waiting:
+        for number, stages in list(waiting.items()):
+            announce(indices[number])
+            try:
+                next(stages)
+                continue
+            except StopIteration as end:
+                finishes[number] = end.value
+            except BadSampleError as error:
+                finishes[number] = partial(_raise, error)
+            del waiting[number]
+    return [finishes[number] for number in range(len(indices))]
 
 
-def _raise(error: Exception) -> None:
+def _plain_example(source: Source, index: int, rng: np.random.Generator, _: Room) -> Any:
+    return source.example(index, rng)
+
+
+def _raise(error: Exception, _: Room) -> None:
     raise error

@@ -1,7 +1,8 @@
 """From any media to the frames that a model is given."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -13,6 +14,8 @@ from PIL import Image
 from metaloom.datasets.files.text import missing_file
 from metaloom.datasets.media.augmentation import Augmentation, Change
 from metaloom.datasets.media.images import (
+    Decoder,
+    Frames,
     Pixels,
     Resample,
     media_kind,
@@ -21,9 +24,19 @@ from metaloom.datasets.media.images import (
     scaled_shape,
     to_rgb,
 )
-from metaloom.datasets.media.readers import MAX_FRAMES, Frame, VideoReader, frame_files, open_media, thinned
+from metaloom.datasets.media.readers import (
+    MAX_FRAMES,
+    FrameListReader,
+    VideoReader,
+    frame_files,
+    open_media,
+    thinned,
+)
 from metaloom.datasets.sampling import spread
 from metaloom.errors import BadSampleError, InputError
+
+_RESIZED_AT_ONCE = 4
+"""Frames. They share the filter's weights, and more would not stay in the processor's cache."""
 
 _Still = Image.Image | NDArray[Any]
 MediaSource = Path | str | _Still | Sequence[_Still]
@@ -55,11 +68,14 @@ class ClipSampling:
         if self.resample not in get_args(Resample):
             raise InputError(f"resample must be bilinear or bicubic, not {self.resample!r}.")
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.frames, self.size, self.size, 3
+
 
 @dataclass(frozen=True)
 class Clip:
-    frames: NDArray[np.uint8]
-    """[T, size, size, 3], RGB."""
+    frames: Frames
     stretched: bool
     """There were too few frames, so some are repeated."""
 
@@ -97,43 +113,67 @@ def cut_clip(
     view: tuple[int, int] = (0, 1),
 ) -> Clip:
     """Picks frames, decodes only those, and crops them all at the same place."""
+    return begin_clip(reader, sampling, rng, view)(np.empty(sampling.shape, np.uint8))
+
+
+def begin_clip(
+    reader: VideoReader,
+    sampling: ClipSampling,
+    rng: np.random.Generator | None = None,
+    view: tuple[int, int] = (0, 1),
+) -> Callable[[Frames], Clip]:
+    """Does what `cut_clip` can before decoding. Returns the call that does the rest, into a given array."""
     change = sampling.augmentation.draw(rng) if sampling.augmentation and rng else None
     if sampling.crop != "random" and not change:
         rng = None
     # The crop is drawn first, so that it does not depend on how many frames there are.
     place = (rng.random(), rng.random()) if rng and sampling.crop == "random" else None
-    take = getattr(reader, "take_key_frames", reader.take) if sampling.key_frames else reader.take
-    frames = take(spread(len(reader), sampling.frames, rng, view))
-    size = sampling.size
-    clip = np.empty((sampling.frames, size, size, 3), np.uint8)
+    positions = spread(len(reader), sampling.frames, rng, view)
+    side = _least_side(sampling, change)
     moments: set[float] = set()
-    for slot, frame in enumerate(frames):
-        is_repeat = frame.moment in moments
-        clip[slot] = clip[slot - 1] if is_repeat else _prepared(frame, sampling, place, change)
-        moments.add(frame.moment)
-    return Clip(clip, stretched=len(moments) < sampling.frames)
+    sources = []
+
+    def distinct_frames() -> Iterator[Decoder]:
+        take = getattr(reader, "take_key_frames", reader.take) if sampling.key_frames else reader.take
+        for frame in take(positions):
+            if frame.moment not in moments:
+                moments.add(frame.moment)
+                yield frame.decoder(side)
+            sources.append(len(moments) - 1)
+
+    # From a video file, taking a frame is decoding it.
+    decoders = list(distinct_frames()) if isinstance(reader, FrameListReader) else distinct_frames()
+
+    def finish(clip: Frames) -> Clip:
+        pictures = (change.cropped(decode()) if change else decode() for decode in decoders)
+        if place:
+            _fit_squares((_square_at(pixels, *place) for pixels in pictures), clip, sampling.resample)
+        else:
+            for slot, pixels in enumerate(pictures):
+                clip[slot] = _to_square(pixels, sampling)
+        if change:
+            for pixels in clip[: len(moments)]:
+                pixels[:] = change.finished(pixels)
+        if stretched := len(moments) < sampling.frames:
+            clip[:] = clip[sources]
+        return Clip(clip, stretched)
+
+    return finish
 
 
-def _prepared(
-    frame: Frame, sampling: ClipSampling, place: tuple[float, float] | None, change: Change | None
-) -> Pixels:
+def _least_side(sampling: ClipSampling, change: Change | None) -> int:
     # Shrinking a JPEG as it is decoded blurs it a little, which a pretrained tower's processor does not.
     is_for_tower = sampling.crop == "squash" or sampling.resample == "bicubic"
     side = 3 * sampling.size if is_for_tower else sampling.size
-    if change is None:
-        return _to_square(frame.pixels(side), sampling, place)
-    pixels = change.cropped(frame.pixels(math.ceil(side / min(change.height, change.width))))
-    return change.finished(_to_square(pixels, sampling, place))
+    return math.ceil(side / min(change.height, change.width)) if change else side
 
 
-def _to_square(pixels: Pixels, sampling: ClipSampling, place: tuple[float, float] | None) -> Pixels:
+def _to_square(pixels: Pixels, sampling: ClipSampling) -> Pixels:
     size, resample = sampling.size, sampling.resample
     if sampling.crop == "squash":
         return resize(pixels, size, size, resample=resample)
     if sampling.crop == "pad":
         return _pad(pixels, size, resample)
-    if place:
-        return _crop_at(pixels, size, resample, *place)
     return _fixed_crop(pixels, size, resample, sampling.position)
 
 
@@ -153,13 +193,34 @@ def _fixed_crop(pixels: Pixels, size: int, resample: Resample, position: float) 
     return resize(pixels, size, size, box, resample)
 
 
-def _crop_at(pixels: Pixels, size: int, resample: Resample, down: float, across: float) -> Pixels:
-    """A square at these fractions of the room to spare. It starts at a whole pixel, which is faster."""
+def _square_at(pixels: Pixels, down: float, across: float) -> Pixels:
+    """The largest, at these fractions of the room to spare. It starts at a whole pixel, which is faster."""
     rows, columns = pixels.shape[:2]
     side = min(rows, columns)
     top, left = int(down * (rows - side + 1)), int(across * (columns - side + 1))
-    square = pixels[top : top + side, left : left + side]
-    return square if side == size else resize_quickly(square, size, resample)
+    return pixels[top : top + side, left : left + side]
+
+
+def _fit_squares(squares: Iterator[Pixels], clip: Frames, resample: Resample) -> None:
+    """Into the clip's first frames. A clip's stored frames need not all have one size."""
+    done = 0
+    for side, alike in itertools.groupby(squares, len):
+        if side == clip.shape[1]:
+            done += _fill(clip[done:], alike)
+            continue
+        few = np.empty((min(len(clip), _RESIZED_AT_ONCE), side, side, 3), np.uint8)
+        while count := _fill(few, alike):
+            resize_quickly(few[:count], clip[done : done + count], resample)
+            done += count
+
+
+def _fill(frames: Frames, pictures: Iterator[Pixels]) -> int:
+    """Takes as many as there are and as fit, and says how many."""
+    count = 0
+    for pixels in itertools.islice(pictures, len(frames)):
+        frames[count] = pixels
+        count += 1
+    return count
 
 
 def _pad(pixels: Pixels, size: int, resample: Resample) -> Pixels:

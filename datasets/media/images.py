@@ -2,8 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Literal, cast
 
 import numpy as np
@@ -18,6 +19,9 @@ MAX_PIXELS = 80_000_000
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
+Frames = NDArray[np.uint8]
+"""[T, height, width, 3], RGB."""
+Decoder = Callable[[], Pixels]
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
 Resample = Literal["bilinear", "bicubic"]
@@ -33,19 +37,31 @@ _SCAN, _SEGMENTS = 0xDA, {*range(0xC0, 0xD0), *range(0xDA, 0xFF)}  # the markers
 
 def decode_image(data: bytes, min_side: int | None = None) -> Pixels:
     """With `min_side`, a large JPEG comes back at a half, quarter or eighth of its size, which is faster."""
+    return image_decoder(data, min_side)()
+
+
+def image_decoder(data: bytes, min_side: int | None = None) -> Decoder:
+    """Reads the header, and returns the call that does the rest of `decode_image`."""
     shape = plain_jpeg_shape(data)
-    if shape is not None:
-        height, width = shape
-        shrink = _shrink_factor(height, width, min_side) if min_side else 1
-        try:
-            pixels: Pixels = simplejpeg.decode_jpeg(
-                data, min_height=-(-height // shrink), min_width=-(-width // shrink)
-            )
-            return pixels
-        except ValueError as error:
-            # Pillow forgives harmless oddities, but it would also paint lost blocks grey.
-            if any(word in str(error).lower() for word in ("premature", "bad ", "instead of rst")):
-                raise BadSampleError(f"the JPEG is damaged or cut short ({error})") from error
+    if shape is None:
+        return partial(_decode_with_pillow, data)
+    height, width = shape
+    shrink = _shrink_factor(height, width, min_side) if min_side else 1
+    return partial(_decode_jpeg, data, -(-height // shrink), -(-width // shrink))
+
+
+def _decode_jpeg(data: bytes, height: int, width: int) -> Pixels:
+    try:
+        pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+        return pixels
+    except ValueError as error:
+        # Pillow forgives harmless oddities, but it would also paint lost blocks grey.
+        if any(word in str(error).lower() for word in ("premature", "bad ", "instead of rst")):
+            raise BadSampleError(f"the JPEG is damaged or cut short ({error})") from error
+    return _decode_with_pillow(data)
+
+
+def _decode_with_pillow(data: bytes) -> Pixels:
     if not data:
         raise BadSampleError("the image is empty")
     with pillow_errors(), open_image(io.BytesIO(data)) as image:
@@ -147,17 +163,21 @@ def resize(
     )
 
 
-def resize_quickly(pixels: Pixels, side: int, resample: Resample) -> Pixels:
-    """To a square. The filter of `resize` to within rounding, in torch's vectorised kernel."""
-    import torch  # Slow to import, and only training comes here.
+def resize_quickly(frames: Frames, out: Frames, resample: Resample) -> None:
+    """To the size of `out`. The filter of `resize` to within rounding, in torch's vectorised kernel.
 
-    frame = torch.from_numpy(pixels.copy())[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(frame, (side, side), mode=resample, antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+    Of OpenCV's, the bilinear one does not antialias, and the area one is slower.
+    """
+    from metaloom.torch_internals import resize_into  # torch is slow to import, and only training comes here.
+
+    resize_into(frames.transpose(0, 3, 1, 2), out.transpose(0, 3, 1, 2), resample)
 
 
 def _shrink_factor(height: int, width: int, min_side: int) -> int:
-    """A side that does not divide is rounded up, which shifts the picture unless it is reduced much more."""
+    """A side that does not divide is rounded up, which shifts the picture unless it is reduced much more.
+
+    The decoder has other scales, such as 3/4, but they are slower than the full size.
+    """
     for factor in (8, 4, 2):
         divides = height % factor == width % factor == 0
         if min(height, width) // factor >= (min_side if divides else 3 * min_side):

@@ -1,7 +1,7 @@
 """The source that turns a dataset into clips and captions, with the patches and words to hide."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metaloom.datasets.captions.caption import Caption
+from metaloom.datasets.loader.source import Room, Stages, at_once
 from metaloom.datasets.media.clips import ClipSampling
 from metaloom.datasets.sampling import at_most, keyed_seed
 from metaloom.datasets.storage.dataset import MediaDataset
@@ -36,12 +37,13 @@ def mask_patches(
 def _boxes(shape: tuple[int, int, int], rng: np.random.Generator) -> NDArray[np.bool_]:
     """One box per frame, each shorter than the clip and at most two thirds of the grid on a side."""
     frames, rows, columns = shape
-    longest = np.maximum(1, [frames - 1, rows * 2 // 3, columns * 2 // 3])
-    sides = rng.integers(1, longest + 1, size=(frames, 3))
-    corners = rng.integers(0, np.array(shape) - sides + 1)
-    offsets = np.indices(shape)[..., None] - corners.T[:, None, None, None]
-    inside = (offsets >= 0) & (offsets < sides.T[:, None, None, None])
-    return np.asarray(inside.all(axis=0).any(axis=-1))
+    ends = np.array([max(2, frames), max(1, rows * 2 // 3) + 1, max(1, columns * 2 // 3) + 1])
+    sides = rng.integers(1, ends, size=(frames, 3))
+    corners = rng.integers(0, (frames + 1, rows + 1, columns + 1) - sides)
+    mask = np.zeros(shape, bool)
+    for (first, top, left), (length, height, width) in zip(corners.tolist(), sides.tolist(), strict=True):
+        mask[first : first + length, top : top + height, left : left + width] = True
+    return mask
 
 
 def mask_words(ordinary: NDArray[np.bool_], rate: float, rng: np.random.Generator) -> NDArray[np.bool_]:
@@ -99,12 +101,13 @@ class VideoTextSource:
         return self.dataset.key(index)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        return self.begin(index, rng)()
+        return at_once(self.begin(index, rng))
 
-    def begin(self, index: int, rng: np.random.Generator) -> Callable[[], Example]:
-        """Does all but read the clip, and returns the call that does."""
+    def begin(self, index: int, rng: np.random.Generator) -> Stages[Example]:
         sample = self.dataset.sample(index, rng)
+        yield
         texts, word_mask = self._text(sample.caption, rng)
+        yield
         kind = self.mask_kinds[rng.integers(len(self.mask_kinds))]
         grid = (self.sampling.frames, self.sampling.size // self.patch, self.sampling.size // self.patch)
         patch_mask = (
@@ -123,12 +126,14 @@ class VideoTextSource:
             sample.caption.choice or 0,
             rng.permutation(grid[1] * grid[2]) if self.drops_patches else None,
         )
-
+        if features := self.features:
+            return lambda _: Example(features.read(sample), False, *rest)
+        yield
         # The clip draws last, so that cached features leave the other draws as they are.
-        def finish() -> Example:
-            if self.features:
-                return Example(self.features.read(sample), False, *rest)
-            clip = self.dataset.read_clip(sample, self.sampling, rng)
+        decode = self.dataset.begin_clip(sample, self.sampling, rng)
+
+        def finish(room: Room) -> Example:
+            clip = decode(room(self.sampling.shape))
             return Example(clip.frames, clip.stretched, *rest)
 
         return finish

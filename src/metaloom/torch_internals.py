@@ -8,11 +8,15 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch.nn.attention import SDPBackend
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
 """The only class that BatchNorm of every dimension has in common."""
@@ -24,6 +28,39 @@ CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
     """Nested data with each tensor changed. torch has no public way to walk named tuples and dicts."""
     return tree_map_only(torch.Tensor, change, data)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would cost every command the compiler's import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def attention_kernel(query: torch.Tensor, dropout: float) -> SDPBackend:
+    """The one that SDPA would take without a mask. Public calls say which can run, but not which is first."""
+    return SDPBackend(torch._fused_sdp_choice(query, query, query, None, dropout))
+
+
+def flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    starts: tuple[torch.Tensor, torch.Tensor],
+    longest: tuple[int, int],
+    dropout: float,
+) -> torch.Tensor:
+    """Over sequences laid end to end, [tokens, heads, d]. Each pair is the queries' and the keys'.
+
+    The public `varlen_attn` calls the same kernel, but has no dropout.
+    """
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(query, key, value, *starts, *longest, dropout, False, False)[0]  # type: ignore[no-any-return]
+
+
+def resize_into(images: np.ndarray, out: np.ndarray, mode: str) -> None:
+    """[N, C, H, W]. The kernel of `interpolate` with `antialias`, which has no `out`."""
+    kernel = getattr(torch._C._nn, f"_upsample_{mode}2d_aa")
+    kernel(torch.from_numpy(images), out.shape[2:], False, None, None, out=torch.from_numpy(out))
 
 
 def worker_processes(batches: Any) -> list[multiprocessing.Process]:
@@ -60,6 +97,8 @@ def configure_compiler(most_graphs: int, cache: Path) -> None:
     # Its default is in /tmp, which a queue empties between jobs. Importing it may have set the variable.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    # Otherwise each GPU has a folder of its own, and no rank finds the kernels that another has built.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "triton")))
     settings: list[tuple[Any, str, object]] = [
         (torch._dynamo.config, "recompile_limit", most_graphs),
         (torch._dynamo.config, "accumulated_recompile_limit", most_graphs),

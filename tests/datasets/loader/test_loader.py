@@ -1,17 +1,22 @@
 """The MetaLoader in someone else's loop."""
 
+import base64
 import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from tests.datasets.sample_files import field, image_bytes, levels, write_rows, write_shard
 from tests.engine.toy import Rows, ToySource
 
 import metaloom
 from metaloom import ClipSampling, Entry, InputError, MetaLoader, Tokenizer, TsvDataset, VideoTextSource
+from metaloom.datasets.loader.source import Job
+from metaloom.datasets.loader.workers import Workers
 from metaloom.datasets.video_text.tokenizer import small_vocabulary
 
+TOKENIZER = Tokenizer.from_vocabulary(small_vocabulary([]))
 ENTRIES = {
     "a": Entry(ToySource(Rows(length=30, bad=(3, 4))), batch=10, micro_batch=4, group=2),
     "b": Entry(ToySource(Rows(length=7)), batch=2),
@@ -121,10 +126,45 @@ def test_a_subclass_that_overrides_example_is_not_bypassed(tiny_data):
         def example(self, index, rng):
             return replace(super().example(index, rng), visual=np.zeros((1, 32, 32, 3), np.uint8))
 
-    parts = TsvDataset(tiny_data / "data/images.val.yaml"), Tokenizer.from_vocabulary(small_vocabulary([]))
+    parts = TsvDataset(tiny_data / "data/images.val.yaml"), TOKENIZER
     for kind, is_blank in ((VideoTextSource, False), (Blank, True)):
         step = next(MetaLoader({"a": Entry(kind(*parts, ClipSampling(1, 32)), batch=2)}).steps())
         assert step.micro_batches[0].data.visual.any() != is_blank
+
+
+def test_nor_is_a_dataset_that_overrides_read_clip(tmp_path):
+    class Inverted(TsvDataset):
+        def read_clip(self, sample, sampling, rng=None, view=(0, 1)):
+            clip = super().read_clip(sample, sampling, rng, view)
+            return replace(clip, frames=255 - clip.frames)
+
+    source = VideoTextSource(Inverted(write_shard(tmp_path), "first"), TOKENIZER, ClipSampling(1, 32))
+    [loaded] = Workers().read({"a": source}, [Job("a", [0, 2], [0, 1], (), replace_bad=False)])
+    assert levels(loaded.data.visual.numpy()) == [255, 235]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("replace_bad", [False, True])
+def test_a_batch_is_decoded_in_place_around_its_bad_samples(tmp_path, monkeypatch, workers, replace_bad):
+    data = write_shard(tmp_path, rows=20, captions=1)
+    cut_short = base64.b64encode(image_bytes(9, size=(400, 400))[:-900]).decode()
+    damaged = {3: cut_short, 7: "missing.jpg"}  # One fails as it is decoded, and one before.
+    write_rows(tmp_path / "a.img.tsv", [(f"k{n}", damaged.get(n, field(10 * n))) for n in range(20)])
+    source = VideoTextSource(TsvDataset(data), TOKENIZER, ClipSampling(2, 32))
+
+    def stack(arrays, stack=np.stack, **options):
+        assert arrays[0].dtype != np.uint8, "pixels were copied"
+        return stack(arrays, **options)
+
+    monkeypatch.setattr(np, "stack", stack)
+    indices = [*range(20)] * 2
+    [loaded] = Workers(workers).read({"a": source}, [Job("a", indices, range(40), (), replace_bad)])
+    assert len(loaded.indices) == (40 if replace_bad else 36)
+    assert [levels(clip, 10) for clip in loaded.data.visual.numpy()] == [[n, n] for n in loaded.indices]
+    assert loaded.data.identity[:, 0].tolist() == loaded.indices
+    assert {bad.index for bad in loaded.bad} == {3, 7}
+    assert all(f"a.img.tsv, row {bad.index}: " in bad.reason for bad in loaded.bad)
+    assert loaded.data.visual.untyped_storage().nbytes() < 1.5 * loaded.data.visual.nbytes
 
 
 def test_a_source_may_bring_its_own_shuffle():

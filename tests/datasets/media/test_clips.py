@@ -4,6 +4,7 @@ import socket
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from tests.datasets.sample_files import image_bytes, levels, noise, write_video
 
@@ -64,6 +65,19 @@ def test_a_random_crop_is_pillows_resizing_of_one_square(shape, resample, roundi
         Image.fromarray(square).resize((64, 64), Image.Resampling[resample.upper()]) for square in squares
     ]
     assert sum(np.abs(frame - np.asarray(image)).max() <= rounding for image in resized) == 1
+
+
+@pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("frames", [9, 18])
+def test_frames_of_any_sizes_are_resized_exactly_as_torch_resizes_each(resample, frames):
+    pictures = [noise(n, side, side) for n, side in enumerate([30, 30, 30, 30, 30, 16, 1, 9, 30])]
+    sampling = ClipSampling(frames, 16, resample=resample)
+    clip = cut_clip(FrameListReader(pictures.__getitem__, range(9)), sampling, np.random.default_rng(0))
+    for slot, frame in enumerate(clip.frames):
+        picture = torch.from_numpy(pictures[slot * 9 // frames])[None].permute(0, 3, 1, 2)
+        expected = torch.nn.functional.interpolate(picture, (16, 16), mode=resample, antialias=True)
+        assert np.array_equal(frame, expected[0].permute(1, 2, 0))
+    assert clip.stretched == (frames > 9)
 
 
 @pytest.mark.parametrize("is_real", [False, True])
