@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,9 +87,10 @@ class Trainer:
         self._time_limit.restart(job_started)
         steps = self.loader.steps(self.state.step, self.total)
         with contextlib.closing(steps), self._rescue(), self._tracer.tracing():
+            meeting = None
             while True:
                 self._tracer.before_step(self.state.step - self._first_step)
-                boundary = self._meet(steps)
+                boundary = (meeting or self._call_meeting(steps, self.state.step))()
                 stop = boundary.stop
                 if boundary.log or boundary.evaluate or boundary.save or stop or boundary.step is None:
                     self._report_training()
@@ -103,6 +104,9 @@ class Trainer:
                 if stop or finished:
                     break
                 assert boundary.step is not None
+                if self.model.hosts_run_ahead:
+                    # The reduction then has a whole step to arrive in. A signal takes a step longer to act.
+                    meeting = self._call_meeting(steps, self.state.step + 1)
                 self._train(boundary.step, boundary.counts)
         if finished:
             self._export()
@@ -112,8 +116,11 @@ class Trainer:
         for reporter in self.reporters:
             reporter.report(self.state.step, values)
 
-    def _meet(self, steps: Iterator[Step]) -> _Boundary:
-        """Fetches the next step, and makes the one reduction that carries its counts and all flags."""
+    def _call_meeting(self, steps: Iterator[Step], done: int) -> Callable[[], _Boundary]:
+        """Fetches the step after `done`, and starts the one reduction that carries its counts and all flags.
+
+        Returns the call that waits for it.
+        """
         step, failure = None, None
         try:
             self.checkpoints.check()
@@ -126,11 +133,10 @@ class Trainer:
             if not batch.is_filler:
                 counts.update({(batch.dataset, name): n for name, n in self.task.counts(batch).items()})
 
-        done = self.state.step
         done_here = done - self._first_step
         flags = {
             "log": self._log.is_due(done),
-            "evaluate": self._evaluation_is_due(),
+            "evaluate": self._evaluation_is_due(done),
             "save": done_here > 0 and self._saving.is_due(done),
             "stop": bool(self.evaluator.stop.signal)
             or (self._first_step < done < self.total and self._time_limit.is_due(done_here)),
@@ -138,16 +144,18 @@ class Trainer:
         names = [*self.task.loss_weights, *self.task.tallies, "bad_samples"]
         datasets = [step.batches[0].dataset if step else "", *self.loader.plan.companions]
         counted = list(itertools.product(datasets, names))
-        failed, *totals = self.ranks.sum(
-            [failure is not None, *flags.values(), *(counts[c] for c in counted)]
-        )
-        if failed:
-            raise shared(next(error for error in self.ranks.gather(failure) if error))
-        agreed = {flag: total > 0 for flag, total in zip(flags, totals, strict=False)}
-        return _Boundary(step, dict(zip(counted, totals[len(flags) :], strict=True)), **agreed)
+        summed = self.ranks.start_sum([failure is not None, *flags.values(), *(counts[c] for c in counted)])
 
-    def _evaluation_is_due(self) -> bool:
-        step = self.state.step
+        def meet() -> _Boundary:
+            failed, *totals = summed()
+            if failed:
+                raise shared(next(error for error in self.ranks.gather(failure) if error))
+            agreed = {flag: total > 0 for flag, total in zip(flags, totals, strict=False)}
+            return _Boundary(step, dict(zip(counted, totals[len(flags) :], strict=True)), **agreed)
+
+        return meet
+
+    def _evaluation_is_due(self, step: int) -> bool:
         if not self.config.val or self.state.evaluated_step == step:
             return False
         if step == 0 and self.total > 0:

@@ -107,6 +107,11 @@ class ParallelModel:
         if self._idle:
             self._idle.drop_gradients()
 
+    @property
+    def hosts_run_ahead(self) -> bool:
+        """Whether ranks meet only on their GPUs. On CPUs, reducing the gradients keeps them in step."""
+        return self._device.type == "cuda" and self._ranks.size > 1
+
     def can_be_saved_alone(self, error: Exception) -> bool:
         """Whether this rank holds all of the last step, after an error that the other ranks do not share."""
         # A GPU runs behind the host. If a peer is gone, its last reduction hangs or is cut short.

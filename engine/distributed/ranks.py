@@ -55,11 +55,20 @@ class Ranks:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Adds numbers over ranks, on the CPU, so that nothing waits for the device."""
+        return self.start_sum(values)()
+
+    def start_sum(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Returns at once, with the call that waits for the totals."""
         if self.size == 1:
-            return list(values)
+            return lambda: list(values)
         total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total, group=self.group)
-        return total.tolist()
+        work = dist.all_reduce(total, group=self.group, async_op=True)
+
+        def totals() -> list[float]:
+            work.wait()
+            return total.tolist()
+
+        return totals
 
     def gather(self, value: Result) -> list[Result]:
         if self.size == 1:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from metaloom.datasets.video_text.batch import Texts
 from metaloom.datasets.video_text.tokenizer import Tokenizer
 from metaloom.errors import InputError
+from metaloom.models.nn.attention import attend
 from metaloom.models.nn.blocks import Block, keeping_only_inputs
-from metaloom.models.nn.functional import attend
 from metaloom.models.pretrained.hub import read_config
 from metaloom.models.pretrained.loading import load_pretrained_tensors
 from metaloom.models.text.bert_weights import from_masked_lm

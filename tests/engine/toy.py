@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -10,12 +11,15 @@ import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from metaloom.engine.config.run import RunConfig, TrainEntry
 from metaloom.engine.config.settings import ConfigPath, Settings
+from metaloom.engine.distributed.parallel import ParallelModel
 from metaloom.engine.distributed.ranks import own_rank
 from metaloom.engine.evaluation.evaluator import Scores, Validation
 from metaloom.engine.evaluation.outputs import csv_file
@@ -67,6 +71,8 @@ class ToyConfig(RunConfig[ToyEntry, ToyValidationEntry]):
     scores: dict[int, float] | None = None
     """Dictates the score of each step's evaluation."""
     lower_is_better: tuple[str, ...] | None = None
+    as_on_gpus: bool = False
+    """The trainer takes it that hosts run ahead, and the run's folder gets a diary of their collectives."""
 
 
 @dataclass(frozen=True)
@@ -109,16 +115,15 @@ class Watching:
         steps = loader.steps
 
         def counted(start, stop):
-            with contextlib.closing(steps(start, stop)) as inner:
-                for step in inner:
-                    self.done = step.number
-                    yield step
-            self.done = stop
+            self.done = start
+            return steps(start, stop)
 
         loader.steps = counted
         return loader
 
     def note(self, batch, samples):
+        assert batch.step in (self.done - 1, self.done)
+        self.done = batch.step + 1
         with (self.config.output / f"seen-{own_rank()}.jsonl").open("a") as file:
             for slot, sample in zip(batch.rank_slice.slots, samples, strict=False):
                 print(json.dumps([batch.step, slot, batch.dataset, sample]), file=file)
@@ -134,6 +139,29 @@ class WatchedPretrainTask(Watching, PretrainTask):
             batch, [hashlib.md5(b"".join(t.cpu().numpy().tobytes() for t in p)).hexdigest() for p in parts]
         )
         return super().losses(model, batch)
+
+
+def keep_diary(path):
+    """A line for each backward pass, and for the start of each collective and each wait for one."""
+    diary, numbers = path.open("w", buffering=1), itertools.count()
+
+    def watched(collective):
+        def call(*arguments, **options):
+            print("start", number := next(numbers), file=diary)
+            work = collective(*arguments, **options)
+
+            def wait():
+                print("wait", number, file=diary)
+                return work and work.wait()
+
+            return SimpleNamespace(wait=wait) if work else wait()
+
+        return call
+
+    for name in ("all_reduce", "all_gather_object", "broadcast", "barrier"):
+        setattr(dist, name, watched(getattr(dist, name)))
+    backward = torch.Tensor.backward
+    torch.Tensor.backward = lambda loss: print("backward", file=diary) or backward(loss)
 
 
 class ToyModel(nn.Module):
@@ -173,6 +201,11 @@ class ToyTask(Watching, Task):
         self.validations = {name: ToyValidation(self, name) for name in config.val}
         self.loss_weights = {entry.head: 1.0 for entry in config.train.values()}
 
+    def prepare(self, model, evaluator):
+        if self.config.as_on_gpus:
+            ParallelModel.hosts_run_ahead = True
+            keep_diary(self.config.output / f"diary-{own_rank()}.txt")
+
     def identity(self):
         return {"width": self.config.width}
 
@@ -191,11 +224,10 @@ class ToyTask(Watching, Task):
         return {self.config.train[batch.dataset].head: len(batch.data)}
 
     def losses(self, model, batch):
-        assert batch.step == self.done
         self.note(batch, batch.data[:, 0].int().tolist())
         head = self.config.train[batch.dataset].head
         loss = model(batch.data, head).sum()
-        return {head: {"loss": self._upset("training", self.done + 1, loss)}}
+        return {head: {"loss": self._upset("training", self.done, loss)}}
 
     def evaluate(self, model, name, evaluator):
         def work(loaded):

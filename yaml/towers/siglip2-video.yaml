@@ -10,6 +10,7 @@ output: ../../runs/siglip2-video
 steps: 20000
 eval_every: 2000
 compile: true
+communication: bf16
 ema_decay: 0.999
 
 train:

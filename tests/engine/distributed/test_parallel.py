@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir, triton_cache_dir
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from metaloom.datasets.files.cache import cache_folder
 from metaloom.engine.distributed.parallel import ParallelModel
@@ -20,15 +22,17 @@ from metaloom.models.nn.blocks import Block, compile_blocks
 BATCH = SimpleNamespace(is_filler=False, data=torch.ones(3))
 
 
-def parallel_model(model, ranks=1, device="cpu", compiled=False):
+def parallel_model(model, ranks=1, device="cpu", compiled=False, dtype=torch.float32, **settings):
+    settings = {"parallel": "ddp", "communication": "fp32"} | settings
     task = SimpleNamespace(
-        config=SimpleNamespace(parallel="ddp", compile=compiled, communication="fp32", sync_batch_norm=False),
+        config=SimpleNamespace(compile=compiled, sync_batch_norm=False, **settings),
         losses=lambda model, batch: {"a": {"loss": model(batch.data).sum()}},
         compile=lambda model: compile_blocks([model]),
+        blocks=lambda model: [model[-1]],
     )
     alone = Ranks()
     alone.size = ranks
-    return ParallelModel(task, model, alone, torch.device(device))
+    return ParallelModel(task, model, alone, torch.device(device), dtype)
 
 
 def during_a_collection(work):
@@ -87,11 +91,44 @@ def test_ddp_finds_no_idle_parameter_to_ask_the_device_about_and_none_gets_a_gra
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize(
+    ("communication", "precision", "block", "gradients"),
+    [
+        ("fp32", torch.bfloat16, torch.float32, torch.float32),
+        ("bf16", torch.float32, torch.float32, torch.bfloat16),
+        ("bf16", torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    ],
+)
+def test_what_fsdp_sends(communication, precision, block, gradients):
+    sent = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            if operation.namespace == "c10d":
+                sent.append(("gather" in operation.name(), arguments[0].dtype))
+            return operation(*arguments, **(options or {}))
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        model = nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.Linear(4, 2), nn.Tanh()))
+        parallel = parallel_model(model, 2, dtype=precision, parallel="fsdp", communication=communication)
+        with Watch():
+            parallel(BATCH)["a"]["loss"].backward()
+    finally:
+        dist.destroy_process_group()
+    assert [dtype for is_gather, dtype in sent if is_gather] == [torch.float32, block, block]
+    assert [dtype for is_gather, dtype in sent if not is_gather] == [gradients] * 2
+    assert {each.dtype for value in model.parameters() for each in (value, value.grad)} == {torch.float32}
+
+
 @pytest.mark.parametrize("chosen", [None, "/somewhere/else"])
 def test_compiled_code_is_kept_with_the_other_caches(compiled_as, monkeypatch, chosen):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen or default_cache_dir())
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     parallel_model(Recomputed(), compiled=True)
-    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == (chosen or str(cache_folder() / "compiled"))
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == (folder := chosen or str(cache_folder() / "compiled"))
+    assert triton_cache_dir(0) == triton_cache_dir(1) == f"{folder}/triton"
+    del os.environ["TRITON_CACHE_DIR"]
 
 
 class Recomputed(Block):

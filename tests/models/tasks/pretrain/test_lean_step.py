@@ -19,7 +19,7 @@ from metaloom.engine.evaluation.evaluator import Evaluator
 from metaloom.engine.machine import Machine
 from metaloom.engine.optim.optimizer import Optimizer
 from metaloom.models.nn import blocks
-from metaloom.models.nn.functional import attend
+from metaloom.models.nn.attention import attend
 from metaloom.models.tasks.pretrain.objectives.forward import with_bucketed_text
 from metaloom.models.tasks.registry import open_task
 from metaloom.models.text import bert_weights

@@ -46,6 +46,9 @@ class DepthTarget(VisualTarget):
             raise InputError("it has no teacher. Set targets.depth.teacher, say to Intel/dpt-large.")
         read_config(config.depth.teacher)
 
+    def compile_teacher(self) -> None:
+        self.teacher.compile(dynamic=False)
+
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         if not len(where):
             return frames.new_zeros(0, self.outputs).float()

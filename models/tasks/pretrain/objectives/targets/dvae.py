@@ -71,6 +71,10 @@ class DvaeEncoder(nn.Module):
             logits: Tensor = self.classify(cells.float().relu())
         return logits.max(-1).indices
 
+    def compile_blocks(self) -> None:
+        for block in (each for each in self.modules() if isinstance(each, _Block)):
+            block.compile(dynamic=False)
+
     def _features(self, frames: Tensor) -> Tensor:
         pixels = denormalize(frames.flatten(0, 1)) * (1 - 2 * _PIXEL_MARGIN) + _PIXEL_MARGIN
         features: Tensor = self.blocks(pixels).unflatten(0, frames.shape[:2])

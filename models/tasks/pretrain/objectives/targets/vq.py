@@ -46,6 +46,10 @@ class VqTarget(VisualTarget):
         elif not dvae.is_file():
             raise InputError(f"{dvae}: there is no such file. Set targets.vq.dvae to DALL-E's encoder.pkl.")
 
+    def compile_teacher(self) -> None:
+        if isinstance(self.quantizer, DvaeEncoder):
+            self.quantizer.compile_blocks()
+
     def targets(self, frames: Tensor, where: Tensor) -> Tensor:
         codes: Tensor = (
             self.quantizer(frames, where, self.patch) if len(where) else where.new_zeros(0, self.cells**2)
