@@ -152,5 +152,5 @@ def _table(results: Mapping[str, list[dict[str, Scores]]], metrics: Sequence[str
 
 def _note(seeds: Sequence[Scores]) -> str:
     """Whether re-ranking loses is said of the mean, as the table shows it."""
-    means = {key: np.mean([each.values.get(key, np.nan) for each in seeds]) for key in seeds[0].values}
+    means = {key: sum(each.values.get(key, np.nan) for each in seeds) / len(seeds) for key in seeds[0].values}
     return protocol_note(seeds[0].protocol | {"lowered_by_reranking": lowered_by_reranking(means)})

@@ -11,6 +11,7 @@ from metaloom.engine.config.reading import Problems
 from metaloom.errors import InputError
 from metaloom.models.tasks.pretrain.config import AugmentConfig, PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.model.builder import ModelBuilder
+from metaloom.models.tasks.pretrain.model.heads import MATCH_HEADS
 from metaloom.models.tasks.pretrain.model.saved import Usage
 from metaloom.models.tasks.pretrain.objectives.base import MaskConfig, Objective
 from metaloom.models.tasks.pretrain.objectives.registry import needs_of, objectives_named
@@ -106,10 +107,12 @@ def check_model(
     problems: Problems,
 ) -> None:
     idle = {}
-    if "match" not in heads:
+    if not heads & MATCH_HEADS:
         idle["matching.temperature"] = "the model has no matching head"
     if "contrast" not in heads:
-        idle["model.embedding_width"] = idle["contrastive"] = "no entry has `vtc`"
+        idle["contrastive"] = "no entry has `vtc`"
+    if not heads & {"contrast", "late_match"}:
+        idle["model.embedding_width"] = "no entry has `vtc`"
     if builder.text_tower:
         idle["model.embedding_width"] = "the towers decide it"
     else:
@@ -121,7 +124,7 @@ def check_model(
         idle["contrastive.drop_until"] = "no patch is dropped"
     if builder.text is None:
         idle["model.text"] = "no objective needs fusion"
-    elif heads == {"contrast"} and not config.model.init:
+    elif heads <= {"contrast", "late_match"} and not config.model.init:
         idle["model.text.fusion_layers"] = "no objective needs fusion"
     if not builder.has_starting_weights:
         idle["model.allow_mismatch"] = "the model starts from no weights"
@@ -132,6 +135,9 @@ def check_model(
     if not any(entry.cache for entries in (config.train, config.val) for entry in entries.values()):
         idle["cache_dir"] = "no entry has `cache`"
     problems.unused(idle)
+    if builder.text_tower and "late_match" in heads:
+        refusal = "`vtm_late` needs each word's token, and a text tower gives one vector. Use `vtm`."
+        problems.add([refusal], "model")
     if builder.text is None and "attended" in config.masks.kinds:
         problems.add(
             ["attended masks come from fusion, which no objective needs. Remove `attended`."],

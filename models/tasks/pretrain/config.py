@@ -53,7 +53,7 @@ class ModelConfig(Settings):
     max_tokens: TokenCount | None = None
     """The longest text, with [CLS] and [SEP]. By default 32."""
     embedding_width: Width | None = None
-    """Of the `vtc` embeddings. By default 256."""
+    """Of the `vtc` embeddings, and of `vtm_late`'s tokens. By default 256."""
     temporal: TemporalConfig = TemporalConfig()
     frozen: FrozenConfig = FrozenConfig()
     lora: LoraConfig | None = None

@@ -27,6 +27,7 @@ from metaloom.models.tasks.pretrain.evaluation.captioning import CaptionWriter, 
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, InputSettings
 from metaloom.models.tasks.pretrain.evaluation.validation_set import ValidationSet
 from metaloom.models.tasks.pretrain.model.fusion import Pairing
+from metaloom.models.tasks.pretrain.model.heads import MATCH_HEADS
 from metaloom.models.tasks.pretrain.model.loading import load_weights, read_model_config
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 from metaloom.models.tasks.pretrain.model.saved import Usage
@@ -134,11 +135,13 @@ class TrainedModel(Trained):
         Higher is better, and only differences mean anything.
         """
         model, rows = self.module, []
-        self._saved.require("contrast" if "contrast" in model.heads else "match", "vtm")
+        can_match = not MATCH_HEADS.isdisjoint(model.heads)
+        if not can_match:
+            self._saved.require("contrast", "vtm")
         batches = cache(lambda prompt: self._captions(text, prompt))
         embedded = cache(lambda prompt: torch.cat(list(map(model.embed_text, batches(prompt)))))
         for video, prompt in self._videos(media, frames, size):
-            if "match" in model.heads:
+            if can_match:
                 rows += [
                     torch.cat([self._match(one, each) for each in batches(prompt)])[None] for one in video
                 ]

@@ -58,7 +58,7 @@ class EvaluationSettings(InputSettings):
     limit: Count | None = None
     """Use only the first this many images or videos."""
     shortlist: CountOrZero | Annotated[Literal["all"], AnyCase] = 16
-    """How many of `vtc`'s best candidates are re-ranked by fusion: 0 for none, or `all`."""
+    """How many of `vtc`'s best candidates are re-ranked: 0 for none, or `all`."""
     rerank_by: Annotated[Literal["both", "vtm"], AnyCase] = "both"
     """Re-rank by the sum of the `vtm` and `vtc` logits, or by `vtm` alone."""
     clips: Annotated[int, Field(gt=0, le=256)] = 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from metaloom.datasets.video_text.batch import Texts
+from metaloom.models.tasks.pretrain.model.heads import MATCH_HEADS
 from metaloom.models.tasks.pretrain.model.model import VideoLanguageModel
 
 
@@ -19,7 +20,7 @@ class PairModel:
 
     @property
     def can_match(self) -> bool:
-        return "match" in self.model.heads
+        return not MATCH_HEADS.isdisjoint(self.model.heads)
 
     def encode_videos(self, visual: Tensor) -> tuple[Tensor | None, Tensor]:
         """Embeddings [B, E], if the model has them, and the tokens that `match` takes."""

@@ -19,6 +19,7 @@ from metaloom.models.tasks.pretrain.evaluation import zero_shot
 from metaloom.models.tasks.pretrain.evaluation.captioning import caption_problems
 from metaloom.models.tasks.pretrain.evaluation.config import EvaluationSettings, published_settings
 from metaloom.models.tasks.pretrain.evaluation.context import has_context
+from metaloom.models.tasks.pretrain.model.heads import MATCH_HEADS
 from metaloom.models.tasks.pretrain.model.saved import PreprocessingConfig
 from metaloom.models.tasks.pretrain.objectives.registry import OBJECTIVES, needs_of, objectives_named
 from metaloom.models.vision.encoder import check_size
@@ -31,6 +32,7 @@ _FIELD_FOR = {
     "answer": "answer",
 }
 _RANKED = {"retrieval", "classification"}
+_RANKING_HEADS = MATCH_HEADS | {"contrast"}
 _USED_BY = {
     "objectives": {"objectives", "context"},
     "classes": {"classification"},
@@ -150,7 +152,7 @@ class EvaluationProtocol:
             yield from lacking(self.dataset, captions, _FIELD_FOR[kind], kind)
         if len(kinds) > 1 and kinds & {"choice", "answer"}:
             yield "`choice` and `answer` each need a validation set of their own."
-        if self.is_ranked and not {"match", "contrast"} & set(heads):
+        if self.is_ranked and not _RANKING_HEADS & set(heads):
             yield "retrieval and classification need a model trained with `vtm` or `vtc`."
         if kinds == {"objectives"} and not objectives:
             yield "the model was not last trained on captions, so name the ones to measure in `objectives`."
@@ -201,8 +203,8 @@ class EvaluationProtocol:
         kinds, shortlist, path = self.kinds, self.settings.shortlist, self.dataset.path
         if shortlist == 0:
             yield "rerank_by", "`shortlist` is 0"
-        for head, objective, only_shortlist in (("match", "vtm", 0), ("contrast", "vtc", "all")):
-            if head not in self._heads:
+        for heads, objective, only_shortlist in ((MATCH_HEADS, "vtm", 0), ({"contrast"}, "vtc", "all")):
+            if not heads & set(self._heads):
                 keys = ["rerank_by"] if shortlist == only_shortlist else ["rerank_by", "shortlist"]
                 yield from ((key, f"the model was not trained with `{objective}`") for key in keys)
         if self.settings.dual_softmax:
@@ -229,11 +231,11 @@ def _suitable_kinds(
             return [kind]
     is_only_classes = all(each.text == (each.label or "").replace("_", " ") for each in captions)
     # The first release had fusion models on TSVs, and those keep its choice.
-    if is_only_classes and _are_named(captions) and {"match", "contrast"} & set(heads) and not is_as_released:
+    if is_only_classes and _are_named(captions) and _RANKING_HEADS & set(heads) and not is_as_released:
         return ["classification"]
     kinds = ["classification"] if settings.classes else []
     if has(captions, "text") or not kinds:
-        kinds += ["objectives", "retrieval"] if {"match", "contrast"} & set(heads) else ["objectives"]
+        kinds += ["objectives", "retrieval"] if _RANKING_HEADS & set(heads) else ["objectives"]
     return kinds
 
 

@@ -14,6 +14,8 @@ from metaloom.models.vision.tower import VisionTowerShape
 class Heads(Settings):
     words: bool = False
     match: bool = False
+    late_match: PositiveInt | None = None
+    """The width at which it compares tokens."""
     contrast: PositiveInt | None = None
     """The width of its embeddings."""
     contrast_bias: bool = False
@@ -21,12 +23,14 @@ class Heads(Settings):
     """The heads that are one objective's own, by its name."""
 
     def names(self) -> set[str]:
-        return {name for name in ("words", "match", "contrast") if getattr(self, name)} | set(self.visual)
+        shared = ("words", "match", "late_match", "contrast")
+        return {name for name in shared if getattr(self, name)} | set(self.visual)
 
     def joined_with(self, other: "Heads") -> "Heads":
         return Heads(
             words=self.words or other.words,
             match=self.match or other.match,
+            late_match=other.late_match or self.late_match,
             contrast=other.contrast or self.contrast,
             contrast_bias=self.contrast_bias or other.contrast_bias,
             visual=self.visual | other.visual,

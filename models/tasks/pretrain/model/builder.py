@@ -59,9 +59,8 @@ class ModelBuilder:
         self.text_tower = self._adapted(tower, config.frozen.text_blocks) if tower else None
         self.crop: Crop = start.usages[0].crop if start and self.text_tower else "random"
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
-        self.embedding_width = (
-            (not self.text_tower and config.embedding_width) or self.inherited_heads.contrast or 256
-        )
+        inherited_width = self.inherited_heads.contrast or self.inherited_heads.late_match
+        self.embedding_width = (not self.text_tower and config.embedding_width) or inherited_width or 256
         self.is_complete = not attempt.failed
         if attempt.failed:
             return
@@ -215,6 +214,7 @@ class ModelBuilder:
         heads = Heads(
             words="words" in shared,
             match="match" in shared,
+            late_match=self.embedding_width if "late_match" in shared else None,
             contrast=self.embedding_width if "contrast" in shared else None,
             visual={
                 name: shape.model_copy(update={"is_fused": name in fused})

@@ -14,6 +14,9 @@ from metaloom.engine.config.settings import Settings
 from metaloom.models.nn.functional import full_precision
 from metaloom.models.text.encoder import TextShape
 
+MATCH_HEADS = frozenset({"match", "late_match"})
+"""Those that score a pair from its tokens. A model with both adds their scores."""
+
 _FIRST_TEMPERATURE, _LOWEST_TEMPERATURE = 0.07, 0.01
 
 
@@ -41,6 +44,27 @@ class MatchHead(nn.Module):
         # Scores are divided by a small temperature and ranked, which half precision would turn into ties.
         with full_precision(summary):
             return self.score(hidden.float())[:, 0]  # type: ignore[no-any-return]
+
+
+class LateMatchHead(nn.Module):
+    """Late interaction, as in ColBERT and FILIP: each word looks for its most similar video token."""
+
+    def __init__(self, width: int, embedding_width: int) -> None:
+        super().__init__()
+        # A frozen vision encoder cannot adapt its tokens to words, so that side has a hidden layer.
+        self.video = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, embedding_width)
+        )
+        self.text = nn.Linear(width, embedding_width)
+
+    def forward(
+        self, video: Tensor, text: Tensor, present: Tensor, video_rows: Tensor, text_rows: Tensor
+    ) -> Tensor:
+        """The mean of those cosines [P], for pairs of rows of `video` [B, T, S, D] and `text` [N, L, D]."""
+        video = F.normalize(self.video(video.flatten(1, 2)), dim=-1).index_select(0, video_rows)
+        text = F.normalize(self.text(text), dim=-1).index_select(0, text_rows)
+        best, present = (text @ video.mT).max(-1).values.float(), present.index_select(0, text_rows)
+        return (best * present).sum(1) / present.sum(1)
 
 
 class Temperature(NamedTuple):

@@ -15,6 +15,7 @@ from metaloom.models.tasks.pretrain.model.architecture import Architecture
 from metaloom.models.tasks.pretrain.model.fusion import FusionEncoder, FusionInputs, summary_pairing
 from metaloom.models.tasks.pretrain.model.heads import (
     ContrastHead,
+    LateMatchHead,
     MatchHead,
     WordHead,
     build_head,
@@ -49,6 +50,8 @@ class VideoLanguageModel(nn.Module):
             self.text.initialise()
         self.fusion.apply(initialise)
         self.heads.apply(initialise)
+        if shape and heads.late_match:
+            self.heads["late_match"] = LateMatchHead(shape.width, heads.late_match)
         for name, head in sorted(heads.visual.items()):
             self.heads[name] = build_head(head, shape.width if shape and head.is_fused else self.vision.width)
 
@@ -124,10 +127,15 @@ class VideoLanguageModel(nn.Module):
         )
 
     def match(self, video: Tensor, texts: Texts, video_rows: Tensor, text_rows: Tensor) -> Tensor:
-        """The matching head's raw output [P] for pairs of a row of `video` and a row of `texts`."""
-        inputs = self.fusion_inputs(video, self.text(texts), texts.present)
-        fused = self.fusion(inputs, summary_pairing(video, video_rows, text_rows))
-        return self.heads["match"](fused[:, 0])  # type: ignore[no-any-return]
+        """The matching heads' raw output [P] for pairs of a row of `video` and a row of `texts`."""
+        text, scores = self.text(texts), []
+        if "match" in self.heads:
+            inputs = self.fusion_inputs(video, text, texts.present)
+            fused = self.fusion(inputs, summary_pairing(video, video_rows, text_rows))
+            scores.append(self.heads["match"](fused[:, 0]))
+        if "late_match" in self.heads:
+            scores.append(self.heads["late_match"](video, text, texts.present, video_rows, text_rows))
+        return torch.stack(scores).sum(0)
 
     def _video_tokens(self, features: Tensor) -> Tensor:
         return self.video_tokens(features.float(), self.vision.has_summary)  # type: ignore[no-any-return]

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 
 Fusion = Literal["own pair", "other pairs"]
+SharedHead = Literal["words", "match", "late_match", "contrast"]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -143,7 +144,7 @@ class Objective(ABC):
     """It keeps no state: settings and teachers come with the forward pass, and weights with the model."""
 
     needs: Needs
-    shared_head: ClassVar[Literal["words", "match", "contrast"] | None] = None
+    shared_head: ClassVar[SharedHead | None] = None
     """One of the heads that inference uses too. Without one it has its own, of `head_shape`."""
     figures: tuple[str, ...] = ("loss", "accuracy")
     """What its output's `compare` gives."""

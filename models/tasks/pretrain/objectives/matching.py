@@ -1,4 +1,6 @@
-"""Objectives that score fused pairs: a video's caption among negatives, and a question's options."""
+"""Objectives that score pairs: a video's caption among negatives, and a question's options."""
+
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -6,13 +8,13 @@ from torch import Tensor
 from metaloom.datasets.video_text.batch import VideoTextBatch
 from metaloom.models.nn.functional import first_true
 from metaloom.models.tasks.pretrain.model.fusion import summary_pairing
-from metaloom.models.tasks.pretrain.objectives.base import Needs, Objective, Output
+from metaloom.models.tasks.pretrain.objectives.base import Needs, Objective, Output, SharedHead
 from metaloom.models.tasks.pretrain.objectives.forward import Activations, ForwardPass
 
 
 class Matching(Objective):
     needs = Needs(negatives="group", fusion="own pair")
-    shared_head = "match"
+    shared_head: ClassVar[SharedHead] = "match"
 
     def count(self, batch: VideoTextBatch, forward: ForwardPass) -> int:
         return batch.counts.with_negatives * (1 + _both_ways(forward))
@@ -21,10 +23,7 @@ class Matching(Objective):
         forward, samples = activations.forward, len(activations.video)
         negatives, is_negative = _draw_negatives(activations)
         own = torch.arange(samples, device=negatives.device)
-        videos = own.repeat_interleave(negatives.shape[1])
-        fused = activations.fuse(summary_pairing(activations.video, videos, negatives.flatten()))
-        summaries = torch.cat([activations.words[:, :1], fused.view(*negatives.shape, -1)], dim=1)
-        scores = activations.model.heads[self.head](summaries.flatten(0, 1)).view(samples, -1)
+        scores = self._scores(activations, own, negatives).view(samples, -1)
         # A draw that is no negative goes into a spare last column.
         captions = torch.cat([own[:, None], negatives.masked_fill(~is_negative, samples)], dim=1)
         table = scores.new_full((samples, samples + 1), -torch.inf)
@@ -36,6 +35,29 @@ class Matching(Objective):
 
     def other_pairs(self, batch: VideoTextBatch, forward: ForwardPass) -> list[int]:
         return [1] * forward.matching.negatives
+
+    def _scores(self, activations: Activations, own: Tensor, negatives: Tensor) -> Tensor:
+        """[B * (1 + K)]: each video with its own caption, and then with its negatives."""
+        videos = own.repeat_interleave(negatives.shape[1])
+        fused = activations.fuse(summary_pairing(activations.video, videos, negatives.flatten()))
+        summaries = torch.cat([activations.words[:, :1], fused.view(*negatives.shape, -1)], dim=1)
+        return activations.model.heads[self.head](summaries.flatten(0, 1))  # type: ignore[no-any-return]
+
+
+class LateMatching(Matching):
+    """The same question without fusion. The comparison is built in, so it takes few steps to learn."""
+
+    needs = Needs(negatives="group")
+    shared_head = "late_match"
+
+    def other_pairs(self, batch: VideoTextBatch, forward: ForwardPass) -> list[int]:
+        return []
+
+    def _scores(self, activations: Activations, own: Tensor, negatives: Tensor) -> Tensor:
+        texts = torch.cat([own[:, None], negatives], dim=1)
+        pairs = own.repeat_interleave(texts.shape[1]), texts.flatten()
+        head, present = activations.model.heads[self.head], activations.batch.texts.present
+        return head(activations.video, activations.text, present, *pairs)  # type: ignore[no-any-return]
 
 
 class MultipleChoice(Objective):

@@ -10,7 +10,7 @@ from metaloom.engine.config.settings import AnyCase, CommaList
 from metaloom.errors import did_you_mean
 from metaloom.models.tasks.pretrain.objectives.base import Needs, Objective
 from metaloom.models.tasks.pretrain.objectives.contrast import Contrastive
-from metaloom.models.tasks.pretrain.objectives.matching import Matching, MultipleChoice
+from metaloom.models.tasks.pretrain.objectives.matching import LateMatching, Matching, MultipleChoice
 from metaloom.models.tasks.pretrain.objectives.targets.align import AlignTarget
 from metaloom.models.tasks.pretrain.objectives.targets.base import TargetsConfig, VisualTarget
 from metaloom.models.tasks.pretrain.objectives.targets.depth import DepthTarget
@@ -28,6 +28,7 @@ OBJECTIVES: dict[str, Objective] = {
         MaskedWords("mlm"),
         CausalMaskedWords("causal_mlm"),
         Matching("vtm"),
+        LateMatching("vtm_late"),
         Contrastive("vtc"),
         MultipleChoice("choice"),
         OpenAnswer("answer"),

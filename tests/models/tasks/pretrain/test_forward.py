@@ -31,7 +31,8 @@ def model(request):
     text = BertShape(
         vocabulary=30, width=16, heads=2, mlp_width=24, encoder_layers=1, fusion_layers=request.param
     )
-    heads = Heads(words=True, match=True, contrast=8, visual={name: t.head for name, t in TARGETS.items()})
+    visual = {name: target.head for name, target in TARGETS.items()}
+    heads = Heads(words=True, match=True, late_match=6, contrast=8, visual=visual)
     swin = SwinShape(width=4, depths=(1, 1, 1, 1), heads=(1, 1, 1, 1))
     model = VideoLanguageModel(Architecture(vision=swin, text=text, heads=heads, grid=2, frames=3))
     for parameter in itertools.chain(model.fusion.parameters(), model.heads.parameters()):
@@ -88,6 +89,12 @@ def plain_text(model, tokens, word_mask=False):
     return model.text(pad_texts([Tokens(np.where(word_mask, MASK, tokens.ids), tokens.ordinary)], 0))[0]
 
 
+def plain_late_match(model, video, text):
+    head = model.heads["late_match"]
+    patches = head.video(video).flatten(0, 1)
+    return sum(F.cosine_similarity(word, patches).max() for word in head.text(text)) / len(text)
+
+
 def plain_losses(model, batch, pool, both_ways):
     videos = [plain_video(model, example) for example in batch]
     texts = [plain_text(model, example.texts[0], example.word_mask) for example in batch]
@@ -102,12 +109,15 @@ def plain_losses(model, batch, pool, both_ways):
     def match(i, j):
         return model.heads["match"](plain_fusion(model, videos[i], texts[j])[1][:1])[0] / 0.05
 
+    def late_match(i, j):
+        return plain_late_match(model, videos[i], texts[j]) / 0.05
+
     def similarity(i, j):
         video = model.contrast.video(torch.cat([videos[i][:, 0].mean(0), videos[i][:, 1:].mean((0, 1))]))
         text = model.contrast.text(texts[j].mean(0))
         return F.cosine_similarity(video, text, dim=0) * model.contrast.log_scale[0].exp()
 
-    terms = {name: [] for name in ("mlm", "causal_mlm", "vtm", "vtc", *TARGETS)}
+    terms = {name: [] for name in ("mlm", "causal_mlm", "vtm", "vtm_late", "vtc", *TARGETS)}
     for i, example in enumerate(batch):
         for name in ("causal_mlm", "mlm"):
             patches, words, _ = plain_fusion(model, videos[i], texts[i], causal=name == "causal_mlm")
@@ -115,8 +125,9 @@ def plain_losses(model, batch, pool, both_ways):
                 model.heads["words"](words), torch.tensor(example.texts[0].ids), reduction="none"
             )
             terms[name] += list(losses[example.word_mask])
-        ways = [against(i, 4, match), against(i, 4, lambda i, j: match(j, i))]
-        terms["vtm"] += [loss for loss, negatives in ways[: 1 + both_ways] if negatives]
+        for name, logit in (("vtm", match), ("vtm_late", late_match)):
+            ways = [against(i, 4, logit), against(i, 4, lambda i, j, logit=logit: logit(j, i))]
+            terms[name] += [loss for loss, negatives in ways[: 1 + both_ways] if negatives]
         terms["vtc"] += [against(i, pool, similarity)[0], against(i, pool, lambda i, j: similarity(j, i))[0]]
         frames = normalize(torch.from_numpy(example.visual)[None])
         for (name, target), (t, y, x) in itertools.product(TARGETS.items(), np.ndindex(3, 2, 2)):
@@ -153,11 +164,32 @@ def test_a_batch_without_targets_still_reaches_every_head(model):
     [example] = examples([(0, 0)])
     example.word_mask[:], example.patch_mask[:] = False, False
     forward = ForwardPass(
-        objectives_named(["mlm", "causal_mlm", "vtm", "vtc", *TARGETS]), TARGETS, MatchingConfig(), MASK
+        objectives_named(["mlm", "causal_mlm", "vtm", "vtm_late", "vtc", *TARGETS]),
+        TARGETS,
+        MatchingConfig(),
+        MASK,
     )
     total = sum(output.sums()["loss"] for output in forward(model, collate([example], 0), Pool()).values())
     assert total == 0
     assert all(not gradient.any() for gradient in torch.autograd.grad(total, model.parameters()))
+
+
+@torch.no_grad()
+def test_a_pair_is_scored_by_each_matching_head_that_the_model_has(model):
+    batch = examples([(0, 0), (1, 1), (2, 2)])
+    videos, texts = (
+        [plain_video(model, e, False) for e in batch],
+        [plain_text(model, e.texts[0]) for e in batch],
+    )
+    pairs = [(0, 1), (2, 0), (2, 2), (1, 1)]
+    late = torch.stack([plain_late_match(model, videos[i], texts[j]) for i, j in pairs])
+    fused = model.heads["match"](
+        torch.stack([plain_fusion(model, videos[i], texts[j])[1][0] for i, j in pairs])
+    )
+    inputs = torch.stack(videos), collate(batch, 0).texts, *torch.tensor(pairs).T
+    torch.testing.assert_close(model.match(*inputs), fused + late, atol=1e-4, rtol=0)
+    del model.heads["match"]
+    torch.testing.assert_close(model.match(*inputs), late, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

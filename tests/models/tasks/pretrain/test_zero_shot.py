@@ -117,6 +117,17 @@ def test_retrieval(tiny_run, gallery, shortlist, rerank_by, identical):
     assert least <= result["protocol"]["fusion_passes"] <= most
 
 
+def test_late_interaction_reranks_without_fusion(train_tiny, gallery):
+    only = "train.images=null", "val.images=null", "targets=null", "train.videos.objectives=vtc,vtm_late"
+    run = train_tiny(*only, "val.videos.evaluate=objectives", "steps=2")
+    assert not load_model(run)[0].fusion.layers
+    result, rows = evaluated(run, gallery, "evaluate=retrieval", "shortlist=3")
+    vtc, late = pair_scores(run, gallery, TEXTS)
+    before, after = (sorted_ranks(vtc, vtc + late, OWNERS[:, None] == np.arange(6), size) for size in (0, 3))
+    assert ranks(rows["t2v"]) == after != before
+    assert result["protocol"]["ranked_by"] == "vtm + vtc"
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_result_says_when_reranking_loses(tiny_run, gallery, monkeypatch, sign):
     """Against a matching head that knows the answers, and one that puts them last."""

@@ -47,6 +47,11 @@ def test_all_objectives_train_and_resume_without_the_source(tower_run, towers, t
     assert model.score(CLIP, ["red", "sand"]).shape == (2,)
 
 
+def test_late_interaction_is_refused(tower_run):
+    with pytest.raises(metaloom.InputError, match="`vtm_late` needs each word's token"):
+        tower_run("a", "CLIP", *ONLY_VTC, "train.images.objectives=vtc,vtm_late").train_here()
+
+
 def test_fusion_can_be_added_to_tuned_towers(tower_run):
     first = tower_run("a", "Siglip", *ONLY_VTC, "model.temporal.layers=1", "val=null", "steps=2").train_here()
     second = tower_run(
