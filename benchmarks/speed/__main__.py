@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.speed.clips import Clips
 
-PARTS = ["loaders", "images", "videos", "steps", "towers", "zero-shot", "saves"]
+PARTS = ["loaders", "handover", "images", "videos", "steps", "towers", "zero-shot", "saves"]
 MSRVTT = Path(os.environ.get("DATA", "data"), "msrvtt")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -53,6 +53,10 @@ with tempfile.TemporaryDirectory() as folder:
         from benchmarks.speed.loaders import compare_loaders
 
         compare_loaders(clips, 3 * options.rounds)
+    if "handover" in parts:
+        from benchmarks.speed.loaders import time_handover
+
+        time_handover(clips, 50 * options.rounds)
     if "images" in parts:
         from benchmarks.speed.images import compare_image_loaders
 

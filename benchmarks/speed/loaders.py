@@ -1,8 +1,13 @@
 """Clips per CPU-second: bare JPEG decoding, metaloom, webdataset and the original's loader."""
 
+import contextlib
 import itertools
+import multiprocessing
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import simplejpeg
@@ -12,10 +17,11 @@ from torch.utils.data import default_collate
 
 from benchmarks.speed.baseline.data import FRAMES, SIZE, PlainClips
 from benchmarks.speed.clips import Clips
-from benchmarks.speed.rounds import ratios, show, spread, take_turns
+from benchmarks.speed.rounds import cpu_seconds, ratios, show, spread, take_turns
 from benchmarks.speed.sampler import show_shares
 from metaloom import ClipSampling, Entry, MetaLoader, VideoTextSource
 from metaloom.datasets.loader.processes import keep_freed_memory
+from metaloom.datasets.loader.source import Job, Loaded
 from metaloom.datasets.media.clips import cut_clip
 from metaloom.datasets.media.readers import FrameListReader
 from metaloom.datasets.storage.dataset import MediaDataset
@@ -52,6 +58,30 @@ def compare_loaders(clips: Clips, rounds: int) -> None:
     source = VideoTextSource(MediaDataset(data), clips.tokenizer, SAMPLING)
     contenders = {"original": _original(data, clips, hog=True), "metaloom": _ours(source, hog=True)}
     _show("With the HOG image as target", take_turns(contenders, rounds, 1))
+
+
+def time_handover(clips: Clips, batches: int) -> None:
+    """By timers, which the machine's drift does not blur as it does a ratio of two rates."""
+    source = VideoTextSource(MediaDataset(clips.stored(398, 224, 4)[0]), clips.tokenizer, SAMPLING)
+    reading, read = multiprocessing.RawValue("d"), Job.read
+
+    def timed(*arguments: Any) -> Loaded:
+        start, loaded = time.thread_time(), read(*arguments)
+        reading.value += time.thread_time() - start
+        return loaded
+
+    def clocks() -> np.ndarray:
+        workers = [process.pid for process in multiprocessing.active_children()]
+        return np.array([reading.value, cpu_seconds(workers) - reading.value, time.process_time()])
+
+    with mock.patch.object(Job, "read", timed), contextlib.closing(_ours(source, workers=1)) as work:
+        sum(itertools.islice(work, 10))
+        before = clocks()
+        sum(itertools.islice(work, batches))
+        spent = clocks() - before
+    parts = zip(("reading", "the rest of the worker", "the receiver, with the plan"), spent, strict=True)
+    rows = [[part, f"{1000 * own / batches:.1f}", f"{own / spent.sum():.1%}"] for part, own in parts]
+    show("A batch through a worker", ["part", "CPU ms", "share"], rows)
 
 
 def _show(title: str, rates: dict[str, list[float]]) -> None:

@@ -25,21 +25,21 @@ def take_turns(
         helpers[name] = [process.pid for process in set(multiprocessing.active_children()) - before]
         for _ in range(_WARM_UP if helpers[name] else 0):
             next(work)
-        counted[name] = _cpu_seconds(helpers[name])
+        counted[name] = cpu_seconds(helpers[name])
     # In a first round, helpers would be charged for filling their queues and get no samples for it.
     for number in range(-1 if any(helpers.values()) else 0, rounds):
         spent, samples = dict.fromkeys(contenders, 0.0), dict.fromkeys(contenders, 0)
         while spent[name := min(spent, key=spent.__getitem__)] < seconds:
             start = time.process_time() + counted[name]
             samples[name] += next(contenders[name])
-            counted[name] = _cpu_seconds(helpers[name])
+            counted[name] = cpu_seconds(helpers[name])
             spent[name] += time.process_time() + counted[name] - start
         for name in contenders if number >= 0 else ():
             rates[name].append(samples[name] / spent[name])
     return rates
 
 
-def _cpu_seconds(pids: Sequence[int]) -> float:
+def cpu_seconds(pids: Sequence[int]) -> float:
     """By Linux's clock for a process, which is what clock_getcpuclockid gives."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
