@@ -136,6 +136,16 @@ def build_head(shape: HeadShape, width: int) -> nn.Module:
     """A head that takes tokens [N, span*width], or for layers [N, span, width]."""
     if shape.kind == "layers":
         return _PerLayer(nn.Linear(width, shape.outputs) for _ in range(shape.span))
+    head = _patch_head(shape, width)
+    if not shape.is_fused:
+        # A tower's tokens are large. A random head's error would be noise, and would flow into the tower.
+        *_, output = head.modules()
+        for parameter in output.parameters():
+            nn.init.zeros_(parameter)
+    return head
+
+
+def _patch_head(shape: HeadShape, width: int) -> nn.Module:
     inputs = shape.span * width
     if shape.kind == "linear":
         return nn.Linear(inputs, shape.outputs)
