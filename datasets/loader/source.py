@@ -139,7 +139,7 @@ def _begin(
     Code that runs many times in a row stays in the processor's caches. Between decodes it is far slower.
     """
     # A subclass that overrides only `example` means that to be called.
-    defining = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), {})
+    defining: Any = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), {})
     if "begin" not in defining:
         return [partial(_plain_example, source, *each) for each in zip(indices, rngs, strict=True)]
     waiting, finishes = dict(enumerate(map(source.begin, indices, rngs))), {}

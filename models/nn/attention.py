@@ -54,7 +54,7 @@ def _by_lengths(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, drop
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     starts = query_starts.int(), key_starts.int()
     mixed = flash_attention(query, key, value, starts, (queries, keys), dropout)
-    return mixed.unflatten(0, (count, queries)).transpose(1, 2)
+    return torch.unflatten(mixed, 0, (count, queries)).transpose(1, 2)
 
 
 def _mix(weights: Tensor, kept: Tensor, value: Tensor) -> Tensor:
