@@ -1,5 +1,6 @@
 """What a motion model is built from, by a config or a saved folder, and its starting weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +16,8 @@ from metaloom.errors import InputError, require_extra
 from metaloom.models.pretrained.hub import find_file, read_config
 from metaloom.models.pretrained.loading import build_from_config, load_pretrained
 from metaloom.models.pretrained.weights import take_saved_weights
-from metaloom.models.tasks.motion.config import Lora, ModelConfig
-from metaloom.models.tasks.motion.data import Experts, MotionClips, Segment, read_records
+from metaloom.models.tasks.motion.config import HEAD_WIDTH, Bridge, Lora, ModelConfig, Scratch
+from metaloom.models.tasks.motion.data import Experts, MotionClips, Segment, read_labelled
 from metaloom.models.tasks.motion.encoder import GraphEncoder
 from metaloom.models.tasks.motion.model import MotionModel, add_adapters
 from metaloom.models.tasks.motion.source import MotionSource, T5Tokenizer
@@ -36,6 +37,13 @@ class Architecture(Settings):
     encoder_dropout: float
     bridge_dropout: float
     lora: Lora | None
+    bridge: Bridge = "joints"
+
+    def stored(self, **exclude: Any) -> dict[str, Any]:
+        """With the paper's bridge, exactly what the first release stored."""
+        return self.model_dump(
+            mode="json", exclude=exclude | ({"bridge": True} if self.bridge == "joints" else {})
+        )
 
     def build(self, pretrained_t5: str | None = None) -> MotionModel:
         """Without its adapters, and with random weights but perhaps for T5."""
@@ -48,7 +56,7 @@ class Architecture(Settings):
         if not t5.config.scale_decoder_outputs:
             # T5 1.1 and FLAN have an output layer of their own, which transformers ties unless it loads one.
             t5.lm_head.weight = nn.Parameter(t5.lm_head.weight.detach().clone())
-        return MotionModel(encoder, t5, self.bridge_dropout)
+        return MotionModel(encoder, t5, self.bridge, self.bridge_dropout)
 
 
 class PreprocessingConfig(Settings):
@@ -70,9 +78,7 @@ class SavedConfig:
     """The training sentence that scores best when it is given for every training clip."""
 
     def labelled_clips(self, path: Path, augmented: bool, segment: Segment | None = None) -> MotionClips:
-        keys = ("labels", "augmented_labels") if augmented else ("labels",)
-        segment = segment or self.preprocessing.segment
-        return MotionClips(read_records(path), str(path), self.experts, segment, keys)
+        return read_labelled(path, self.experts, segment or self.preprocessing.segment, augmented)
 
     def source(self, clips: MotionClips, labels: Literal["all", "random", "together"]) -> MotionSource:
         inputs = self.preprocessing
@@ -87,7 +93,7 @@ class SavedConfig:
             clips = {str(number): clip.copy() for number, clip in enumerate(self.experts.values())}
             (folder / _EXPERTS).write_bytes(safetensors.numpy.save(clips))
         values = {
-            "architecture": self.architecture.model_dump(mode="json"),
+            "architecture": self.architecture.stored(),
             "procedure": self.preprocessing.model_dump(mode="json"),
             "experts": list(self.experts),
             "baseline": self.baseline,
@@ -112,17 +118,26 @@ class SavedConfig:
             )
 
 
-def planned_config(config: ModelConfig, experts: Experts, originals: Originals) -> SavedConfig:
-    """Reads small files only."""
+def planned_config(
+    config: ModelConfig, experts: Experts, texts: Iterable[str], originals: Originals
+) -> SavedConfig:
+    """Reads small files only. `texts` are those of training."""
     if config.lora and not config.init:
         raise InputError("`lora` adapts an encoder that is trained already. Set `init`, or remove `lora`.")
     init = originals.read_init(config.init, SavedConfig.read) if config.init else None
     if config.lora or (init and init.architecture.lora):
         require_extra("motion", "peft")
+    usual_prefix = "Motion Instruction :" if experts else "Motion Description :"
+    prefix = usual_prefix if config.prefix is None else config.prefix
     if init:
-        if given := [key for key in ("t5", "trunk", "branch") if getattr(config, key)]:
+        if given := [key for key in ("t5", "scratch", "trunk", "branch", "bridge") if getattr(config, key)]:
             raise InputError(f"`init` decides {', '.join(f'`{key}`' for key in given)}. Set each to null.")
         t5, tokenizer = init.architecture.t5, init.tokenizer
+    elif config.scratch:
+        if config.t5:
+            raise InputError("`t5` and `scratch` each supply a T5. Set one of them to null.")
+        tokenizer = T5Tokenizer.of_words([prefix, *texts])
+        t5 = _scratch_t5(config.scratch, tokenizer)
     else:
         t5, tokenizer = originals.read(lambda: _read_t5(config.t5 or _T5), _stored_t5, "model", "t5")
     architecture = Architecture(
@@ -132,12 +147,12 @@ def planned_config(config: ModelConfig, experts: Experts, originals: Originals) 
         encoder_dropout=config.encoder_dropout,
         bridge_dropout=config.bridge_dropout,
         lora=config.lora,
+        bridge=init.architecture.bridge if init else config.bridge or "joints",
     )
-    usual_prefix = "Motion Instruction :" if experts else "Motion Description :"
     preprocessing = PreprocessingConfig(
         segment=config.segment,
         frame_step=config.frame_step or (init.preprocessing.frame_step if init else 1),
-        prefix=usual_prefix if config.prefix is None else config.prefix,
+        prefix=prefix,
         max_tokens=config.max_tokens,
     )
     if len(tokenizer.opening(preprocessing.prefix)) >= preprocessing.max_tokens:
@@ -145,6 +160,21 @@ def planned_config(config: ModelConfig, experts: Experts, originals: Originals) 
             f"the prefix leaves no room in {preprocessing.max_tokens} tokens. Raise `max_tokens`."
         )
     return SavedConfig(architecture, preprocessing, tokenizer, experts)
+
+
+def _scratch_t5(scratch: Scratch, tokenizer: T5Tokenizer) -> dict[str, Any]:
+    return {
+        "model_type": "t5",
+        "vocab_size": len(tokenizer),
+        "decoder_start_token_id": tokenizer.start_id,
+        "d_model": scratch.width,
+        "d_ff": 2 * scratch.width,
+        "d_kv": HEAD_WIDTH,
+        "num_heads": scratch.width // HEAD_WIDTH,
+        "num_layers": 1,
+        "num_decoder_layers": scratch.layers,
+        "dropout_rate": 0.0,
+    }
 
 
 def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
@@ -165,7 +195,7 @@ def _stored_t5(folder: Path) -> tuple[dict[str, Any], T5Tokenizer]:
 
 
 def starting_model(config: ModelConfig, architecture: Architecture, with_weights: bool) -> MotionModel:
-    takes_t5 = with_weights and config.t5_weights and not config.init
+    takes_t5 = with_weights and config.t5_weights and not (config.init or config.scratch)
     model = architecture.build((config.t5 or _T5) if takes_t5 else None)
     if with_weights and config.init:
         folder = find_model(config.init)

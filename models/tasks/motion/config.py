@@ -11,6 +11,7 @@ from metaloom.engine.config.settings import (
     CommaList,
     ConfigPath,
     Count,
+    Depth,
     Factor,
     Length,
     NameOrPath,
@@ -20,6 +21,8 @@ from metaloom.engine.config.settings import (
 )
 from metaloom.models.tasks.motion.data import Segment
 
+Bridge = Literal["joints", "clip"]
+HEAD_WIDTH = 32
 _Widths = Annotated[tuple[Width, ...], Field(min_length=1, max_length=64), CommaList]
 
 
@@ -32,21 +35,32 @@ class Lora(Settings):
     """On an adapter's input."""
 
 
+class Scratch(Settings):
+    width: Annotated[Width, Field(multiple_of=HEAD_WIDTH)] = 96
+    """Of T5, with a head for every 32."""
+    layers: Depth = 2
+    """In its decoder. Its encoder has one."""
+
+
 class ModelConfig(Settings):
     init: ConfigPath | None = None
-    """A model or run folder to start from. It supplies T5, the widths and `frame_step`."""
+    """A model or run folder to start from. It supplies T5, the widths, the bridge and `frame_step`."""
     t5: NameOrPath | None = None
     """A T5's name or folder. By default google-t5/t5-base."""
     t5_weights: bool = True
     """With false, T5 starts from random weights, and needs only config.json and tokenizer.json."""
+    scratch: Scratch | None = None
+    """In place of `t5`, a small T5 with random weights, whose vocabulary is the training texts' words."""
     trunk: _Widths | None = None
     """The widths of the trunk's blocks. By default 32, 32, 64, 64, 128."""
     branch: _Widths | None = None
     """Those of each branch. By default 128, 128, 256, 256, 256."""
+    bridge: Annotated[Bridge, AnyCase] | None = None
+    """What T5 reads: by default a token for each of the `joints`, or one for the `clip`."""
     encoder_dropout: Rate = 0.5
     """In each graph block but the first."""
     bridge_dropout: Rate = 0.1
-    """Before each of the bridge's hidden layers."""
+    """Before each of the bridge's normalised layers."""
     lora: Lora | None = None
     """Train adapters in place of the encoder's and the bridge's weights. Needs `init`."""
     experts: ConfigPath | None = None
@@ -61,7 +75,8 @@ class ModelConfig(Settings):
     """The longest text, with its prefix."""
 
     def unused_keys(self) -> dict[str, str]:
-        return {"t5_weights": "`init` supplies T5"} if self.init else {}
+        supplier = "init" if self.init else "scratch" if self.scratch else None
+        return {"t5_weights": f"`{supplier}` supplies T5"} if supplier else {}
 
 
 class Decoding(Settings):
@@ -102,8 +117,8 @@ class MotionValEntry(EvalSettings):
 class MotionEntry(TrainEntry):
     data: ConfigPath
     """The pickled clips."""
-    labels: Annotated[Literal["all", "random"], AnyCase] = "all"
-    """A sample for each label; or for each clip, with a label drawn at each visit."""
+    labels: Annotated[Literal["all", "random", "together"], AnyCase] = "all"
+    """A sample for each label; or for each clip, with one label drawn at each visit or with all together."""
     augmented: bool = True
     """Train on `augmented_labels` too."""
 

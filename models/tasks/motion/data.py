@@ -1,5 +1,6 @@
 """Skeleton clips from CoachMe's pickles or .npy files, with their experts and texts, in flat arrays."""
 
+import copy
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 from metaloom.datasets.files.arrays import open_array
 from metaloom.datasets.files.pickles import refused_name, unpickle
 from metaloom.datasets.files.text import missing_file
+from metaloom.datasets.sampling import keyed_rng
 from metaloom.errors import BadSampleError, InputError, did_you_mean
 
 JOINTS = 22
@@ -164,6 +166,19 @@ class MotionClips:
         first, last, *expert = self._spans[index].tolist()
         rows = [np.arange(first, last + 1), np.linspace(expert[0], expert[1], last - first + 1).round()]
         return self._frames[np.array(rows, dtype=np.int64)]
+
+    def shuffled(self) -> "MotionClips":
+        """Each readable clip keeps its name and texts, and has another's motion and expert."""
+        ring = keyed_rng("shuffled motions").permutation(np.setdiff1d(range(len(self)), list(self.faults)))
+        clips = copy.copy(self)
+        clips._spans = self._spans.copy()
+        clips._spans[ring] = self._spans[np.roll(ring, 1)]
+        return clips
+
+
+def read_labelled(path: Path, experts: Experts, segment: Segment, augmented: bool) -> MotionClips:
+    keys = ("labels", "augmented_labels") if augmented else ("labels",)
+    return MotionClips(read_records(path), str(path), experts, segment, keys)
 
 
 def _encodable(text: str) -> str:

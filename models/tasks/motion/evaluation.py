@@ -1,15 +1,15 @@
-"""Generated texts against their references, beside the best that one fixed sentence does."""
+"""Generated texts against their references, beside one fixed sentence and beside shuffled motions."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from torch import Tensor
 
-from metaloom.datasets.loader.source import Loaded
+from metaloom.datasets.loader.source import BadSample, Loaded
 from metaloom.engine.evaluation.evaluator import Evaluator, Scores, Validation, nothing_to_evaluate
 from metaloom.engine.evaluation.outputs import csv_file
 from metaloom.errors import RunError
@@ -19,6 +19,9 @@ from metaloom.models.tasks.motion.builder import SavedConfig
 from metaloom.models.tasks.motion.config import Decoding, EvalSettings
 from metaloom.models.tasks.motion.data import MotionClips
 from metaloom.models.tasks.motion.model import MotionModel, MotionOutput
+from metaloom.models.tasks.motion.source import MotionBatch
+
+Result = TypeVar("Result")
 
 METRICS = ("bleu1", "bleu4", "rouge_l", "cider_d")
 _BASELINE_CLIPS = 1000
@@ -76,6 +79,15 @@ def best_single_sentence(datasets: Iterable[MotionClips]) -> str:
     return max(candidates, key=lambda text: float(cider.scores(words_of(text)).mean()))
 
 
+def _clip_losses(
+    model: MotionModel, output: MotionOutput, batch: MotionBatch
+) -> tuple[list[float], list[int]]:
+    """For each clip, the summed loss of its texts, and their tokens."""
+    losses = model.token_losses(output.memory, batch).cpu().numpy()
+    owners = batch.owners[batch.is_target.nonzero()[:, 0]].cpu().numpy()
+    return np.bincount(owners, losses).tolist(), np.bincount(owners).tolist()
+
+
 class _ClipResult(NamedTuple):
     clip: int
     written: Written
@@ -90,7 +102,13 @@ class _Overlap:
         pairs = list(zip(map(words_of, texts), references, strict=True))
         self._bleu = np.array([bleu_counts(*pair) for pair in pairs])
         self.rouge = np.array([rouge_l(*pair) for pair in pairs])
-        self.cider = np.array([cider.scores(words)[number] for number, (words, _) in enumerate(pairs)])
+        self.cider, totals = np.zeros((2, len(pairs)))
+        for number, (words, _) in enumerate(pairs):
+            on_each = cider.scores(words)
+            self.cider[number] = on_each[number]
+            totals += on_each
+        self.shuffled_cider = (totals - self.cider) / max(1, len(pairs) - 1)
+        """The mean that the other clips' texts score on each clip, which is that over all shuffles."""
 
     def measure(self, chosen: np.ndarray) -> dict[str, float]:
         counts = self._bleu[chosen].sum(0)
@@ -113,17 +131,18 @@ class MotionValidation(Validation):
         return ["loss"]
 
     def metric_names(self) -> Collection[str]:
-        return ("score", "loss", *METRICS, "cider_d_gain")
+        return ("score", "loss", *METRICS, "cider_d_gain", "loss_rise", "cider_d_drop")
 
     def evaluate(self, model: MotionModel, evaluator: Evaluator) -> Scores:
-        source, work = self._saved_config.source(self._clips, "together"), partial(self._run, model)
-        batches, bad = evaluator.map_source(
-            self._name, source, range(len(source)), self._settings.batch, work
-        )
-        if not batches:
+        results, bad = self._each_clip(self._clips, partial(self._run, model), evaluator)
+        if not results:
             raise nothing_to_evaluate(self._name, bad)
-        results = [result for batch in batches for result in batch]
-        scores = self._scored(results)
+        shuffled_losses, _ = self._each_clip(
+            self._clips.shuffled(),
+            lambda loaded: _clip_losses(model, model(loaded.data), loaded.data)[0],
+            evaluator,
+        )
+        scores = self._scored(results, np.array(shuffled_losses))
         scores.values |= {"score": scores.values["cider_d"], "clips": len(results)}
         scores.protocol = {
             **self._settings.model_dump(include={*Decoding.model_fields, "augmented"}),
@@ -135,16 +154,23 @@ class MotionValidation(Validation):
         scores.leave_out(self._name, bad)
         return scores
 
+    def _each_clip(
+        self, clips: MotionClips, work: Callable[[Loaded], list[Result]], evaluator: Evaluator
+    ) -> tuple[list[Result], list[BadSample]]:
+        source = self._saved_config.source(clips, "together")
+        batches, bad = evaluator.map_source(
+            self._name, source, range(len(source)), self._settings.batch, work
+        )
+        return [result for batch in batches for result in batch], bad
+
     def _run(self, model: MotionModel, loaded: Loaded) -> list[_ClipResult]:
         batch = loaded.data
         output = model(batch)
         written = write_texts(model, output, batch.lengths, self._saved_config, self._settings)
-        losses = model.token_losses(output.memory, batch).cpu().numpy()
-        owners = batch.owners[batch.is_target.nonzero()[:, 0]].cpu().numpy()
-        totals = np.bincount(owners, losses).tolist(), np.bincount(owners).tolist()
+        totals = _clip_losses(model, output, batch)
         return [_ClipResult(*values) for values in zip(loaded.indices, written, *totals, strict=True)]
 
-    def _scored(self, results: list[_ClipResult]) -> Scores:
+    def _scored(self, results: list[_ClipResult], shuffled_losses: np.ndarray) -> Scores:
         names = [self._clips.name(result.clip) for result in results]
         labels = [self._clips.labels(result.clip) for result in results]
         texts = [result.written.text for result in results]
@@ -156,11 +182,22 @@ class MotionValidation(Validation):
 
         def measure(chosen: np.ndarray) -> dict[str, float]:
             values, baseline = ours.measure(chosen), fixed.measure(chosen)
+            loss, shuffled_loss = (
+                float(each[chosen].sum() / tokens[chosen].sum()) for each in (losses, shuffled_losses)
+            )
+            shuffled_cider = float(ours.shuffled_cider[chosen].mean())
+            control = {
+                "loss_shuffled": shuffled_loss,
+                "loss_rise": shuffled_loss - loss,
+                "cider_d_shuffled": shuffled_cider,
+                "cider_d_drop": values["cider_d"] - shuffled_cider,
+            }
             return {
                 **values,
                 **{f"baseline_{key}": value for key, value in baseline.items()},
                 "cider_d_gain": values["cider_d"] - baseline["cider_d"],
-                "loss": float(losses[chosen].sum() / tokens[chosen].sum()),
+                "loss": loss,
+                **control,
             }
 
         scores = bootstrapped(measure, range(len(results)))

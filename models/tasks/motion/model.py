@@ -6,38 +6,64 @@ import torch
 from torch import Tensor, nn
 
 from metaloom.errors import require_extra
-from metaloom.models.tasks.motion.config import Decoding, Lora
+from metaloom.models.tasks.motion.config import Bridge, Decoding, Lora
+from metaloom.models.tasks.motion.data import JOINTS
 from metaloom.models.tasks.motion.encoder import Encoded, GraphEncoder, PairedDropout
 from metaloom.models.tasks.motion.source import MotionBatch
 
 
 class MotionOutput(NamedTuple):
     memory: Tensor
-    """[B, 22, D]: the output of T5's encoder, a token for each joint."""
+    """[B, 22 or 1, D]: the output of T5's encoder, a token for each joint or one for the clip."""
     encoded: Encoded
     compared: Tensor
     """[N, 22, 2C]: the learners' features, then how they differ from the experts'."""
 
 
-class MotionModel(nn.Module):
-    def __init__(self, encoder: GraphEncoder, t5: Any, bridge_dropout: float) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.t5: Any = t5
-        width = encoder.width
+class JointBridge(nn.Sequential):
+    """The paper's: one MLP makes a token of each joint."""
+
+    def __init__(self, width: int, outputs: int, dropout: float) -> None:
         layers: list[nn.Module] = []
         for inputs in (2 * width, width, width):
             linear = nn.Linear(inputs, width, bias=False)
-            layers += [nn.Dropout(bridge_dropout), linear, nn.BatchNorm1d(width), nn.ReLU()]
-        self.bridge = nn.Sequential(*layers, nn.Linear(width, self.t5.config.d_model))
+            layers += [nn.Dropout(dropout), linear, nn.BatchNorm1d(width), nn.ReLU()]
+        super().__init__(*layers, nn.Linear(width, outputs))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        tokens: Tensor = super().forward(pooled.flatten(0, 1))
+        return tokens.unflatten(0, pooled.shape[:2])
+
+
+class ClipBridge(nn.Module):
+    """One token of all joints. Normalised over clips, it holds only what sets a clip apart."""
+
+    def __init__(self, width: int, outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.linear, self.norm = nn.Linear(JOINTS * 2 * width, outputs, bias=False), nn.BatchNorm1d(outputs)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        # Each row twice has the same statistics, and BatchNorm refuses a rank that is left with one clip.
+        tokens: Tensor = self.norm(self.linear(self.dropout(pooled.flatten(1))).repeat(2, 1))
+        return tokens[: len(pooled), None]
+
+
+class MotionModel(nn.Module):
+    def __init__(self, encoder: GraphEncoder, t5: Any, bridge: Bridge, bridge_dropout: float) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.t5: Any = t5
+        kind = JointBridge if bridge == "joints" else ClipBridge
+        self.bridge = kind(encoder.width, self.t5.config.d_model, bridge_dropout)
 
     def forward(self, batch: MotionBatch) -> MotionOutput:
         encoded = self.encoder(batch.frames, batch.lengths)
         learner, expert = encoded.features
         compared = torch.cat([learner, learner - expert.detach()], dim=-1)
         pooled = torch.stack([clip.amax(0) for clip in compared.split(batch.lengths)])
-        embeddings = self.bridge(pooled.flatten(0, 1)).unflatten(0, pooled.shape[:2])
-        return MotionOutput(self.t5.encoder(inputs_embeds=embeddings).last_hidden_state, encoded, compared)
+        memory = self.t5.encoder(inputs_embeds=self.bridge(pooled)).last_hidden_state
+        return MotionOutput(memory, encoded, compared)
 
     def token_losses(self, memory: Tensor, batch: MotionBatch) -> Tensor:
         """The teacher-forced cross-entropy of each target token, text by text."""
@@ -69,6 +95,8 @@ class MotionModel(nn.Module):
             decoder_start_token_id=opening[0],
             pad_token_id=opening[0],
             eos_token_id=end,
+            # transformers gives the decoder's cache the encoder's depth.
+            use_cache=self.t5.config.num_decoder_layers <= self.t5.config.num_layers,
             **(for_beams if decoding.beams > 1 else {}),
         )
         tokens = self.t5.generate(

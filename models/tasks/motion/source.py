@@ -1,14 +1,22 @@
 """Skeleton clips and their texts, as a source for the loader."""
 
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
+import tokenizers
 import torch
 from torch import Tensor
 
 from metaloom.datasets.video_text.tokenizer import open_backend
 from metaloom.errors import InputError
 from metaloom.models.tasks.motion.data import MotionClips
+
+_MAX_WORDS = 8000
+_SPACE = "\u2581"
 
 
 class T5Tokenizer:
@@ -23,6 +31,22 @@ class T5Tokenizer:
         self.start_id: int = start
         """T5 starts its decoder with the padding token."""
         self.end_id: int = end
+
+    @classmethod
+    def of_words(cls, texts: Iterable[str]) -> "T5Tokenizer":
+        """Has the texts' commonest words whole, and spells all others.
+
+        Counted here, since the library's trainers break ties differently from run to run.
+        """
+        spaced = " ".join(["", *texts]).replace(" ", _SPACE)
+        words = [word for word, _ in Counter(re.findall(rf"{_SPACE}\w+", spaced)).most_common(_MAX_WORDS)]
+        letters = {*spaced, *string.ascii_letters, *string.digits, *string.punctuation}
+        pieces = ["<pad>", "</s>", "<unk>", *sorted({*words, *letters})]
+        # With equal scores, a text is cut into the fewest pieces.
+        backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(each, -1.0) for each in pieces], unk_id=2))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        backend.decoder = tokenizers.decoders.Metaspace()
+        return cls(backend.to_str(), "the training texts")
 
     def __len__(self) -> int:
         return int(max(self._backend.get_vocab().values())) + 1

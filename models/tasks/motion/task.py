@@ -11,9 +11,10 @@ from metaloom.datasets.loader.metaloader import Entry, MicroBatch
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.engine.config.reading import Problems
 from metaloom.engine.task import Sums, Task
+from metaloom.errors import InputError
 from metaloom.models.tasks.motion.builder import SavedConfig, planned_config, starting_model
 from metaloom.models.tasks.motion.config import MotionConfig
-from metaloom.models.tasks.motion.data import Experts, MotionClips, read_experts
+from metaloom.models.tasks.motion.data import Experts, MotionClips, read_experts, read_labelled
 from metaloom.models.tasks.motion.evaluation import MotionValidation, best_single_sentence
 from metaloom.models.tasks.motion.inference import TrainedMotion
 from metaloom.models.tasks.motion.model import MotionModel
@@ -38,17 +39,31 @@ class MotionTask(Task[MotionModel]):
         if path := config.model.experts:
             with problems.at("model", "experts"):
                 experts = originals.read(lambda: read_experts(path), _stored_experts, "model", "experts")
+        train: dict[str, MotionClips] = {}
+        for name, entry in config.train.items():
+            with problems.at("train", name, "data"):
+                train[name] = read_labelled(entry.data, experts, config.model.segment, entry.augmented)
+        texts = (
+            text for clips in train.values() for index in range(len(clips)) for text in clips.labels(index)
+        )
         with problems.at("model") as attempt:
-            saved_config = planned_config(config.model, experts, originals)
+            saved_config = planned_config(config.model, experts, texts, originals)
         if attempt.failed:
             return
 
-        train: list[MotionClips] = []
-        for name, entry in config.train.items():
+        for name, clips in train.items():
+            entry = config.train[name]
             with problems.at("train", name, "data"):
-                train.append(saved_config.labelled_clips(entry.data, entry.augmented))
-                self.entries[name] = entry.for_source(saved_config.source(train[-1], entry.labels))
-        self._saved_config = replace(saved_config, baseline=best_single_sentence(train) if train else "")
+                self.entries[name] = entry.for_source(saved_config.source(clips, entry.labels))
+            with problems.at("train", name):
+                if saved_config.architecture.bridge == "clip" and 1 in (entry.batch, entry.micro_batch):
+                    raise InputError(
+                        "`bridge: clip` learns how the clips of a micro-batch differ. "
+                        "Raise `batch` and `micro_batch` to 2 or more."
+                    )
+        self._saved_config = replace(
+            saved_config, baseline=best_single_sentence(train.values()) if train else ""
+        )
         for name, val in config.val.items():
             with problems.at("val", name, "data"):
                 clips = saved_config.labelled_clips(val.data, val.augmented, val.segment)
@@ -56,9 +71,10 @@ class MotionTask(Task[MotionModel]):
 
     def identity(self) -> dict[str, Any]:
         saved_config = self._saved_config
-        dropouts: Any = {"encoder_dropout": True, "bridge_dropout": True, "lora": {"dropout"}}
         return {
-            "model": saved_config.architecture.model_dump(mode="json", exclude=dropouts)
+            "model": saved_config.architecture.stored(
+                encoder_dropout=True, bridge_dropout=True, lora={"dropout"}
+            )
             | saved_config.preprocessing.model_dump(include={"prefix", "frame_step"})
             | {"tokenizer": f"{keyed_seed(saved_config.tokenizer.definition):x}"}
         }

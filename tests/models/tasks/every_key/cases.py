@@ -119,7 +119,9 @@ ACTS = {
             train.a.data=motion/val.pkl train.a.labels=random val.a.data=motion/train.pkl
             val.a.repetition_penalty=0.1 val.a.batch=1 model.t5=t5 model.trunk=2 model.branch=2
             model.encoder_dropout=0 model.bridge_dropout=0 model.experts=motion/experts.pkl model.frame_step=2
-            model.prefix=Your model.max_tokens=4 activation_checkpointing=true
+            model.prefix=Your model.max_tokens=4 activation_checkpointing=true model.bridge=clip
+        with model.t5=null model.t5_weights=null model.scratch.width=32:
+            model.scratch.width=64 model.scratch.layers=1
         with model.t5=t5 train.a.data=clips.pkl val.a.data=clips.pkl:
             model.t5_weights=true model.segment=gt train.a.augmented=false val.a.augmented=false
             val.a.segment=gt val.a.length_penalty=-30
@@ -211,7 +213,9 @@ IDLE = {
         with val.a.beams=1:
             val.a.length_penalty model.lora.* model.segment val.a.segment
         with model=null model.init=motion-run:
-            model.t5* model.trunk model.branch
+            model.t5* model.trunk model.branch model.bridge model.scratch.*
+        with model.t5=null model.t5_weights=null model.scratch.width=32:
+            model.t5*
     """,
     "segmentation": """
         with loss_weights.contrast=0 model.window=500 val.a.data=segmentation/train train.a.stride=null:

@@ -8,8 +8,8 @@ from metaloom.models.pretrained.weights import idle_parameters
 from metaloom.models.tasks.motion.builder import Architecture
 from metaloom.models.tasks.motion.config import Lora
 from metaloom.models.tasks.motion.encoder import GraphBlock, Timeline, skeleton_graphs, with_bones
-from metaloom.models.tasks.motion.model import add_adapters
-from metaloom.models.tasks.motion.source import MotionBatch
+from metaloom.models.tasks.motion.model import ClipBridge, add_adapters
+from metaloom.models.tasks.motion.source import MotionBatch, T5Tokenizer
 
 # HumanML3D's kinematic chains.
 CHAINS = [[0, 2, 5, 8, 11], [0, 1, 4, 7, 10], [0, 3, 6, 9, 12, 15], [9, 14, 17, 19, 21], [9, 13, 16, 18, 20]]
@@ -112,6 +112,21 @@ def test_only_a_clip_that_differs_from_its_expert_has_a_difference_even_in_train
     same, other = model.train()(batch).compared[..., model.encoder.width :].split(batch.lengths)
     assert same.abs().max() < 1e-4 and other.abs().mean() > 0.1
     assert torch.equal(batch.frames, frames)
+
+
+def test_the_clip_bridge_drops_what_all_clips_share_and_takes_a_lone_clip():
+    torch.manual_seed(0)
+    bridge, pooled = ClipBridge(2, 5, dropout=0), torch.randn(6, 22, 4)
+    expected = nn.functional.batch_norm(bridge.linear(pooled.flatten(1)), None, None, training=True)
+    torch.testing.assert_close(bridge(pooled + torch.randn(22, 4))[:, 0], expected, atol=1e-4, rtol=1e-4)
+    assert bridge(pooled[:1]).shape == (1, 1, 5)
+
+
+def test_a_vocabulary_of_the_training_texts_has_their_words_whole_and_spells_others():
+    tokenizer = T5Tokenizer.of_words(["Bend your knees.", "Don't lean, 放松"])
+    assert len(tokenizer.encode("Bend your knees")) == 3
+    for text in ("Don't bend, 松放!", "Quick jab: 2 more"):
+        assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_every_parameter_is_reached_under_autocast(model):

@@ -44,6 +44,39 @@ def test_it_learns_to_beat_the_best_single_sentence(trained):
     assert scores["intervals"]["cider_d_gain"][0] > 0 and scores["distinct_texts"] > 3
 
 
+def test_shuffling_the_motions_costs_a_model_that_reads_them(folder, trained, tmp_path):
+    scores = trained.records("evaluations")[-1]["val/learners"]
+    assert scores["intervals"]["loss_rise"][0] > 0 and scores["intervals"]["cider_d_drop"][0] > 0
+
+    # Two clips have only one shuffle, which is made here by hand.
+    first, *others = pickle.loads((folder / "data/val.pkl").read_bytes())
+    second = next(clip for clip in others if clip["labels"] != first["labels"])
+    motions = [{key: clip[key] for key in ("coordinates", "motion_type")} for clip in (first, second)]
+
+    def scored(*clips):
+        (tmp_path / "two.pkl").write_bytes(pickle.dumps([clips[0], {"video_name": "broken"}, clips[1]]))
+        return metaloom.evaluate(trained.folder, tmp_path / "two.pkl", "batch=1")[0]
+
+    own, swapped = scored(first, second), scored(first | motions[1], second | motions[0])
+    for key in ("loss", "cider_d"):
+        assert own[f"{key}_shuffled"] == pytest.approx(swapped[key]) != own[key]
+    alike = scored(first, second | motions[0])
+    assert (alike["loss_rise"], alike["cider_d_drop"]) == pytest.approx((0, 0), abs=1e-6)
+
+
+def test_from_scratch_it_overfits_sixteen_clips_to_sixteen_sentences(folder, tmp_path):
+    by_label = {clip["labels"][0]: clip for clip in pickle.loads((folder / "data/train.pkl").read_bytes())}
+    clips = [clip | {"labels": [label]} for label, clip in by_label.items()]
+    (data := tmp_path / "sixteen.pkl").write_bytes(pickle.dumps(clips))
+    small = ("model.t5=null", "model.t5_weights=null", "model.scratch.width=32", "model.bridge=clip")
+    sets = (f"train.learners.data={data}", f"val.learners.data={data}", "train.learners.labels=together")
+    run = train(folder, "sixteen", *small, *sets, "model.frame_step=8", "steps=100", "optimizer.lr=1e-2")
+    coach = metaloom.load(run.folder)
+    texts = [coach.write(clip["coordinates"], clip["motion_type"], beams=1).text for clip in clips]
+    assert texts == list(by_label) and len(texts) == 16
+    assert run.records("evaluations")[-1]["val/learners"]["loss_rise"] > 0.2
+
+
 def test_eval_predict_and_load_give_the_texts_of_training_in_any_batch(folder, trained, tmp_path):
     (written,) = trained.folder.glob("evaluations/*/learners/texts.json")
     texts, val = json.loads(written.read_text()), folder / "data/val.pkl"
@@ -54,7 +87,7 @@ def test_eval_predict_and_load_give_the_texts_of_training_in_any_batch(folder, t
     (scores,) = metaloom.evaluate(trained.checkpoint(400), tmp_path / "val.pkl", "batch=5", out=tmp_path)
     assert json.loads((tmp_path / "texts.json").read_text()) == texts
     assert (scores["clips"], scores["unreadable"]) == (12, 1)
-    for key in ("loss", "bleu4", "baseline_rouge_l"):
+    for key in ("loss", "bleu4", "baseline_rouge_l", "loss_shuffled", "cider_d_shuffled"):
         assert scores[key] == pytest.approx(trained.series(f"val/learners/{key}")[400], rel=1e-4)
 
     rows = predict_with(trained.folder, [val], ["batch=7"], tmp_path)
@@ -108,7 +141,7 @@ def test_two_ranks_equal_one(folder):
     # Rounding can tip a ReLU or a maximum. The weights themselves move by up to 5e-3.
     torch.testing.assert_close(two.weights(), one.weights(), rtol=1e-4, atol=1e-4)
     for ours, theirs in zip(two.figures(), one.figures(), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3)
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-6)  # `loss_rise` is near 0.
 
 
 def test_a_pretrained_t5_starts_from_its_weights_and_the_export_needs_none_of_its_files(folder, trained):
@@ -138,6 +171,8 @@ def test_the_baseline_is_the_label_that_fits_most_clips():
     [
         ("model.lora.rank=4", "Set `init`, or remove `lora`"),
         ("model.init={run}", "`init` decides `t5`, `trunk`, `branch`"),
+        ("model.scratch.layers=1", "`t5` and `scratch` each supply a T5"),
+        ("model.bridge=clip train.learners.micro_batch=1", "Raise `batch` and `micro_batch`"),
         ("model.max_tokens=4", "Raise `max_tokens`"),
         ("model.segment=aligned", "train.learners.data: .*no whole number in `aligned_start_frame`"),
         ("model.experts={data}/train.pkl", "two experts for"),
@@ -147,4 +182,4 @@ def test_the_baseline_is_the_label_that_fits_most_clips():
 )
 def test_a_wrong_config_is_told_its_fix(folder, trained, setting, message):
     with pytest.raises(InputError, match=message):
-        open_task(folder / "config.yaml", [setting.format(run=trained.folder, data=folder / "data")], 1)
+        open_task(folder / "config.yaml", setting.format(run=trained.folder, data=folder / "data").split(), 1)
