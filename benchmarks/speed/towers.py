@@ -123,14 +123,14 @@ def _show(title: str, seconds: Seconds) -> None:
 
 
 def _write_photos(clips: Clips, count: int) -> list[Path]:
-    """No two captions are alike, or metaloom would embed them once."""
+    """Frames of each video in turn, with its captions, numbered lest metaloom embed equal ones once."""
     jpegs = [jpeg for row in clips.stored(640, 480, 4)[1] for jpeg in row]
-    words = sorted({word for texts in clips.captions.values() for text in texts for word in text.split()})
-    texts = [text for own in clips.captions.values() for text in own]
     (folder := clips.folder / "photos").mkdir()
-    for number, jpeg in enumerate(jpegs[:count]):
-        (folder / f"{number}.jpg").write_bytes(jpeg)
-        (folder / f"{number}.txt").write_text(f"{words[number]} {texts[number % len(texts)]}".lower())
+    for number in range(min(count, len(jpegs))):
+        turn, video = divmod(number, len(clips.videos))
+        texts = clips.captions[clips.videos[video].stem]
+        (folder / f"{number}.jpg").write_bytes(jpegs[video * len(jpegs) // len(clips.videos) + turn])
+        (folder / f"{number}.txt").write_text(f"{number} {texts[turn % len(texts)]}".lower())
     write_yaml(clips.folder / "photos.yaml", {"media_folder": folder.name})
     return sorted(folder.glob("*.jpg"))
 
