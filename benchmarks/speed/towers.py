@@ -1,5 +1,6 @@
 """A SigLIP's training step and its zero-shot evaluation, against plain transformers on the same files."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -68,6 +69,7 @@ def compare_towers(
                 for _ in range(repeats):
                     work()
                 seconds[name].append((now() - start) / repeats)
+                print(f"{name}: {seconds[name][-1]:.3g} s", file=sys.stderr)
         return seconds
 
     where = f"{model}, {device}, {str(machine.dtype).removeprefix('torch.')}"
