@@ -44,7 +44,8 @@ contrastive: {{drop_patches: 0.5, drop_until: 0.5}}
 """
 _DROPPING, _NOT_DROPPING = 0, 1
 """Steps of that run."""
-_BATCH, _IMAGES, _REPEATS = {"cpu": 16, "cuda": 256}, {"cpu": 64, "cuda": 320}, {"cpu": 1, "cuda": 10}
+_BATCH, _MICRO_BATCH = {"cpu": 8, "cuda": 256}, {"cpu": 4, "cuda": 64}
+_IMAGES, _REPEATS = {"cpu": 64, "cuda": 320}, {"cpu": 1, "cuda": 10}
 _EVALUATION_BATCH = 32
 TRAINING_ATTENTION = {"cpu": "eager", "cuda": "sdpa"}
 """The faster for transformers. In bf16 on a CPU, that is not its default."""
@@ -79,7 +80,7 @@ def compare_towers(
         for name in ("metaloom", "metaloom, gradients cached"):
             assert abs(losses[name] / losses["transformers"] - 1) < 0.03, losses
         seconds = timed(steps, _REPEATS[device])
-        _show(f"A step at batch {_BATCH[device]}: {where}", seconds)
+        _show(f"A step at batch {_BATCH[device]}, or {_MICRO_BATCH[device]} at once: {where}", seconds)
         _show_caching(seconds)
         if peak_tflops:
             shares = [flops / each / peak_tflops / 1e12 for each in seconds["metaloom"]]
@@ -141,9 +142,9 @@ def _steps(
     folder: Path, name: str, machine: Machine, overrides: list[str]
 ) -> tuple[dict[str, Callable[[], torch.Tensor]], int]:
     """Each makes an update and gives its loss. All have the same batch, read beforehand."""
-    size = _BATCH[machine.device.type]
+    size, micro_batch = _BATCH[machine.device.type], _MICRO_BATCH[machine.device.type]
     (config := folder / "towers.yaml").write_text(
-        CONFIG.format(batch=size, micro_batch=size // 4, model=name)
+        CONFIG.format(batch=size, micro_batch=micro_batch, model=name)
     )
     task = open_task(config, overrides, ranks=1)
     state = TrainState.starting(task)
@@ -162,6 +163,7 @@ def _steps(
     plain = hf.AutoModel.from_pretrained(name, attn_implementation=attention).to(machine.device).train()
     plain.text_model.embeddings.token_embedding.requires_grad_(False)  # As in ours.
     # At a rate of zero the contenders can share weights and moments, which would take 3 GB more.
+    model.text_tower.word_table.weight.data = plain.text_model.embeddings.token_embedding.weight.data
     for tower, own in ((plain.vision_model, model.vision), (plain.text_model, model.text_tower)):
         tower.load_state_dict(own.body.state_dict(), assign=True)
     trained = [value for value in plain.parameters() if value.requires_grad]
@@ -194,7 +196,7 @@ def _steps(
         "metaloom, gradients cached": partial(ours, "cached", _NOT_DROPPING),
     }
     if find_spec("sentence_transformers"):
-        loss = _their_cached_loss(plain, size // 4, machine)
+        loss = _their_cached_loss(plain, micro_batch, machine)
         contenders["sentence-transformers, gradients cached"] = partial(theirs, loss)
     return contenders, task.counts(replace(whole, dataset="whole", step=_NOT_DROPPING))["flops"]
 
