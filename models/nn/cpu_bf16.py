@@ -31,7 +31,7 @@ def linears(inputs: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     if not applies(inputs) or any(type(layer) is not nn.Linear for layer in layers):
         return tuple(layer(inputs) for layer in layers)
     weights = [value for layer in layers for value in (layer.weight, layer.bias)]
-    outputs = _Linear.apply(inputs.bfloat16().reshape(-1, inputs.shape[-1]), *weights)
+    outputs = _Linear.apply(inputs.bfloat16().reshape(-1, inputs.shape[-1]), *weights)  # type: ignore[no-untyped-call]
     outputs = outputs.unflatten(0, inputs.shape[:-1])
     return outputs.chunk(len(layers), dim=-1) if layers[1:] else (outputs,)
 
@@ -81,7 +81,7 @@ class Activation(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         if applies(values) and values.dtype == torch.bfloat16:
-            return _LookUp.apply(values, *self._tables)  # type: ignore[no-any-return]
+            return _LookUp.apply(values, *self._tables)  # type: ignore[no-any-return, no-untyped-call]
         return self.function(values)  # type: ignore[no-any-return]
 
 
@@ -104,11 +104,13 @@ def _looked_up(values: Tensor, table: Tensor) -> Tensor:
     return found.view(values.shape)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0, causal: bool = False) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, dropout: float = 0, causal: bool = False
+) -> Tensor:
     """[N, heads, S, d] each. The fused kernel's backward pass takes five times as long as these products'."""
     if dropout or not applies(query) or not (query.requires_grad or key.requires_grad or value.requires_grad):
         return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=causal)
-    scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
+    scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
     if causal:
         scores += scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
     return scores.softmax(-1) @ value

@@ -24,7 +24,7 @@ class TowerBlock(nn.Module):
         layers = self.self_attn
         projected = linears(self.layer_norm1(tokens), layers.q_proj, layers.k_proj, layers.v_proj)
         query, key, value = (each.unflatten(-1, (layers.num_heads, -1)).transpose(1, 2) for each in projected)
-        mixed = attention(query, key, value, layers.dropout if self.training else 0, causal)
+        mixed = attention(query, key, value, dropout=layers.dropout if self.training else 0, causal=causal)
         mixed = mixed.transpose(1, 2).flatten(2)
         if only is not None:
             places = only[:, None, None].expand(-1, 1, tokens.shape[2])

@@ -58,7 +58,7 @@ class TextTower(Tower):
         """SigLIP's last position, or CLIP's first end token. Old configs misname that; its id is the top."""
         if not self._is_clip:
             return torch.full_like(ids[:, 0], ids.shape[1] - 1)
-        end = self.model.config.eos_token_id
+        end: int = self.body.config.eos_token_id
         return (ids if end == _MISNAMED_END else ids == end).int().argmax(1)
 
 
@@ -67,7 +67,7 @@ class CachedTexts:
 
     def __init__(self, tower: TextTower, ids: Tensor) -> None:
         # Compiled blocks get texts padded further, but never beyond the positions.
-        self._ids = F.pad(ids, (0, tower.model.config.max_position_embeddings - ids.shape[1]))
+        self._ids = F.pad(ids, (0, tower.body.config.max_position_embeddings - ids.shape[1]))
         self._tokens = torch.cat([tower.frozen_output(some) for some in self._ids.split(_TEXTS_AT_ONCE)])
 
     def frozen_output(self, ids: Tensor) -> Tensor:

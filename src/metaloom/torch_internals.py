@@ -75,7 +75,7 @@ def pinning_thread(batches: Any) -> threading.Thread | None:
 
 def has_onednn_bf16() -> bool:
     """Whether this build and CPU can run `onednn_linear`, which has no fallback."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(torch.backends.mkldnn.is_available()) and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
