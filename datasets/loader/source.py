@@ -32,7 +32,7 @@ class Source(Protocol):
       and neither waits nor raises.
     - `watch(since_ns)`, which is told when the run first started, so that it can notice files written since.
     - `order`, a `plan.Shuffle` to use in place of the exact one, or None.
-    - `begin(index, rng)`, which is `example` as `Stages`.
+    - `in_stages(index, rng)`, which is `example` as `Stages`.
     """
 
     @property
@@ -140,9 +140,9 @@ def _begin(
     """
     # A subclass that overrides only `example` means that to be called.
     defining: Any = next((vars(kind) for kind in type(source).__mro__ if "example" in vars(kind)), {})
-    if "begin" not in defining:
+    if "in_stages" not in defining:
         return [partial(_plain_example, source, *each) for each in zip(indices, rngs, strict=True)]
-    waiting, finishes = dict(enumerate(map(source.begin, indices, rngs))), {}
+    waiting, finishes = dict(enumerate(map(source.in_stages, indices, rngs))), {}
     while waiting:
         for number, stages in list(waiting.items()):
             announce(indices[number])

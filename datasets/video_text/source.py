@@ -101,9 +101,9 @@ class VideoTextSource:
         return self.dataset.key(index)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        return at_once(self.begin(index, rng))
+        return at_once(self.in_stages(index, rng))
 
-    def begin(self, index: int, rng: np.random.Generator) -> Stages[Example]:
+    def in_stages(self, index: int, rng: np.random.Generator) -> Stages[Example]:
         sample = self.dataset.sample(index, rng)
         yield
         texts, word_mask = self._text(sample.caption, rng)

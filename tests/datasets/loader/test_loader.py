@@ -121,6 +121,18 @@ def test_the_public_names_feed_a_plain_loop(tiny_data):
     assert shapes == [(4, 3, 32, 32, 3)] * 4 + [(8, 1, 32, 32, 3)] * 2
 
 
+def test_a_source_with_the_first_releases_begin_gives_the_same_batches():
+    class Begun(ToySource):
+        def example(self, index, rng):
+            return self.begin(index, rng)()
+
+        def begin(self, index, rng):
+            return lambda: ToySource.example(self, index, rng)
+
+    begun, plain = (MetaLoader({"a": Entry(kind(Rows(length=9)), batch=4)}) for kind in (Begun, ToySource))
+    assert torch.equal(*(next(loader.steps()).micro_batches[0].data for loader in (begun, plain)))
+
+
 def test_a_subclass_that_overrides_example_is_not_bypassed(tiny_data):
     class Blank(VideoTextSource):
         def example(self, index, rng):
