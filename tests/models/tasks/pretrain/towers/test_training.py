@@ -47,6 +47,14 @@ def test_all_objectives_train_and_resume_without_the_source(tower_run, towers, t
     assert model.score(CLIP, ["red", "sand"]).shape == (2,)
 
 
+def test_a_new_masked_head_sends_nothing_into_the_tower_at_first(tower_run):
+    settings = ("train.images=null", "train.videos.objectives=mvm_hog,mvm_vq", "model.text=null", "val=null")
+    start, run = (tower_run(name, "Siglip", *settings, "optimizer.weight_decay=0") for name in "ab")
+    before, after = start.train_here("steps=0").weights(), run.train_here("steps=1").weights()
+    moved = {".".join(name.split(".")[:2]) for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"heads.mvm_hog", "heads.mvm_vq"}
+
+
 def test_late_interaction_is_refused(tower_run):
     with pytest.raises(metaloom.InputError, match="`vtm_late` needs each word's token"):
         tower_run("a", "CLIP", *ONLY_VTC, "train.images.objectives=vtc,vtm_late").train_here()
