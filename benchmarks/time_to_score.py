@@ -23,7 +23,7 @@ from metaloom.tools.check.gauges import Gauges
 
 RECIPE, DATA = Path("yaml/towers/jhmdb.yaml"), Path("data")
 MODEL, PROMPT = "google/siglip2-base-patch16-224", "a video of a person doing"
-SETS = ("jhmdb.train", "jhmdb.val", "jhmdb-order", "photos.train", "jhmdb-fit", "jhmdb-tune")
+SETS = ("jhmdb.train", "jhmdb.val", "jhmdb-order", "photos.train")
 FRAMES, BATCH, RATES = 4, 16, (1e-5, 3e-5, 1e-4)
 _FRAMES_AT_ONCE = {"cpu": 8, "cuda": FRAMES * BATCH}
 
@@ -41,10 +41,10 @@ def now(machine: Machine) -> float:
     ).now()
 
 
-def read(name: str, frames: int, stride: int = 1) -> Labelled:
+def read(name: str, frames: int) -> Labelled:
     """The frames that the recipe sees, decoded once and held in memory."""
     dataset = MediaDataset(DATA / f"{name}.yaml")
-    samples = list(map(dataset.sample, range(0, len(dataset), stride)))
+    samples = list(map(dataset.sample, range(len(dataset))))
     classes = sorted({each.caption.text for each in samples})
     sampling = metaloom.ClipSampling(frames, 224, "squash", "bilinear")
     pixels = torch.from_numpy(np.stack([dataset.read_clip(each, sampling).frames for each in samples]))
@@ -107,8 +107,10 @@ class PlainLoop:
 
 
 def choose_rate(rates: list[float], machine: Machine) -> float:
-    """By the held-out loss on a split of the training clips, after one frame of every second clip."""
-    fit, tune, scores = read("jhmdb-fit", 1, stride=2), read("jhmdb-tune", 1), {}
+    """By the loss on every fourth training clip, after an epoch on one frame of each of the others."""
+    train, scores = read("jhmdb.train", 1), {}
+    held = torch.arange(len(train.labels)) % 4 == 0
+    fit, tune = (Labelled(train.frames[rows], train.labels[rows], train.classes) for rows in (~held, held))
     for rate in rates:
         loop = PlainLoop(fit.classes, machine)
         for _ in loop.train(fit, rate, epochs=1):
