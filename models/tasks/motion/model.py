@@ -31,8 +31,8 @@ class JointBridge(nn.Sequential):
         super().__init__(*layers, nn.Linear(width, outputs))
 
     def forward(self, pooled: Tensor) -> Tensor:
-        tokens: Tensor = super().forward(pooled.flatten(0, 1))
-        return tokens.unflatten(0, pooled.shape[:2])
+        tokens: Tensor = super().forward(pooled.flatten(0, 1))  # type: ignore[no-untyped-call]
+        return torch.unflatten(tokens, 0, pooled.shape[:2])
 
 
 class ClipBridge(nn.Module):
