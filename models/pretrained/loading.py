@@ -57,6 +57,12 @@ def load_pretrained(
     """
     model, missing = load_with_gaps(name_or_dir, auto_class, config=config)
     refuse_gaps(name_or_dir, {name for name in missing if "pooler" not in name.split(".")})
+    # A mapped file's tensors begin wherever its header ends, and MKL rounds differently off a 64-byte line.
+    # Tables that are only looked up stay mapped: they can be half of the model.
+    for module in model.modules():
+        for value in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
+            if value.data_ptr() % 64:
+                value.data = value.data.clone()
     return model
 
 

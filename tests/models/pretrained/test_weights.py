@@ -115,6 +115,11 @@ def test_a_model_loads_quietly_in_float32_without_its_pooler(bert, capfd):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_weights_that_are_multiplied_lie_as_a_resumed_runs_would(bert):
+    layers = [layer for layer in load_pretrained(str(bert)).modules() if isinstance(layer, torch.nn.Linear)]
+    assert {value.data_ptr() % 64 for layer in layers for value in layer.parameters()} == {0}
+
+
 def test_a_missing_head_is_an_error_or_is_left_out(bert):
     with pytest.raises(InputError, match=r"lacks.*cls\.predictions"):
         load_pretrained(str(bert), "AutoModelForMaskedLM")
