@@ -110,6 +110,9 @@ class ToySource:
 class Watching:
     """Knows how many steps are done, and lists in the run folder the samples that reach the model."""
 
+    done = None
+    """It stays so in a part of a joint task, which has no loader of its own."""
+
     def loader(self, *arguments, **options):
         loader = super().loader(*arguments, **options)
         steps = loader.steps
@@ -122,8 +125,9 @@ class Watching:
         return loader
 
     def note(self, batch, samples):
-        assert batch.step in (self.done - 1, self.done)
-        self.done = batch.step + 1
+        if self.done is not None:
+            assert batch.step in (self.done - 1, self.done)
+            self.done = batch.step + 1
         with (self.config.output / f"seen-{own_rank()}.jsonl").open("a") as file:
             for slot, sample in zip(batch.rank_slice.slots, samples, strict=False):
                 print(json.dumps([batch.step, slot, batch.dataset, sample]), file=file)

@@ -214,6 +214,7 @@ def test_negatives_are_drawn_evenly_or_by_their_contrastive_likelihood(model, ha
     batch, rng = collate(examples([(n, n) for n in range(4)]), 0), np.random.default_rng(0)
     forward = ForwardPass(objectives_named(["vtm", "vtc"]), {}, MatchingConfig(negatives=1, hard=hard), MASK)
     batch = batch._replace(visual=model.vision(normalize(batch.visual)))
+    model.contrast.log_scale += 1.5  # Far from even, whatever the random weights.
     drawn = torch.zeros(4, 4)
     for _ in range(300):
         noise = torch.tensor(rng.gumbel(size=(4, 4))).float().fill_diagonal_(-torch.inf)

@@ -41,6 +41,8 @@ def test_all_objectives_train_and_resume_without_the_source(tower_run, towers, t
     shutil.rmtree(source)
     assert_identical(run.train_here(), unbroken)
     losses = {name: run.series(f"val/videos/{name}_loss") for name in names}
+    flow = losses.pop("mvm_flow")  # Its head starts at no motion, which is right for most pixels.
+    assert flow[0] != flow[10] == pytest.approx(flow[0], rel=0.05)
     assert [name for name, loss in losses.items() if not loss[10] < loss[0]] == []
     model = metaloom.load(run.folder)
     assert len(model.fill(CLIP, "a ___ circle")[0]) == 5
