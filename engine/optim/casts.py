@@ -12,7 +12,7 @@ _kept: list[dict[tuple[Tensor, ...], Tensor]] = []
 @contextlib.contextmanager
 def keeping_casts() -> Iterator[None]:
     """No weight may change inside."""
-    _kept.append({})
+    _kept.append(_kept[-1] if _kept else {})
     try:
         yield
     finally:

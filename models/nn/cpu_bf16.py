@@ -14,6 +14,7 @@ from metaloom.torch_internals import has_onednn_bf16, onednn_linear
 
 _LOOKED_UP_AT_ONCE = 2**17
 """Their indices stay in a core's own cache."""
+_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_tile"))
 
 
 def applies(like: Tensor) -> bool:
@@ -107,8 +108,9 @@ def _looked_up(values: Tensor, table: Tensor) -> Tensor:
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *, dropout: float = 0, causal: bool = False
 ) -> Tensor:
-    """[N, heads, S, d] each. The fused kernel's backward pass takes five times as long as these products'."""
-    if dropout or not applies(query) or not (query.requires_grad or key.requires_grad or value.requires_grad):
+    """[N, heads, S, d] each. The fused kernel loses to these products going back, and without AMX always."""
+    trains = query.requires_grad or key.requires_grad or value.requires_grad
+    if dropout or not applies(query) or (_HAS_AMX and not trains):
         return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=causal)
     scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
     if causal:

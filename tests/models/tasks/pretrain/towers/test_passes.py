@@ -61,6 +61,24 @@ def test_embeddings_and_all_gradients_are_transformers_to_rounding(source, in_bf
             assert error(own, value.grad) < (0.06 if in_bf16 else 1e-3), name
 
 
+@needs_bf16
+@pytest.mark.parametrize("has_amx", [False, True])
+@torch.no_grad()
+def test_without_gradients_blocks_take_a_batch_in_pieces_to_the_same_effect(source, monkeypatch, has_amx):
+    monkeypatch.setattr("metaloom.models.pretrained.tower_block._TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr("metaloom.models.nn.cpu_bf16._HAS_AMX", has_amx)
+    ours, ids = metaloom.load(source[0]).module, their_ids(*source, TEXTS)
+    frames = torch.randint(256, (3, 1, 48, 48, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+
+    def embedded():
+        texts = ours.embed_text(Texts(ids, ids > 0, ids.flatten(), tower=ids))
+        return torch.cat([ours.embed_video(ours.encode_video(frames)), texts])
+
+    expected = embedded()
+    with torch.autocast("cpu"):
+        assert 0 < error(embedded(), expected) < 0.01
+
+
 def ours_name(name):
     """transformers 5.4 has each tower one module further down."""
     return name.replace("vision_model.", "").replace("text_model.", "")
