@@ -24,7 +24,7 @@ from metaloom.tools.check.gauges import Gauges
 RECIPE, DATA = Path("yaml/towers/jhmdb.yaml"), Path("data")
 MODEL, PROMPT = "google/siglip2-base-patch16-224", "a video of a person doing"
 SETS = ("jhmdb.train", "jhmdb.val", "jhmdb-order", "photos.train")
-FRAMES, BATCH, RATES = 4, 16, (1e-5, 3e-5, 1e-4)
+FRAMES, BATCH, RATES = 4, 16, (3e-6, 1e-5, 3e-5)
 _FRAMES_AT_ONCE = {"cpu": 8, "cuda": FRAMES * BATCH}
 
 
@@ -155,7 +155,7 @@ def main() -> None:
         default=RATES,
         help="tried for the plain loop; without `rates`, it takes the first",
     )
-    parser.add_argument("--epochs", type=int, default=3, help="of the plain loop")
+    parser.add_argument("--epochs", type=int, default=2, help="of the plain loop")
     parser.add_argument("--output", type=Path, help="a new folder, in which to keep the recipe's run")
     options = parser.parse_args()
     parts = options.parts or ["recipe", "rates", "plain"]
