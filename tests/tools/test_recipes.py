@@ -13,6 +13,7 @@ def test_recipes_are_copied_and_an_edited_one_is_kept(tmp_path):
     assert "webvid" in (tmp_path / "violetv2.yaml").read_text()
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == [
         "datasets",
+        "studies",
         "towers",
         "tuned",
     ]
