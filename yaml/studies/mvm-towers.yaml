@@ -29,7 +29,7 @@ val:
 
 model:
   pretrained: google/siglip2-base-patch16-224
-  size: 128
+  size: 96
   frozen: {vision_blocks: 10}
 freeze: [text_tower]
 
