@@ -18,6 +18,7 @@ logger = logging.getLogger("metaloom")
 
 Config = TypeVar("Config", bound=BaseModel)
 
+NO_EFFECT = "this has no effect"
 _STAND_INS: dict[str, Any] = {"output": "run", "steps": 1, "batch": 2}
 """For required settings, whose whole section would otherwise go unchecked."""
 
@@ -85,7 +86,7 @@ class Problems:
         """Warns of each of these dotted keys below `keys` that the user wrote. A reason follows "since"."""
         for dotted, reason in reasons.items():
             if self.merged.is_written(*(own := (*keys, *dotted.split(".")))):
-                self.warn([f"this has no effect, since {reason}. Remove it."], *own)
+                self.warn([f"{NO_EFFECT}, since {reason}. Remove it."], *own)
 
     @contextlib.contextmanager
     def at(self, *keys: str) -> Iterator[Attempt]:
