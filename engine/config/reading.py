@@ -34,6 +34,8 @@ class Problems:
         """The name of this config within a larger one, and of its folder in that run's checkpoints."""
         self._source, self.merged = source, Merged(source.name)
         self.warnings: list[str] = []
+        self.left_out: list[KeyPath] = []
+        """Wrong settings. Their defaults stand in, so what follows from those is not the user's mistake."""
         self._errors: list[str] = []
 
     @classmethod
@@ -69,6 +71,7 @@ class Problems:
             # Later errors only follow from what was left out.
             for keys, explanation in () if tried else wrong.items():
                 self.add([explanation + self._sibling_hint(keys)], *keys)
+                self.left_out.append(keys)
             tried.add(repr(values))
             # A rule about the whole config can send the mending round in a circle.
             if not sum(_mend(values, keys) for keys in wrong) or repr(values) in tried:

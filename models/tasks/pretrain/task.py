@@ -95,6 +95,8 @@ class PretrainTask(Task[VideoLanguageModel]):
         )
         self.entries: dict[str, Entry] = {}
         self.validations: dict[str, ValidationSet] = {}
+        if not builder.knows_objectives:
+            return
         for name, usage in usages.items():
             problems.add(checks.entry_problems(config.train[name], usage, config.masks), "train", name)
         if builder.is_complete:

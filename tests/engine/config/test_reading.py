@@ -95,6 +95,15 @@ def test_all_problems_come_at_once_with_their_places(write):
         assert expected in errors
 
 
+@pytest.mark.parametrize("others", ["model.text.tokenizer=no.txt", "matching.hard=true"])
+def test_a_mistyped_objective_is_not_blamed_for_what_the_default_ones_need(write, towers, others):
+    start = [f"model.{key}=null" for key in ("vision", "size", "max_tokens", "embedding_width")]
+    typos = [f"train.{name}.objectives=vtc,align" for name in ("images", "videos")]
+    with pytest.raises(InputError) as refusal:
+        config(write(""), *start, f"model.pretrained={towers['Siglip']}", *typos, others)
+    assert ["Did you mean 'mvm_align'?" in each for each in refusal.value.problems] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -61,6 +61,9 @@ class ModelBuilder:
         self.inherited_heads = self._init.architecture.heads if self._init else Heads()
         inherited_width = self.inherited_heads.contrast or self.inherited_heads.late_match
         self.embedding_width = (not self.text_tower and config.embedding_width) or inherited_width or 256
+        self.knows_objectives = not any(
+            keys[:1] == ("train",) and keys[2:] == ("objectives",) for keys in problems.left_out
+        )
         self.is_complete = not attempt.failed
         if attempt.failed:
             return
@@ -69,8 +72,9 @@ class ModelBuilder:
         self.text: TextShape | None = None
         with problems.at("model", "text") as text:
             trained = objectives_named(name for entry in run.train.values() for name in entry.objectives)
-            self._choose_text(needs_fusion=any(each.fusion(bool(self.text_tower)) for each in trained))
-        self.is_complete = not (vision.failed or text.failed)
+            needs_fusion = any(each.fusion(bool(self.text_tower)) for each in trained)
+            self._choose_text(needs_fusion and self.knows_objectives)
+        self.is_complete = self.knows_objectives and not (vision.failed or text.failed)
         if not vision.failed:
             with problems.at("model", "size"):
                 check_size(self.size, self.vision.patch)
