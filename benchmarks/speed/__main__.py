@@ -33,7 +33,9 @@ parser.add_argument(
     default=MSRVTT / "videos_captions.json",
     help="{stem: [text]}; by default $DATA/msrvtt/videos_captions.json",
 )
-parser.add_argument("--released", type=Path, help="a checkout of commit 64a4913, to time its video reader")
+parser.add_argument(
+    "--released", type=Path, help="a checkout of commit 64a4913, to time its videos and steps"
+)
 parser.add_argument("--towers", default="google/siglip2-base-patch16-224", help="a SigLIP's name or folder")
 options = parser.parse_args()
 parts = options.parts or PARTS
@@ -69,7 +71,7 @@ with tempfile.TemporaryDirectory() as folder:
     if "steps" in parts:
         from benchmarks.speed.steps import compare_steps
 
-        compare_steps(clips, options.rounds, options.device, options.peak_tflops)
+        compare_steps(clips, options.rounds, options.device, options.peak_tflops, options.released)
     if {"towers", "zero-shot"} & set(parts):
         from benchmarks.speed.towers import compare_towers
 

@@ -1,6 +1,7 @@
 """The base model's training step, end to end. Each contender has a process of its own in every round."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -44,9 +45,12 @@ _ON = {
 }
 _HARD = ["train.clips.objectives=mlm,vtm,vtc,mvm_hog_image", "matching={negatives: 1, hard: true}"]
 _COUNTED_STEPS = 16
+_RELEASE = "the first release"
 
 
-def compare_steps(clips: Clips, rounds: int, device: str, peak_tflops: float | None) -> None:
+def compare_steps(
+    clips: Clips, rounds: int, device: str, peak_tflops: float | None, released: Path | None = None
+) -> None:
     """The first half of each process's steps is its warm-up, which also uses up what was read ahead."""
     clips.stored(398, 224, 4)
     config = clips.folder / "base.yaml"
@@ -54,11 +58,13 @@ def compare_steps(clips: Clips, rounds: int, device: str, peak_tflops: float | N
     values = {"device": device, "workers": max(1, min(12, cores_per_rank() - 1))} | _ON[device]
     common = [f"{key}={value}" for key, value in values.items()]
     contenders = {"baseline": common, "metaloom": common, "metaloom, one hard negative": [*common, *_HARD]}
+    contenders |= {_RELEASE: common} if released else {}
     flops = {name: _flops_per_clip(name, config, settings, clips) for name, settings in contenders.items()}
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for seed in range(rounds):
         for name, settings in contenders.items():
-            runs[name].append(_train(name, config, [*settings, f"seed={seed}"], values["stop_after"] // 2))
+            checkout, warm_up = released if name == _RELEASE else None, values["stop_after"] // 2
+            runs[name].append(_train(name, config, [*settings, f"seed={seed}"], warm_up, checkout))
             print(f"{name}: {runs[name][-1]['time/step_s']:.3f} s a step", file=sys.stderr, flush=True)
 
     def series(name: str, key: str) -> list[float]:
@@ -90,12 +96,20 @@ def compare_steps(clips: Clips, rounds: int, device: str, peak_tflops: float | N
         for run in runs["metaloom"]
     ]
     print(f"\nOutside forward, backward and update: {spread(shares, '.2%')} of metaloom's step.")
+    if released:
+        gain = ratios(series(_RELEASE, "time/step_s"), series("metaloom", "time/step_s"))
+        print(f"It is {spread(gain, '.2f')} times as fast as {_RELEASE}'s.")
 
 
-def _train(name: str, config: Path, settings: list[str], warm_up: int) -> dict[str, float]:
+def _train(
+    name: str, config: Path, settings: list[str], warm_up: int, checkout: Path | None
+) -> dict[str, float]:
     run = RunFolder(config.parent / "run")
     command = ["benchmarks.speed.baseline"] if name == "baseline" else ["metaloom", "train"]
-    done = subprocess.run([sys.executable, "-m", *command, config, *settings], capture_output=True, text=True)
+    environment = {**os.environ, **({"PYTHONPATH": str(checkout / "src")} if checkout else {})}
+    done = subprocess.run(
+        [sys.executable, "-m", *command, config, *settings], capture_output=True, text=True, env=environment
+    )
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr}")
     records = list(map(json.loads, done.stdout.splitlines())) or [
