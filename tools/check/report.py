@@ -10,6 +10,7 @@ _MEASURED = (
 )
 _SCALED = "Times are scaled to {tflops:g} TFLOP/s, as if that device were used as well as this one is."
 _RANKS = "It stood in for {ranks:,} ranks. Their communication, and what FSDP saves, are left out."
+_BEGUN = "The run in `output` is at step {steps_done:,}, so only the {steps:,} step(s) left are counted."
 _MEMORY = "Memory: ~{peak_gb:,.2f} GB of {limit_gb:,.2f} on each rank, without its workers."
 _TIME = "Time: ~{total_s}, of which {start_s} to start, {training_s} to train and {evaluation_s} to evaluate."
 _WORKERS = "Loader workers: ~{workers_needed:,} needed on each rank, and `workers` gives {workers}."
@@ -23,6 +24,8 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
         yield _SCALED.format(**wanted)
     if wanted["ranks"] > 1:
         yield _RANKS.format(**wanted)
+    if report["steps_done"]:
+        yield _BEGUN.format(**report)
     yield ""
     mark = "~" * ("tflops" in wanted)
     rows = [

@@ -121,6 +121,7 @@ class _Check:
             "precision": str(self._machine.dtype).removeprefix("torch."),
             "tflops_here": self._tflops,
             "estimated_for": {key: value for key, value in vars(self._hardware).items() if value is not None},
+            "steps_done": self._steps.start,
             "steps": len(self._steps),
             "evaluations": evaluations,
             "entries": entries,

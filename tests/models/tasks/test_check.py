@@ -8,6 +8,7 @@ import metaloom
 from metaloom.errors import RunError
 from metaloom.models.tasks.registry import TASKS, open_task
 from metaloom.tools.check.disk import folder_gb
+from metaloom.tools.check.report import report_lines
 from metaloom.tools.check.run import Hardware, check_task
 from metaloom.tools.cli import app
 
@@ -42,6 +43,7 @@ def test_the_disk_is_what_the_run_takes_and_a_cache_is_not_begun(every_task, tmp
     assert disk == pytest.approx(real, rel=0.15)
     again = check_task(open_task(config, [*settings, "steps=5"], 1), Hardware(), seconds=0)
     assert (again["steps"], again["disk"]["caches_gb"]) == (3, 0)
+    assert "is at step 2, so only the 3 step(s) left" in "\n".join(report_lines(again))
 
 
 def test_towers_with_cached_blocks_and_gradients_are_checked(every_task, tmp_path):
