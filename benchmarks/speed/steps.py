@@ -58,8 +58,9 @@ def compare_steps(
     values = {"device": device, "workers": max(1, min(12, cores_per_rank() - 1))} | _ON[device]
     common = [f"{key}={value}" for key, value in values.items()]
     contenders = {"baseline": common, "metaloom": common, "metaloom, one hard negative": [*common, *_HARD]}
-    contenders |= {_RELEASE: common} if released else {}
     flops = {name: _flops_per_clip(name, config, settings, clips) for name, settings in contenders.items()}
+    if released:  # It does the same maths, and only today's code can be counted here.
+        contenders[_RELEASE], flops[_RELEASE] = common, flops["metaloom"]
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for seed in range(rounds):
         for name, settings in contenders.items():
