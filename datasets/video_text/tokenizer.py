@@ -7,12 +7,14 @@ import re
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from metaloom.datasets.files.text import read_bytes
 from metaloom.datasets.sampling import keyed_seed
 from metaloom.errors import InputError
 
@@ -39,6 +41,14 @@ class Tokens:
     def key(self) -> tuple[int, ...]:
         """Equal for texts that the model cannot tell apart."""
         return (*self.ids.tolist(), *(number for other in self.others.values() for number in other.key))
+
+
+def read_definition(path: Path) -> str:
+    """A tokenizer.json. `read_text` would take U+FEFF out of its tokens, and Gemma's vocabulary has some."""
+    try:
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8. Copy or download it again.") from None
 
 
 def open_backend(definition: str, origin: str) -> tokenizers.Tokenizer:
@@ -129,7 +139,8 @@ class Tokenizer:
     def fingerprint(self) -> str:
         others = "".join(other.fingerprint for other in self.others.values())
         if not self._special:
-            return others + hashlib.sha256(self.definition.encode()).hexdigest()[:16]
+            # Stored runs know their tokenizer by its text without U+FEFF.
+            return others + hashlib.sha256(self.definition.replace("\ufeff", "").encode()).hexdigest()[:16]
         vocabulary = sorted(f"{number} {token}" for token, number in self._backend.get_vocab().items())
         return f"{others}{keyed_seed(*vocabulary):x}"
 

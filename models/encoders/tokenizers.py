@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from metaloom.datasets.files.text import read_text
-from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.datasets.video_text.tokenizer import Tokenizer, read_definition
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import find_file, read_config
 from metaloom.models.pretrained.loading import from_pretrained, quietly
@@ -20,7 +20,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.suffix == ".txt":
         return Tokenizer.from_vocabulary(read_text(path).removesuffix("\n").split("\n"), name)
     if path.suffix == ".json":
-        return Tokenizer(read_text(path), name)
+        return Tokenizer(read_definition(path), name)
     if (definition := tokenizer_definition(name)) is None:
         raise InputError(f"{name} has no tokenizer. Name one in `model.text.tokenizer`.")
     return Tokenizer(definition, name)
@@ -29,7 +29,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 def tokenizer_definition(name: str) -> str | None:
     """The contents of a model's tokenizer.json, or of one made from its older files."""
     if file := find_file(name, "tokenizer.json"):
-        return read_text(file)
+        return read_definition(file)
     read_config(name)  # Says what is wrong with a name or folder, without importing transformers.
     try:
         with quietly(name):

@@ -9,7 +9,7 @@ import safetensors.numpy
 from pydantic import Field, PlainSerializer, SkipValidation
 from torch import nn
 
-from metaloom.datasets.files.text import read_text
+from metaloom.datasets.video_text.tokenizer import read_definition
 from metaloom.engine.checkpoint.exports import find_model
 from metaloom.engine.config.settings import Settings
 from metaloom.errors import InputError, require_extra
@@ -94,7 +94,7 @@ class MotionDescription(Description):
         except (OSError, safetensors.SafetensorError):
             raise InputError(f"{folder / _EXPERTS} is missing or damaged. Copy the model again.") from None
         return {
-            "tokenizer": T5Tokenizer(read_text(folder / TOKENIZER), str(folder / TOKENIZER)),
+            "tokenizer": T5Tokenizer(read_definition(folder / TOKENIZER), str(folder / TOKENIZER)),
             "experts": {kind: clips[str(number)] for number, kind in enumerate(values["experts"])},
         }
 
@@ -166,7 +166,7 @@ def _read_t5(name: str) -> tuple[dict[str, Any], T5Tokenizer]:
         raise InputError(f"{name} is a {config['model_type']} model. Choose a T5, such as {_T5}.")
     if not (path := find_file(name, TOKENIZER)):
         raise InputError(f"{name}: its {TOKENIZER} cannot be found or fetched. Give a folder with one.")
-    tokenizer = T5Tokenizer(read_text(path), str(path))
+    tokenizer = T5Tokenizer(read_definition(path), str(path))
     if len(tokenizer) > config.get("vocab_size", len(tokenizer)):
         raise InputError(f"{path} has more tokens than config.json's vocab_size. Give the model's own.")
     return config, tokenizer

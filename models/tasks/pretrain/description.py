@@ -6,11 +6,10 @@ from typing import Any
 
 from pydantic import Field
 
-from metaloom.datasets.files.text import read_text
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.datasets.video_text.feature_cache import FeatureCache
 from metaloom.datasets.video_text.source import VideoTextSource
-from metaloom.datasets.video_text.tokenizer import Tokenizer
+from metaloom.datasets.video_text.tokenizer import Tokenizer, read_definition
 from metaloom.engine.checkpoint.exports import DESCRIPTION
 from metaloom.errors import InputError
 from metaloom.models.encoders.dual_encoder import DualEncoder, dual_encoder_tensors
@@ -96,7 +95,7 @@ class PretrainDescription(Description):
         paths = {name: folder / _TOKENIZERS[name] for name in architecture.readers}
         return {
             "tokenizers": {
-                name: architecture.readers[name].tokenizer(read_text(path), str(path))
+                name: architecture.readers[name].tokenizer(read_definition(path), str(path))
                 for name, path in paths.items()
             },
             "codebook": codebook.read_bytes() if codebook and codebook.is_file() else None,

@@ -12,6 +12,7 @@ from tests.tiny_towers import their_ids
 from torch.nn import functional as F
 
 import metaloom
+from metaloom.models.tasks.pretrain.description import PretrainDescription, read_model
 from metaloom.models.tasks.pretrain.objectives.contrast import sigmoid_loss
 
 TEXTS = ["A red Circle on sand", "stone", "a blue ring rests on water"]
@@ -47,6 +48,19 @@ def test_embeddings_logits_and_the_sigmoid_loss_are_transformers(towers, family)
     video = F.normalize(expected.image_embeds.mean(0), dim=0)
     torch.testing.assert_close(torch.tensor(model.embed_media(frames, frames=3)), video, **close)
     assert model.score(frames[0], TEXTS) == pytest.approx((texts @ images[0]).numpy(), abs=1e-6)
+
+
+def test_tokens_with_a_byte_order_mark_stay_apart_from_those_without(towers, tmp_path):
+    folder = shutil.copytree(towers["Siglip"], tmp_path / "gemma")
+    text = (folder / "tokenizer.json").read_text().replace('"right"', '"\ufeffleft"')
+    (folder / "tokenizer.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    _, public = read_model(folder)
+    public.write(tmp_path)
+    for tokenizer in (public.tokenizer, PretrainDescription.read(tmp_path).tokenizer):
+        assert tokenizer.encode("left", 12).ids[0] == json.loads(text)["model"]["vocab"]["left"]
+    # A run that stored it without them still resumes.
+    (folder / "tokenizer.json").write_text(text.replace("\ufeff", ""))
+    assert read_model(folder)[1].tokenizer.fingerprint == public.tokenizer.fingerprint
 
 
 def test_a_file_is_prepared_as_its_processor_does_it(towers, family, tiny_data, tmp_path):
@@ -85,12 +99,13 @@ def test_the_real_siglip_2_embeds_files_and_strings_as_transformers_does(shared)
     except metaloom.InputError as error:
         pytest.skip(f"needs {REAL}: {error}")
     photo = min((shared / "data/coco/val2017").glob("*.jpg"))
+    texts = [*TEXTS, "sun//sea"]
     ids = hf.AutoTokenizer.from_pretrained(REAL)(
-        [text.lower() for text in TEXTS], padding="max_length", max_length=64, return_tensors="pt"
+        [text.lower() for text in texts], padding="max_length", max_length=64, return_tensors="pt"
     ).input_ids
     pixels = hf.SiglipImageProcessorPil.from_pretrained(REAL)(Image.open(photo), return_tensors="pt")
     expected = their_outputs(hf.AutoModel.from_pretrained(REAL), pixels.pixel_values, ids)
-    assert model.embed_text(TEXTS) == pytest.approx(expected.text_embeds.numpy(), abs=1e-4)
+    assert model.embed_text(texts) == pytest.approx(expected.text_embeds.numpy(), abs=1e-4)
     assert model.embed_media(photo) @ expected.image_embeds[0].numpy() > 0.995
     same_pixels = np.asarray(Image.open(photo).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
     assert model.embed_media(same_pixels) == pytest.approx(expected.image_embeds[0].numpy(), abs=1e-4)
