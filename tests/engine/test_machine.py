@@ -5,6 +5,7 @@ import torch
 
 from metaloom.engine import machine
 from metaloom.errors import InputError
+from metaloom.tools.curation import model_setup
 
 
 @pytest.mark.parametrize(("workers", "threads"), [(None, 8), (0, 8), (4, 5), (20, 1)])
@@ -34,3 +35,5 @@ def test_gpus_behind_an_old_driver_are_not_passed_over_in_silence(monkeypatch):
     assert "too old (found version 11040)" in said[0]
     with pytest.raises(InputError, match="Update the NVIDIA driver"):
         machine._choose_device("cuda")
+    assert model_setup.own_device().type == "cpu"
+    assert "too old (found version 11040)" in said[1]
