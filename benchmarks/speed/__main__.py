@@ -21,7 +21,9 @@ PEERS = {
     "embedding": "sentence_transformers",
 }
 """The parts that run on a CPU beside a library that needs torchvision, and that library."""
-PARTS = ["loaders", "handover", "images", "videos", "steps", "towers", "zero-shot", "saves", "host", *PEERS]
+OF_READING = ["loaders", "handover", "images", "videos", "tars"]
+OF_TOWERS = ["towers", "zero-shot", "host", "train-videos", "train-images", "embedding"]
+PARTS = [*OF_READING, "steps", "saves", *OF_TOWERS]
 MSRVTT = Path(os.environ.get("DATA", "data"), "msrvtt")
 TOWERS = "google/siglip2-base-patch16-224"
 
@@ -67,44 +69,29 @@ def run_part(part: str, clips: Clips, options: argparse.Namespace) -> None:
     """Each part imports its peers only when it runs."""
     rounds, device, peak = options.rounds, options.device, options.peak_tflops
     turns = 3 * rounds, options.seconds
-
-    def call(module: str, function: str, *arguments: object) -> None:
-        getattr(import_module(f"benchmarks.speed.{module}"), function)(clips, *arguments)
-
-    def towers() -> str:
-        if options.generated and not options.towers:
-            options.towers = str(clips.folder / "random-siglip")
-            random_models.write_siglip(Path(options.towers), is_full_size=True)
-        return options.towers or TOWERS
-
-    reading = {
+    if options.generated and not options.towers and part in OF_TOWERS:
+        options.towers = str(clips.folder / "random-siglip")
+        random_models.write_siglip(Path(options.towers), is_full_size=True)
+    towers = options.towers or TOWERS
+    module, function, *arguments = {
         "loaders": ("loaders", "compare_loaders", *turns),
         "handover": ("loaders", "time_handover", 50 * rounds),
         "images": ("images", "compare_image_loaders", *turns),
         "videos": ("videos", "compare_video_readers", rounds),
         "tars": ("tars", "compare_tar_loaders", *turns),
-    }
+        "steps": ("steps", "compare_steps", rounds, device, peak),
+        "saves": ("saves", "compare_saves", rounds, device),
+        "towers": ("towers", "compare_towers", part, rounds, device, towers, peak),
+        "zero-shot": ("towers", "compare_towers", part, rounds, device, towers, peak),
+        "host": ("host", "time_host", rounds, towers),
+        "train-videos": ("trainers", "compare_on_videos", rounds, towers),
+        "train-images": ("trainers", "compare_on_images", rounds, towers),
+        "embedding": ("embedding", "compare_embedding", rounds, towers),
+    }[part]
     threads = torch.get_num_threads()
-    if part in reading:
-        torch.set_num_threads(1)
-        call(*reading[part])
-        torch.set_num_threads(threads)
-        return
-    match part:
-        case "steps":
-            call("steps", "compare_steps", rounds, device, peak)
-        case "saves":
-            call("saves", "compare_saves", rounds, device)
-        case "towers" | "zero-shot":
-            call("towers", "compare_towers", part, rounds, device, towers(), peak)
-        case "host":
-            call("host", "time_host", rounds, towers())
-        case "train-videos":
-            call("trainers", "compare_on_videos", rounds, towers())
-        case "train-images":
-            call("trainers", "compare_on_images", rounds, towers())
-        case "embedding":
-            call("embedding", "compare_embedding", rounds, towers())
+    torch.set_num_threads(1 if part in OF_READING else threads)
+    getattr(import_module(f"benchmarks.speed.{module}"), function)(clips, *arguments)
+    torch.set_num_threads(threads)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """From files to the update: metaloom against the trainers of sentence-transformers and of open_clip.
 
 Each runs in a process of its own, with all cores and no loader workers, in bf16 with a fused AdamW and a
-frozen word table. The others take attention as two products, as suits transformers in bf16 on a CPU.
+frozen word table. The others take attention as two products, which is their faster way in bf16 on a CPU.
 """
 
 import contextlib
