@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from metaloom.datasets.storage.dataset import MediaDataset
 from metaloom.engine.config.reading import Problems
@@ -12,15 +13,21 @@ from metaloom.models.tasks.pretrain.builder import ModelBuilder
 from metaloom.models.tasks.pretrain.config import PretrainConfig
 from metaloom.models.tasks.pretrain.description import PretrainDescription
 from metaloom.models.tasks.pretrain.model.architecture import Architecture
-from metaloom.models.tasks.pretrain.objectives.base import Objective
-from metaloom.models.tasks.pretrain.objectives.settings import Objectives
+from metaloom.models.tasks.pretrain.objectives.base import OBJECTIVES, Objective
+from metaloom.models.tasks.pretrain.objectives.settings import Objectives, TargetsConfig
 from metaloom.models.tasks.pretrain.questions import question_lengths
+from metaloom.models.tasks.source_files import SourceFiles
 
 _TOWER_LR, _LORA_LR, _NEW_LAYERS_LR = 2e-5, 1e-4, 1e-4
 _TEMPORAL_LAYERS = 2
 _TEMPORAL = "vision.temporal"
 _OWN_RATES = {_TEMPORAL: 8e-4, "heads.caption": 1e-3, "heads.mvm_": 1e-3}
 """By how a part's name starts. Until such a head has learned, it sends the encoder little or only noise."""
+
+
+def with_outside_settings(config: PretrainConfig, problems: Problems) -> PretrainConfig:
+    """Those that a dataset's protocol or a plugin brings."""
+    return _with_plugin_settings(_with_protocols(config, problems), problems)
 
 
 def with_model_defaults(
@@ -65,6 +72,49 @@ def with_training_defaults(
 def trained_objectives(config: PretrainConfig) -> list[Objective]:
     names = (name for entry in config.train.values() for name in entry.objectives)
     return Objectives(config).named(dict.fromkeys(names))
+
+
+def visual_targets(config: PretrainConfig, problems: Problems) -> TargetsConfig:
+    """A codebook whose file is gone is taken from the run's checkpoint."""
+    targets, given = config.targets, config.targets.vq.codebook
+    is_gone = given and not given.exists()
+    stored = SourceFiles(config.output, problems).stored(_stored_codebook) if is_gone else None
+    if stored is None:
+        return targets
+    problems.warn(
+        [f"{given} is gone, so the run goes on with its checkpoint's."], "targets", "vq", "codebook"
+    )
+    return targets.model_copy(update={"vq": targets.vq.model_copy(update={"codebook": stored})})
+
+
+def _stored_codebook(folder: Path) -> Path | None:
+    return PretrainDescription.read(folder).preprocessing.targets.vq.codebook
+
+
+def _with_protocols(config: PretrainConfig, problems: Problems) -> PretrainConfig:
+    sets = dict(config.val)
+    for name, entry in config.val.items():
+        with problems.at("val", name, "data"):
+            sets[name] = entry.for_dataset(entry.data)
+    return config.model_copy(update={"val": sets})
+
+
+def _with_plugin_settings(config: PretrainConfig, problems: Problems) -> PretrainConfig:
+    """Each is checked by its objective's own class."""
+    named = {name for each in config.train.values() for name in each.objectives}
+    named |= {name for each in config.val.values() for name in each.objectives or ()}
+    checked = {}
+    for name in sorted(named | config.objectives.keys()):
+        with problems.at("objectives", name) as section:
+            if (objective := OBJECTIVES.find(name)).section and name in config.objectives:
+                raise InputError(f"its settings go under `{objective.section}`. Move them there.")
+            if name in config.objectives or OBJECTIVES.plugin_of(name):
+                checked[name] = problems.section(objective.settings_class, "objectives", name).model_dump(
+                    mode="json"
+                )
+        if section.failed:  # Nothing can be asked of an objective without its settings.
+            problems.raise_if_any()
+    return config.model_copy(update={"objectives": checked})
 
 
 def _with_start_as_teacher(config: PretrainConfig) -> PretrainConfig:

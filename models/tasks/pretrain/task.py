@@ -34,7 +34,9 @@ from metaloom.models.tasks.pretrain.builder import ModelBuilder, starting_model
 from metaloom.models.tasks.pretrain.config import AugmentConfig, PretrainConfig, PretrainEntry
 from metaloom.models.tasks.pretrain.defaults import (
     trained_objectives,
+    visual_targets,
     with_model_defaults,
+    with_outside_settings,
     with_training_defaults,
 )
 from metaloom.models.tasks.pretrain.description import PretrainDescription
@@ -47,11 +49,9 @@ from metaloom.models.tasks.pretrain.objectives.forward import CachedPool, Forwar
 from metaloom.models.tasks.pretrain.objectives.settings import (
     Objectives,
     ObjectiveSettings,
-    TargetsConfig,
     text_form,
 )
 from metaloom.models.tasks.pretrain.preprocessing import Crop, Preprocessing, Presentation, forward_pass
-from metaloom.models.tasks.source_files import SourceFiles
 from metaloom.torch_internals import BatchNorm
 
 _MOST_CACHED_TEXTS = 1000
@@ -79,7 +79,7 @@ class PretrainTask(Task[VideoLanguageModel]):
     config: PretrainConfig
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
-        config = _with_plugin_settings(_with_protocols(config, problems), problems)
+        config = with_outside_settings(config, problems)
         start = starting_model(config, problems)
         train, val = _open(config, "train", problems), _open(config, "val", problems)
         config = with_model_defaults(config, start, train, problems)
@@ -107,7 +107,7 @@ class PretrainTask(Task[VideoLanguageModel]):
         shown = {name: _presentation(entry, train.get(name), crop) for name, entry in config.train.items()}
         sections = {key: getattr(config, key) for key in ObjectiveSettings.model_fields}
         self._preprocessing = Preprocessing(
-            **sections | {"targets": _targets(config, problems), "loss_weights": self.loss_weights},
+            **sections | {"targets": visual_targets(config, problems), "loss_weights": self.loss_weights},
             size=builder.size,
             max_tokens=config.model.max_tokens or builder.max_tokens,
             entries=tuple(shown.values()),
@@ -410,45 +410,6 @@ def _open(config: PretrainConfig, section: str, problems: Problems) -> dict[str,
     return datasets
 
 
-def _with_protocols(config: PretrainConfig, problems: Problems) -> PretrainConfig:
-    sets = dict(config.val)
-    for name, entry in config.val.items():
-        with problems.at("val", name, "data"):
-            sets[name] = entry.for_dataset(entry.data)
-    return config.model_copy(update={"val": sets})
-
-
-def _with_plugin_settings(config: PretrainConfig, problems: Problems) -> PretrainConfig:
-    """Each is checked by its objective's own class."""
-    named = {name for each in config.train.values() for name in each.objectives}
-    named |= {name for each in config.val.values() for name in each.objectives or ()}
-    checked = {}
-    for name in sorted(named | config.objectives.keys()):
-        with problems.at("objectives", name) as section:
-            if (objective := OBJECTIVES.find(name)).section and name in config.objectives:
-                raise InputError(f"its settings go under `{objective.section}`. Move them there.")
-            if name in config.objectives or OBJECTIVES.plugin_of(name):
-                checked[name] = problems.section(objective.settings_class, "objectives", name).model_dump(
-                    mode="json"
-                )
-        if section.failed:  # Nothing can be asked of an objective without its settings.
-            problems.raise_if_any()
-    return config.model_copy(update={"objectives": checked})
-
-
-def _targets(config: PretrainConfig, problems: Problems) -> TargetsConfig:
-    """A codebook whose file is gone is taken from the run's checkpoint."""
-    targets, given = config.targets, config.targets.vq.codebook
-    is_gone = given and not given.exists()
-    stored = SourceFiles(config.output, problems).stored(_stored_codebook) if is_gone else None
-    if stored is None:
-        return targets
-    problems.warn(
-        [f"{given} is gone, so the run goes on with its checkpoint's."], "targets", "vq", "codebook"
-    )
-    return targets.model_copy(update={"vq": targets.vq.model_copy(update={"codebook": stored})})
-
-
 def _codebook(given: Path | None, stored: PretrainDescription | None) -> bytes | None:
     contents = given.read_bytes() if given and given.is_file() else None
     if stored and stored.codebook and contents not in (None, stored.codebook):
@@ -457,10 +418,6 @@ def _codebook(given: Path | None, stored: PretrainDescription | None) -> bytes |
             f"copy of {stored.preprocessing.targets.vq.codebook}, or set another `output` to start a new run."
         )
     return contents or (stored and stored.codebook) or None
-
-
-def _stored_codebook(folder: Path) -> Path | None:
-    return PretrainDescription.read(folder).preprocessing.targets.vq.codebook
 
 
 def _presentation(entry: PretrainEntry, dataset: MediaDataset | None, crop: Crop) -> Presentation:

@@ -188,12 +188,12 @@ class HeadConfig(Part):
         return head
 
     def joined_with(self, stored: Part, is_resumed: bool) -> Part:
-        sizes = {"form", "outputs", "span", "reads"}
-        if is_resumed and (was := stored.model_dump(include=sizes)) != self.model_dump(include=sizes):
-            raise InputError(
-                f"it predicted {was.get('outputs')} values in the run's checkpoint, and now has "
-                f"{self.outputs}. Undo the change, or set another `output` to start a new run."
-            )
+        for key in ("reads", "form", "span", "outputs") if is_resumed else ():
+            if (was := getattr(stored, key, None)) != getattr(self, key):
+                raise InputError(
+                    f"its `{key}` is {was} in the run's checkpoint, and now {getattr(self, key)}. "
+                    "Undo the change, or set another `output` to start a new run."
+                )
         return self
 
     def _layers(self, width: int) -> nn.Module:

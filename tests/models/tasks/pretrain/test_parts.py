@@ -1,11 +1,14 @@
 """A model has the parts that its objectives need, and each starts from weights of its own."""
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from tests.tiny_towers import LAYERS
 
 import metaloom
+from metaloom.errors import InputError
+from metaloom.models.tasks.pretrain.model.heads import HeadConfig
 
 
 def weights(run):
@@ -53,3 +56,10 @@ def test_embeddings_have_the_width_of_the_head_that_makes_them(train_tiny, tiny_
         8,
         16,
     )
+
+
+def test_a_resumed_head_is_refused_by_what_changed():
+    stored, now = (HeadConfig(reads="fusion", outputs=3, span=span) for span in (1, 2))
+    assert now.joined_with(stored, is_resumed=False) == now
+    with pytest.raises(InputError, match="its `span` is 1 in the run's checkpoint, and now 2"):
+        now.joined_with(stored, is_resumed=True)
