@@ -9,12 +9,13 @@ from metaloom.engine.checkpoint.format import MANIFEST, checkpoint_name, read_ma
 from metaloom.engine.job import run_job
 from metaloom.models.tasks.registry import open_task
 
-_EARLY, _LATE, _REPEATS = 10, 1_000_000, 3
+_EARLY, _LATE, _REPEATS = 1000, 1_000_000, 3
+"""A run of under 500 steps would spend less on timing the machine's matrix products."""
 _STEPS_PER_LINE, _MOST_SLOWDOWN = 20, 1.5
 
 
 def resume_late(folder: Path) -> str:
-    original = Run(folder / "early", _EARLY)
+    original = Run(folder / "early", 10)
     original.finish()
     seconds: dict[int, list[float]] = {_EARLY: [], _LATE: []}
     for repeat in range(_REPEATS):
@@ -26,7 +27,7 @@ def resume_late(folder: Path) -> str:
             require(run.resumptions() == [step], f"{run.path} did not resume from step {step}.")
     early, late = map(min, seconds.values())
     verdict = (
-        f"Resuming, one step, a save and the export take {early:.2f} CPU-seconds from step {_EARLY} "
+        f"Resuming, one step, a save and the export take {early:.2f} CPU-seconds from step {_EARLY:,} "
         f"and {late:.2f} from step {_LATE:,} (best of {_REPEATS})."
     )
     require(late < _MOST_SLOWDOWN * early, verdict)
