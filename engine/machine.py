@@ -24,6 +24,7 @@ logger = logging.getLogger("metaloom")
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_DEFAULT_WORKERS, _MOST_CORES = 12, 4096
+DRIVER_FIX = "Update the NVIDIA driver, or install a torch that is built for it"
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 _Seconds = Annotated[float, Field(gt=0, le=10**9)]
@@ -132,13 +133,14 @@ def _choose_device(wish: str) -> torch.device:
     if wish == "cpu":
         return torch.device("cpu")
     if trouble := why_gpus_are_unusable():
-        fix = "Update the NVIDIA driver, or install a torch that is built for it"
         if wish == "cuda":
-            raise InputError(f"device: torch cannot use this machine's GPUs. {fix}. It says: {trouble}")
+            raise InputError(
+                f"device: torch cannot use this machine's GPUs. {DRIVER_FIX}. It says: {trouble}"
+            )
         logger.warning(
             "device: running on the CPU, because torch cannot use this machine's GPUs. %s; or set "
             "device=cpu. It says: %s",
-            fix,
+            DRIVER_FIX,
             trouble,
         )
     if wish == "auto" and not torch.cuda.is_available():

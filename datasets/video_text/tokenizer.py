@@ -46,7 +46,7 @@ class Tokens:
 def read_definition(path: Path) -> str:
     """A tokenizer.json. `read_text` would take U+FEFF out of its tokens, and Gemma's vocabulary has some."""
     try:
-        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")  # So that it has one fingerprint.
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8. Copy or download it again.") from None
 
@@ -139,7 +139,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         others = "".join(other.fingerprint for other in self.others.values())
         if not self._special:
-            # Stored runs know their tokenizer by its text without U+FEFF.
+            # Runs of 0.1.0 know it by its text without U+FEFF. They resume, with those tokens mended.
             return others + hashlib.sha256(self.definition.replace("\ufeff", "").encode()).hexdigest()[:16]
         vocabulary = sorted(f"{number} {token}" for token, number in self._backend.get_vocab().items())
         return f"{others}{keyed_seed(*vocabulary):x}"

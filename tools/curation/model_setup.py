@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from metaloom.datasets.files.cache import file_stamp, key_of
-from metaloom.engine.machine import why_gpus_are_unusable
+from metaloom.engine.machine import DRIVER_FIX, why_gpus_are_unusable
 from metaloom.errors import InputError
 from metaloom.models.pretrained.hub import is_model_name, pinned, read_config
 from metaloom.torch_internals import has_bf16_instructions
@@ -20,7 +20,7 @@ _MODEL_FILES = (".safetensors", ".bin", ".distcp", ".json", ".jinja", ".model", 
 def own_device() -> torch.device:
     """This rank's GPU, or else the CPU."""
     if trouble := why_gpus_are_unusable():
-        logger.warning("Running on the CPU, because torch cannot use this machine's GPUs: %s", trouble)
+        logger.warning("Running on the CPU: torch cannot use the GPUs. %s. It says: %s", DRIVER_FIX, trouble)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

@@ -1,4 +1,4 @@
-"""The settings that follow from the starting model, the objectives and the data."""
+"""Completes a config from the starting model, the objectives, the data, plugins and the run's checkpoint."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -25,8 +25,7 @@ _OWN_RATES = {_TEMPORAL: 8e-4, "heads.caption": 1e-3, "heads.mvm_": 1e-3}
 """By how a part's name starts. Until such a head has learned, it sends the encoder little or only noise."""
 
 
-def with_outside_settings(config: PretrainConfig, problems: Problems) -> PretrainConfig:
-    """Those that a dataset's protocol or a plugin brings."""
+def with_protocols_and_plugins(config: PretrainConfig, problems: Problems) -> PretrainConfig:
     return _with_plugin_settings(_with_protocols(config, problems), problems)
 
 
@@ -36,7 +35,7 @@ def with_model_defaults(
     train: Mapping[str, MediaDataset],
     problems: Problems,
 ) -> PretrainConfig:
-    """Those that decide what is built."""
+    """The defaults that decide what is built."""
     fill, architecture = problems.derived.fill, start.architecture if start else Architecture(parts={})
     if start and not config.contrastive.loss:
         own = config.contrastive.model_copy(update={"loss": start.preprocessing.contrastive.loss})

@@ -36,7 +36,7 @@ from metaloom.models.tasks.pretrain.defaults import (
     trained_objectives,
     visual_targets,
     with_model_defaults,
-    with_outside_settings,
+    with_protocols_and_plugins,
     with_training_defaults,
 )
 from metaloom.models.tasks.pretrain.description import PretrainDescription
@@ -79,7 +79,7 @@ class PretrainTask(Task[VideoLanguageModel]):
     config: PretrainConfig
 
     def __init__(self, config: PretrainConfig, problems: Problems) -> None:
-        config = with_outside_settings(config, problems)
+        config = with_protocols_and_plugins(config, problems)
         start = starting_model(config, problems)
         train, val = _open(config, "train", problems), _open(config, "val", problems)
         config = with_model_defaults(config, start, train, problems)

@@ -188,8 +188,8 @@ class HeadConfig(Part):
         return head
 
     def joined_with(self, stored: Part, is_resumed: bool) -> Part:
-        for key in ("reads", "form", "span", "outputs") if is_resumed else ():
-            if (was := getattr(stored, key, None)) != getattr(self, key):
+        for key in ("kind", "reads", "form", "span", "cells", "outputs") if is_resumed else ():
+            if (was := getattr(stored, key)) != getattr(self, key):
                 raise InputError(
                     f"its `{key}` is {was} in the run's checkpoint, and now {getattr(self, key)}. "
                     "Undo the change, or set another `output` to start a new run."

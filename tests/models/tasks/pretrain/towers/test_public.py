@@ -61,6 +61,9 @@ def test_tokens_with_a_byte_order_mark_stay_apart_from_those_without(towers, tmp
     # A run that stored it without them still resumes.
     (folder / "tokenizer.json").write_text(text.replace("\ufeff", ""))
     assert read_model(folder)[1].tokenizer.fingerprint == public.tokenizer.fingerprint
+    (folder / "tokenizer.json").write_text(text, encoding="utf-16")
+    with pytest.raises(metaloom.InputError, match=r"tokenizer\.json is not UTF-8"):
+        read_model(folder)
 
 
 def test_a_file_is_prepared_as_its_processor_does_it(towers, family, tiny_data, tmp_path):
