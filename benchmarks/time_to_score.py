@@ -25,6 +25,9 @@ RECIPE, DATA = Path("yaml/towers/jhmdb.yaml"), Path("data")
 MODEL, PROMPT = "google/siglip2-base-patch16-224", "a video of a person doing"
 SETS = ("jhmdb.train", "jhmdb.val", "jhmdb-order", "photos.train")
 FRAMES, SIZE, BATCH, RATES = 4, 224, 16, (3e-6, 1e-5, 3e-5)
+CLIPS_ALONE = ["train.order=null", "train.photos=null", "steps=126"]
+"""The plain loop's data, with as many steps of it as the recipe takes."""
+PARTS = ["recipe", "clips", "rates", "plain"]
 _FRAMES_AT_ONCE = {"cpu": 8, "cuda": FRAMES * BATCH}
 
 
@@ -134,21 +137,21 @@ def time_plain_loop(rate: float, epochs: int, machine: Machine) -> None:
         start = now(machine) - seconds
 
 
-def time_recipe(run: Path, machine: Machine) -> None:
+def time_recipe(name: str, changes: list[str], run: Path, machine: Machine) -> None:
     settings = [f"device={machine.device.type}", "precision=fast"] + ["workers=0"] * (
         machine.device.type == "cpu"
     )
     with tempfile.TemporaryDirectory() as cache:
         start = now(machine)
-        metaloom.train(RECIPE, [*settings, "val=null", f"output={run}", f"cache_dir={cache}"])
+        metaloom.train(RECIPE, [*settings, *changes, "val=null", f"output={run}", f"cache_dir={cache}"])
         seconds = now(machine) - start
     [scores] = metaloom.evaluate(run, DATA / "jhmdb.val.yaml", settings)
-    print(f"The recipe: {100 * scores['class_accuracy']:.1f} in {seconds:.0f} s.", flush=True)
+    print(f"{name}: {100 * scores['class_accuracy']:.1f} in {seconds:.0f} s.", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all of recipe, rates, plain")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all of {', '.join(PARTS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--rates",
@@ -160,18 +163,20 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2, help="of the plain loop")
     parser.add_argument("--output", type=Path, help="a new folder, in which to keep the recipe's run")
     options = parser.parse_args()
-    parts = options.parts or ["recipe", "rates", "plain"]
-    if set(parts) - {"recipe", "rates", "plain"}:
-        parser.error("choose parts from recipe, rates, plain")
+    parts = options.parts or PARTS
+    if set(parts) - set(PARTS):
+        parser.error(f"choose parts from {', '.join(PARTS)}")
     if options.output and options.output.exists():
         parser.error(f"{options.output} exists, and a resumed run would not be timed whole")
     if missing := [name for name in SETS if not (DATA / f"{name}.yaml").is_file()]:
         parser.error(f"{DATA}/{missing[0]}.yaml is absent. docs/results.md says how to make it")
     hf.logging.disable_progress_bar()
     machine = Machine(MachineConfig(device=options.device, precision="fast", deterministic=False))
-    if "recipe" in parts:
-        with tempfile.TemporaryDirectory() as folder:
-            time_recipe(options.output or Path(folder), machine)
+    with tempfile.TemporaryDirectory() as folder:
+        if "recipe" in parts:
+            time_recipe("The recipe", [], options.output or Path(folder, "recipe"), machine)
+        if "clips" in parts:
+            time_recipe("On its clips alone", CLIPS_ALONE, Path(folder, "clips"), machine)
     rate = choose_rate(options.rates, machine) if "rates" in parts else options.rates[0]
     if "plain" in parts:
         time_plain_loop(rate, options.epochs, machine)

@@ -5,6 +5,7 @@ import importlib
 import multiprocessing.forkserver
 import os
 import pickle
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -147,10 +148,9 @@ class Tiny:
         for name, folder in sets.items():
             write_yaml(self.folder / f"data/{name}.yaml", {"media_folder": folder})
         (recipe := self.folder / "yaml/towers/jhmdb.yaml").parent.mkdir(parents=True)
-        shutil.copy(ROOT / "yaml/towers/jhmdb.yaml", recipe)
+        recipe.write_text(re.sub(r"batch: \d+", "batch: 4", (ROOT / "yaml/towers/jhmdb.yaml").read_text()))
         self.train_with(
             *("steps=1", "workers=0", "model.temporal.layers=1"),
-            *(f"train.{name}.batch=4" for name in ("clips", "order", "photos")),
             f"model.pretrained={self.fixture('towers')['Siglip']}",
             "model.frozen={vision_blocks: 1, text_blocks: 1}",
         )
