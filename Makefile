@@ -3,7 +3,8 @@ PYTHON ?= python3
 TORCH ?=
 VENV ?= $(if $(TORCH),build/torch-$(TORCH)-$(notdir $(PYTHON)),.venv)
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+# Named after the other libraries, since CI installs fewer into the same environment than `make bench` needs.
+INSTALLED := $(VENV)/.installed$(if $(ALSO),-$(firstword $(shell echo $(ALSO) | cksum)))
 # The libraries that exports and models of other libraries are tested with. They need torchvision.
 PEERS ?= sentence-transformers open-clip-torch torchcodec mteb litdata
 NEWEST = TORCH=2.14.1 ALSO="torchvision==0.29.1 timm num2words $(PEERS)"
