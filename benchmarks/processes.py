@@ -1,6 +1,8 @@
 """Work in a process of its own, so that its memory and time are its own too."""
 
 import contextlib
+import ctypes
+import gc
 import multiprocessing
 import os
 import sys
@@ -32,6 +34,12 @@ def run_metaloom(folder: Path, command: list[str]) -> tuple[float, float]:
         if app(command, standalone_mode=False):
             sys.exit(f"metaloom {' '.join(command)} failed.")
     return status_bytes("VmHWM") / 2**20, sum(os.times()[:4])
+
+
+def give_back_memory() -> None:
+    """metaloom keeps what it frees, which would leave the next process too little."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def status_bytes(name: str) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.generated import write_videos
+from benchmarks.processes import give_back_memory
 from benchmarks.speed.clips import Clips
 from metaloom.engine.cards import card_of_device
 from metaloom.tools.selftest import random_models
@@ -103,6 +104,7 @@ def main() -> None:
         clips = Clips(*media, folder)
         for part in options.parts:
             run_part(part, clips, options)
+            give_back_memory()
 
 
 if __name__ == "__main__":
